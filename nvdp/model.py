@@ -1,0 +1,323 @@
+"""The values that pass between the layers: what the node has, who holds it, and the plan for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+DEFAULT_DOMAIN = "nvidia.com/"
+CHANNEL_PREFIX = "imex-channel-"
+
+
+class Notice(NamedTuple):
+    level: str  # "info" or "warning"
+    text: str
+
+
+@dataclass(frozen=True)
+class MigProfile:
+    """A size of GPU instance that a GPU can be cut into."""
+
+    name: str
+    id: int
+    slices: int
+    memory_mib: int
+    most: int
+    size: int
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A MIG device."""
+
+    uuid: str
+    index: int
+    profile: str
+    gpu_instance: int | None = None
+    memory_mib: int | None = None
+    nodes: tuple[str, ...] = ()
+    attributes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    index: int
+    product: str
+    pci: str | None = None
+    memory_mib: int | None = None
+    compute: tuple[int, ...] = ()
+    numa: tuple[int, ...] = ()
+    nodes: tuple[str, ...] = ()
+    links: dict[str, int] = field(default_factory=dict)  # by the other GPU's UUID; higher is closer
+    mode: str = "unknown"
+    clique: str | None = None
+    mig: bool | None = None  # None: the GPU has no MIG
+    mig_pending: bool = False  # the other mode takes effect at the next reset
+    slices: tuple[Slice, ...] = ()
+    profiles: tuple[MigProfile, ...] = ()
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.product})"
+
+
+@dataclass(frozen=True)
+class Node:
+    gpus: tuple[Gpu, ...] = ()
+    skipped: dict[str, str] = field(default_factory=dict)  # index -> why it is not in `gpus`
+    driver: str | None = None
+    cuda: str | None = None
+    machine: str | None = None
+    control_nodes: tuple[str, ...] = ()
+    nodes_on_host: bool = False
+    imex_channel_count: int | None = None
+
+    def units(self) -> "list[Unit]":
+        """Every GPU and every slice, whether or not it is offered."""
+        return [unit for gpu in self.gpus for unit in (Unit.whole(gpu), *Unit.slices(gpu))]
+
+
+class Event(NamedTuple):
+    gpu: str
+    xid: int | None  # None: a double-bit ECC error
+    gpu_instance: int | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What polling one GPU gave. None: the driver does not say."""
+
+    lost: bool = False
+    ecc_errors: int | None = None
+    recovery_action: int | None = None
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What must never be booked twice: a whole GPU, a slice of one, or an IMEX channel."""
+
+    uuid: str
+    index: str
+    gpu: Gpu | None = None
+    slice: Slice | None = None
+
+    @classmethod
+    def whole(cls, gpu: Gpu) -> "Unit":
+        return cls(gpu.uuid, str(gpu.index), gpu)
+
+    @classmethod
+    def slices(cls, gpu: Gpu) -> list["Unit"]:
+        return [cls(part.uuid, f"{gpu.index}:{part.index}", gpu, part) for part in gpu.slices]
+
+    @classmethod
+    def channel(cls, number: int) -> "Unit":
+        return cls(f"{CHANNEL_PREFIX}{number}", str(number))
+
+    @property
+    def parent(self) -> str:
+        return self.gpu.uuid if self.gpu else self.uuid
+
+    @property
+    def runs_work(self) -> bool:
+        """False for a GPU in MIG mode: its slices do."""
+        return bool(self.slice or not (self.gpu and self.gpu.mig))
+
+    @property
+    def gpu_instance(self) -> int | None:
+        return self.slice.gpu_instance if self.slice else None
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        if self.gpu is None:
+            return (f"/dev/nvidia-caps-imex-channels/channel{self.index}",)
+        return self.gpu.nodes + (self.slice.nodes if self.slice else ())
+
+    @property
+    def numa(self) -> tuple[int, ...]:
+        return self.gpu.numa if self.gpu else ()
+
+    @property
+    def memory_mib(self) -> int | None:
+        part = self.slice or self.gpu
+        return part.memory_mib if part else None
+
+    @property
+    def product(self) -> str:
+        if self.gpu is None:
+            return "IMEX channel"
+        return f"{self.gpu.product} MIG {self.slice.profile}" if self.slice else self.gpu.product
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.product})" if self.gpu else f"IMEX channel {self.index}"
+
+
+def uuid_of(device_id: str) -> str:
+    return device_id.partition("::")[0]
+
+
+class Claim(NamedTuple):
+    """One device that the kubelet has booked, or may have."""
+
+    resource: str
+    device_id: str
+    holder: str  # "namespace/pod" where that is known, else a description
+    container: str = ""
+    listed: bool = False  # PodResources shows it, so the pod is known to live
+    mps: bool | None = None  # None: the source does not say
+    channels: tuple[int, ...] = ()  # IMEX channels that came along with a GPU
+
+
+class Sharing(StrEnum):
+    NONE = "none"
+    TIME_SLICING = "time-slicing"
+    MPS = "mps"
+
+
+class State(StrEnum):
+    OFFERED = "offered"
+    WAITING = "waiting"  # for a holder, another plugin or a change of layout
+    UNHEALTHY = "unhealthy"
+    UNAVAILABLE = "unavailable"  # the node lacks something that a pod would need
+    LEFT_OUT = "left-out"
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The form in which the config wants one unit served, and whether it can be yet."""
+
+    unit: Unit
+    resource: str | None
+    replicas: int = 1
+    sharing: Sharing = Sharing.NONE
+    one_per_request: bool = False
+    renamed: bool = False
+    state: State = State.OFFERED
+    reason: str = ""
+    holders: tuple[Claim, ...] = ()
+    blockers: tuple[Claim, ...] = ()
+
+    def device_id(self, replica: int) -> str:
+        return f"{self.unit.uuid}::{replica}" if self.replicas > 1 else self.unit.uuid
+
+    def has(self, device_id: str) -> bool:
+        number = device_id.partition("::")[2] or "0"
+        if not (number.isascii() and number.isdigit() and len(number) < 10):
+            return False
+        return int(number) < self.replicas and device_id == self.device_id(int(number))
+
+
+class Device(NamedTuple):
+    """One entry of the list that the kubelet gets."""
+
+    id: str
+    healthy: bool
+    numa: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    offers: tuple[Offer, ...] = ()
+    readmitted: tuple[Device, ...] = ()  # held in an old form; listed for a restarted kubelet only
+    contested: bool = False  # another plugin serves this name
+
+    @property
+    def capacity(self) -> int:
+        return sum(offer.replicas for offer in self.offers)
+
+    @property
+    def healthy(self) -> int:
+        return sum(offer.replicas for offer in self.offers if offer.state is State.OFFERED)
+
+    @cached_property
+    def by_uuid(self) -> dict[str, Offer]:
+        return {offer.unit.uuid: offer for offer in self.offers}
+
+    @cached_property
+    def listing(self) -> object:
+        """Equal for two resources exactly when their device lists are, and far cheaper to compare."""
+        forms = [(o.unit.uuid, o.replicas, o.state is State.OFFERED, o.unit.numa) for o in self.offers]
+        return forms, self.readmitted
+
+    def devices(self) -> Iterator[Device]:
+        readmitted = {device.id for device in self.readmitted}
+        yield from self.readmitted
+        for offer in self.offers:
+            healthy, numa = offer.state is State.OFFERED, offer.unit.numa
+            for device_id in map(offer.device_id, range(offer.replicas)):
+                if device_id not in readmitted:
+                    yield Device(device_id, healthy, numa)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How a container is told of its devices."""
+
+    strategies: tuple[str, ...] = ("envvar",)
+    by_index: bool = False
+    device_specs: bool = False
+    dev_root: str = "/"
+    control_nodes: tuple[str, ...] = ()
+    envs: dict[str, str] = field(default_factory=dict)
+    channels: tuple[Unit, ...] = ()
+    cdi_names: dict[str, str] = field(default_factory=dict)  # by unit UUID
+    cdi_extras: tuple[str, ...] = ()
+    cdi_prefix: str = "cdi.k8s.io/"
+    mps_root: str = ""
+    packed: bool = False
+
+
+class Placed(NamedTuple):
+    profile: MigProfile
+    start: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A MIG layout as the config asks for it. With nothing set, MIG is off."""
+
+    count: int | None = None
+    fill: str | None = None
+    parts: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def mig(self) -> bool:
+        return self != Layout()
+
+    def __str__(self) -> str:
+        if self.count:
+            return f"{self.count} equal slices"
+        if self.fill:
+            return f"all {self.fill}"
+        return " + ".join(f"{count} x {name}" for name, count in self.parts) or "no MIG"
+
+
+class MigChange(NamedTuple):
+    gpu: Gpu
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class MpsDaemon:
+    """One MPS control daemon, as the plan orders it or as `nvdp mps-daemon` reports it."""
+
+    gpus: tuple[str, ...]
+    memory_mib: tuple[int, ...]  # each GPU's total; 0 where unknown
+    replicas: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    node: Node = Node()
+    offers: tuple[Offer, ...] = ()
+    resources: dict[str, Resource] = field(default_factory=dict)
+    delivery: Delivery = Delivery()
+    mig_changes: tuple[MigChange, ...] = ()  # safe to make now
+    resets_needed: tuple[Gpu, ...] = ()
+    mps_daemons: dict[str, MpsDaemon] = field(default_factory=dict)
+    released: frozenset[str] = frozenset()  # GPUs that nvdp must not hold open
+    old_claims: tuple[Claim, ...] = ()  # on forms that the config no longer has
+    notices: tuple[Notice, ...] = ()
+    errors: tuple[str, ...] = ()  # why this config does not fit this node

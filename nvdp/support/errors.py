@@ -1,0 +1,39 @@
+"""The failures that a command reports as a message and an exit status, never as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NvdpError(Exception):
+    exit_status: int
+
+
+class MachineError(NvdpError):
+    """The machine or the cluster failed."""
+
+    exit_status = 1
+
+
+class InputError(NvdpError):
+    """The input is wrong. Carries every problem that was found, one to a line."""
+
+    exit_status = 2
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+        self.problems = problems
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    by_folded = {name.lower(): name for name in known}
+    matches = get_close_matches(word[:200].lower(), by_folded, n=1, cutoff=0.7)
+    return by_folded[matches[0]] if matches else None
+
+
+def quoted(text: str) -> str:
+    """Foreign text, made safe and short enough for a one-line message."""
+    return f'"{one_line(text if len(text) <= 80 else text[:77] + "...")}"'
+
+
+def one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
