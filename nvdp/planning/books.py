@@ -1,0 +1,157 @@
+"""What nvdp believes about who holds what, from sources that are each wrong in their own way.
+
+- The kubelet's checkpoint has every booking, init containers too, but is not rewritten when a pod ends.
+- PodResources names the pods, but omits init containers and is empty just after a kubelet restart.
+- A grant, nvdp's own note of an Allocate, covers the moment before either knows of it.
+
+A device is held if any of them says so. A dead pod leaves the checkpoint because a PodResources call
+makes the kubelet forget it, and the next device list makes the kubelet write the file.
+"""
+
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from nvdp.model import Claim, Plan
+from nvdp.planning.facts import Form, Holders, Sighting
+
+GRANT_SECONDS = 10.0
+_SETTLE_SECONDS = 2.0
+_RESTART_SECONDS = 60.0
+_RIVAL_RETURN_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    version: object
+    claims: tuple[Claim, ...] | None  # None: there, but unreadable
+
+
+@dataclass(frozen=True)
+class Listing:
+    pods: frozenset[str] = frozenset()
+    claims: tuple[Claim, ...] = ()
+
+
+@dataclass(frozen=True)
+class Look:
+    """One reading of the kubelet. The listing is taken before the checkpoint."""
+
+    at: float
+    kubelet: object | None = None  # differs from one run of the kubelet to the next; None while it is down
+    checkpoint: Checkpoint | None = None
+    listing: Listing | None = None
+    blind_spot: str = ""
+    others: Sighting = field(default_factory=Sighting)
+
+
+@dataclass(frozen=True)
+class Restart:
+    at: float
+    awaited: frozenset[str]  # the pods that ran before
+    back_at: float = inf
+
+
+@dataclass(frozen=True)
+class Book:
+    look: Look
+    opened_at: float
+    first_seen: dict[Claim, float] = field(default_factory=dict)
+    written_after: float = -inf  # the checkpoint is known to be newer than this
+    pods: frozenset[str] = frozenset()
+    restart: Restart | None = None
+
+    @property
+    def recorded(self) -> tuple[Claim, ...] | None:
+        return self.look.checkpoint.claims if self.look.checkpoint else None
+
+    @property
+    def complete(self) -> bool:
+        """Whether a device that no source shows is really idle."""
+        listed = self.look.listing is not None
+        if self.recorded is not None:
+            # An earlier plugin's last Allocate may not have reached the file yet.
+            settled = listed and self.look.at - self.opened_at >= _SETTLE_SECONDS
+            return self.written_after > -inf or settled
+        if self.restart is None:
+            return listed
+        return listed and self.look.checkpoint is None and not self.restart.awaited
+
+
+def observe(book: Book | None, look: Look) -> Book:
+    """The book after one more look."""
+    before = book or Book(look, look.at)
+    restart = _restart(book, look)
+    if restart and look.at - restart.at < _RIVAL_RETURN_SECONDS and not look.others.sockets:
+        look = replace(look, others=before.look.others)  # a starting kubelet deletes every socket
+    rewritten = look.checkpoint and (
+        not before.look.checkpoint or look.checkpoint.version != before.look.checkpoint.version
+    )
+    after = Book(
+        look,
+        before.opened_at,
+        written_after=before.look.at if rewritten else before.written_after,
+        pods=look.listing.pods if look.listing and not restart else before.pods,
+        restart=restart,
+    )
+    claims = (*(look.listing.claims if look.listing else ()), *(after.recorded or ()))
+    first_seen = {claim: before.first_seen.get(claim, look.at) for claim in claims}
+    return replace(after, first_seen=first_seen if after.complete else before.first_seen | first_seen)
+
+
+def _restart(book: Book | None, look: Look) -> Restart | None:
+    if book is None:
+        return None if look.listing and look.listing.pods else Restart(look.at, frozenset())
+    restart = book.restart
+    if look.kubelet is None or look.kubelet != book.look.kubelet:
+        restart = Restart(look.at, book.pods)
+    if restart and look.listing and look.listing.pods and look.listing.pods >= restart.awaited:
+        restart = replace(restart, back_at=min(restart.back_at, look.at))
+    if restart and look.at < min(restart.at + _RESTART_SECONDS, restart.back_at + _SETTLE_SECONDS):
+        return restart
+    return None
+
+
+def unsettled(grants: dict[Claim, float], book: Book) -> dict[Claim, float]:
+    """The grants that the kubelet has neither recorded nor had ample time to."""
+    if not grants:
+        return {}
+    known_until = book.written_after
+    if book.recorded is None:
+        known_until = book.look.at if book.complete else -inf
+    newest: dict[tuple[str, str], float] = {}
+    for claim, seen in book.first_seen.items():
+        newest[claim[:2]] = max(seen, newest.get(claim[:2], -inf))
+    return {
+        grant: at
+        for grant, at in grants.items()
+        if newest.get(grant[:2], -inf) < at and known_until < at + GRANT_SECONDS
+    }
+
+
+def holders(book: Book, grants: dict[Claim, float], forms: dict[str, Form]) -> Holders:
+    merged: dict[tuple[str, str], Claim] = {}
+    for claim in sorted(book.first_seen, key=lambda claim: not claim.listed):
+        first = merged.setdefault(claim[:2], claim)
+        if first.mps is None:
+            merged[claim[:2]] = first._replace(mps=claim.mps, channels=claim.channels)
+    # Not knowing is never idle: whatever was on offer may have been taken.
+    presumed = [
+        Claim(form.resource, form.device_id, "a pod that may have taken it", mps=form.mps)
+        for form in (() if book.complete else forms.values())
+    ]
+    unrecorded = [c for c in (*grants, *presumed) if c[:2] not in merged or merged[c[:2]].mps != c.mps]
+    unreadable = book.look.checkpoint is not None and book.recorded is None
+    return Holders(
+        claims=(*merged.values(), *unrecorded),
+        forms=forms,
+        unknown=unreadable and not book.complete and not forms,
+        blind_spot=book.look.blind_spot or ("the kubelet's checkpoint is unreadable" if unreadable else ""),
+        readmitting=book.restart is not None,
+        others=book.look.others,
+    )
+
+
+def wants_rewrite(plan: Plan, book: Book) -> bool:
+    """Whether something waits on a record that a fresh checkpoint might drop."""
+    can_help = book.look.listing is not None and book.look.checkpoint is not None
+    return can_help and any(not claim.listed for claim in plan.old_claims)

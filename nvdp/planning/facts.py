@@ -1,0 +1,85 @@
+"""What plan() needs to know. The defaults describe an idle, healthy node that lacks nothing."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from nvdp.config.settings import Settings
+from nvdp.model import Claim, MpsDaemon, Node
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a unit was last served. It outlives the unit, so a vanished slice can still be placed."""
+
+    resource: str
+    device_id: str  # the highest
+    parent: str
+    gpu_instance: int | None = None
+    mps: bool = False
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """Other device plugins on the node."""
+
+    sockets: tuple[str, ...] = ()
+    advertised: dict[str, frozenset[str]] = field(default_factory=dict)  # IDs by a name that is not ours
+
+
+@dataclass(frozen=True)
+class Holders:
+    claims: tuple[Claim, ...] = ()
+    forms: dict[str, Form] = field(default_factory=dict)
+    unknown: bool = False  # anything may be held, in any form
+    blind_spot: str = ""  # why nvdp cannot see pods end, and the cure
+    readmitting: bool = False  # a restarted kubelet is admitting its running pods again
+    others: Sighting = Sighting()
+
+
+class Outcome(StrEnum):
+    BUSY = "busy"
+    REFUSED = "refused"  # does not fit, or not allowed: trying again cannot help
+    RESTORED = "restored"
+    BROKEN = "broken"
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Why the last attempt at a MIG layout did not end in it."""
+
+    layout: str
+    outcome: Outcome
+    reason: str
+    at: float = 0.0
+    tries: int = 1
+
+
+@dataclass(frozen=True)
+class Cdi:
+    """The CDI names that resolve on this node."""
+
+    names: dict[str, str] = field(default_factory=dict)  # by unit UUID
+    extras: tuple[str, ...] = ()
+    problem: str = "its CDI spec is being generated"
+
+
+@dataclass(frozen=True)
+class Mps:
+    running: dict[str, MpsDaemon] = field(default_factory=dict)
+    answering: tuple[str, ...] = ()
+    problems: dict[str, str] = field(default_factory=dict)
+    at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Facts:
+    settings: Settings
+    node: Node
+    faults: dict[str, str] = field(default_factory=dict)  # reasons by GPU or slice UUID
+    holders: Holders = Holders()
+    changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
+    setbacks: dict[str, Setback] = field(default_factory=dict)
+    missing_channels: dict[int, str] = field(default_factory=dict)
+    cdi: Cdi | None = None
+    mps: Mps | None = None
+    now: float = 0.0
