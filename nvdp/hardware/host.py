@@ -1,0 +1,109 @@
+"""The driver's device nodes and /proc files, and what sysfs says of the machine."""
+
+import ctypes
+import os
+import re
+import stat
+from pathlib import Path
+
+from nvdp.config.settings import Flags
+from nvdp.model import Gpu, Unit
+from nvdp.support.files import read_text, under
+
+ROOT = Path("/")
+_CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+
+
+def read(path: str) -> str:
+    return (read_text(under(ROOT, path)) or "").strip()
+
+
+def dev_root(flags: Flags) -> Path:
+    """Where nvdp sees the host folder that holds the driver's dev/."""
+    mounted = under(ROOT, flags.container_driver_root)
+    if (
+        not flags.container_dev_root
+        and flags.host_dev_root == flags.driver_root
+        and (mounted / "dev").is_dir()
+    ):
+        return mounted
+    return under(ROOT, flags.container_dev_root or flags.host_dev_root)
+
+
+def control_nodes(flags: Flags) -> tuple[str, ...]:
+    for root in (dev_root(flags), ROOT):
+        if found := tuple(node for node in _CONTROL_NODES if os.path.exists(under(root, node))):
+            return found
+    return ()
+
+
+def has_nodes(flags: Flags, gpus: tuple[Gpu, ...]) -> bool:
+    root = dev_root(flags)
+    groups = [gpu.nodes for gpu in gpus] + [part.nodes for gpu in gpus for part in gpu.slices]
+    return all(nodes and all(os.path.exists(f"{root}{node}") for node in nodes) for nodes in groups)
+
+
+def capability_nodes(gpu_nodes: tuple[str, ...], gpu_instance: int, compute_instance: int) -> tuple[str, ...]:
+    minors = read("/proc/driver/nvidia-caps/mig-minors")
+    instance = f"gpu{''.join(gpu_nodes).removeprefix('/dev/nvidia')}/gi{gpu_instance}"
+    lines = (rf"^{instance}/access (\d+)", rf"^{instance}/ci{compute_instance}/access (\d+)")
+    found = (re.search(line, minors, re.MULTILINE) for line in lines)
+    return tuple(f"/dev/nvidia-caps/nvidia-cap{minor[1]}" for minor in found if minor)
+
+
+def bound_gpus() -> list[str]:
+    """The kernel's own list, which shows a hot-plugged GPU before an open NVML session does."""
+    return sorted(path.name for path in under(ROOT, "/proc/driver/nvidia/gpus").glob("*"))
+
+
+def numa_nodes_with_cpus() -> set[int] | None:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", read("/sys/devices/system/node/has_cpu"))
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)} or None
+
+
+def is_wsl() -> bool:
+    try:
+        return os.path.exists(ROOT / "dev/dxg") or bool(ctypes.CDLL("libdxcore.so"))
+    except OSError:
+        return False
+
+
+def is_tegra() -> bool:
+    return bool(read("/etc/nv_tegra_release")) or read("/sys/devices/soc0/family").lower().startswith("tegra")
+
+
+def imex_channel_count() -> int | None:
+    found = re.search(r"^ImexChannelCount: *(\d+)", read("/proc/driver/nvidia/params"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def channel_problem(flags: Flags, channel: int, *, create: bool) -> str | None:
+    """Why a container cannot be given this IMEX channel, after making its node if that is all it lacks."""
+    (name,) = Unit.channel(channel).nodes
+    path = under(dev_root(flags), name)
+    found = re.search(r"^ *(\d+) nvidia-caps-imex-channels$", read("/proc/devices"), re.MULTILINE)
+    major, count = int(found[1]) if found else None, imex_channel_count()
+    if count is not None and channel >= count:
+        return f"the driver has {count} IMEX channels; raise NVreg_ImexChannelCount"
+    try:
+        status = path.stat()
+    except OSError:
+        if major is None:
+            return f"{name} is absent, and /proc/devices shows no IMEX channels; load a driver with IMEX"
+        return _make_channel(path, name, major, channel) if create else None
+    numbers = os.major(status.st_rdev), os.minor(status.st_rdev)
+    if not stat.S_ISCHR(status.st_mode) or numbers != (major or numbers[0], channel):
+        return f"{name} is not the driver's device for channel {channel}; delete it on the host"
+    return None
+
+
+def _make_channel(path: Path, name: str, major: int, channel: int) -> str | None:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        os.mknod(path, stat.S_IFCHR, os.makedev(major, channel))
+        path.chmod(0o666)  # containers inherit the mode, and need not run as root
+    except OSError as error:
+        command = f"mknod -m 666 {name} c {major} {channel}"
+        cure = f"allow it (chart: imex.createChannels) or run `{command}` on the host"
+        return f"{name} is absent and nvdp cannot make it ({error.strerror}); {cure}"
+    return None
