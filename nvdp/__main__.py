@@ -1,0 +1,3 @@
+from nvdp.cli.main import main
+
+main()

@@ -1,0 +1,30 @@
+"""Turns the kubelet's book and the other facts into the plan in force, and remembers what was served."""
+
+from dataclasses import replace
+
+from nvdp.kubelet.desk import Desk
+from nvdp.model import Claim, Plan
+from nvdp.planning import books, handover
+from nvdp.planning.books import Book
+from nvdp.planning.facts import Facts, Form
+from nvdp.planning.plan import plan
+
+
+class Planner:
+    def __init__(self, desk: Desk, forms: dict[str, Form]) -> None:
+        self.forms = forms
+        self._desk = desk
+        self._last: tuple[Facts, bool] | None = None
+
+    def replan(self, facts: Facts, book: Book) -> Plan:
+        """Gives the very same Plan object while nothing has changed."""
+
+        def compute(grants: dict[Claim, float]) -> Plan:
+            known = replace(facts, holders=books.holders(book, grants, self.forms))
+            if (known, book.complete) == self._last:
+                return self._desk.plan
+            result, self._last = plan(known), (known, book.complete)
+            self.forms = handover.forms_after(result.offers, known.holders, complete=book.complete)
+            return result
+
+        return self._desk.replan(book, compute)

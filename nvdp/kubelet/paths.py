@@ -1,0 +1,51 @@
+"""Where the kubelet's sockets and checkpoint are, and what nvdp calls its own sockets."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvdp.support.errors import InputError
+from nvdp.support.files import identity
+from nvdp.support.sockets import is_listening
+
+DEFAULT_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"
+OWN_SOCKETS = "nvdp-*.sock"
+_LONGEST_PATH = 105  # grpcio's limit; Linux allows 107
+
+
+@dataclass(frozen=True)
+class KubeletPaths:
+    socket: Path
+    pod_resources: Path
+    registers: bool = True
+
+    @classmethod
+    def of(cls, socket: str, pod_resources: str | None = None) -> "KubeletPaths":
+        """An empty `socket` means serving in the usual folder without registering, as for stock."""
+        path = Path(socket or DEFAULT_SOCKET).absolute()
+        paths = cls(
+            path, Path(pod_resources or path.parents[0].parent / "pod-resources/kubelet.sock"), bool(socket)
+        )
+        if len(os.fsencode(paths.fresh_socket(""))) > _LONGEST_PATH:
+            raise InputError(f"--kubelet-socket: {path.parent} is too long a path for sockets; use a shorter")
+        return paths
+
+    @property
+    def folder(self) -> Path:
+        return self.socket.parent
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / "kubelet_internal_checkpoint"
+
+    def kubelet(self) -> object | None:
+        """Tells one run of the kubelet from the next. None while none listens."""
+        return identity(self.socket) if is_listening(self.socket) else None
+
+    def fresh_socket(self, resource: str) -> Path:
+        # The kubelet never redials, and newer ones refuse a path they have seen.
+        ending = f"-{os.urandom(4).hex()}.sock"
+        room = _LONGEST_PATH - len(os.fsencode(self.folder / f"nvdp-{ending}"))
+        name = re.sub(r"[^A-Za-z0-9.-]", "-", resource.rpartition("/")[2])
+        return self.folder / f"nvdp-{name[: max(room, 0)]}{ending}"

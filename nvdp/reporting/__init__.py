@@ -1,0 +1,1 @@
+"""What people and monitoring read: logs, tables, status, labels and metrics."""

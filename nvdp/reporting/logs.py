@@ -1,0 +1,60 @@
+"""One line for each event, as text or JSON, and the events that a new plan amounts to."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+
+from nvdp.model import Notice, Plan, State
+from nvdp.support.errors import one_line
+
+log = logging.getLogger(__name__)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        at = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
+        level, message = record.levelname.lower(), record.getMessage()
+        if record.exc_info:
+            message += f": {self.formatException(record.exc_info)}"
+        if self._as_json:
+            return json.dumps({"time": at, "level": level, "message": message})
+        return f"{at} {level} {one_line(message)}"
+
+
+def set_up(log_format: str, level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(log_format == "json"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("nvdp").setLevel(level.upper())
+
+
+class Once:
+    """Logs each notice when it starts to hold, and again only if it has stopped holding in between."""
+
+    def __init__(self) -> None:
+        self._said: set[Notice] = set()
+
+    def say(self, *notices: Notice) -> None:
+        for notice in dict.fromkeys(notices):
+            if notice not in self._said:
+                log.log(logging.getLevelNamesMapping()[notice.level.upper()], "%s", notice.text)
+        self._said = set(notices)
+
+
+def notices_of(plan: Plan) -> Iterator[Notice]:
+    """Everything about a plan that an operator should hear of once."""
+    yield from plan.notices
+    yield from (Notice("error", error) for error in plan.errors)
+    for offer in plan.offers:
+        if offer.state is not State.OFFERED:
+            level = "warning" if offer.state in (State.UNHEALTHY, State.UNAVAILABLE) else "info"
+            under = f" as {offer.resource}" if offer.resource else ""
+            yield Notice(level, f"{offer.unit} is not offered{under} ({offer.state}): {offer.reason}")
+    for resource in plan.resources.values():
+        yield Notice("info", f"{resource.name}: offering {resource.healthy} of {resource.capacity}")
