@@ -9,8 +9,8 @@ from nvdp.planning.facts import Cdi, Setback
 from nvdp.support.errors import MachineError
 
 
-class DriverReplaced(MachineError):
-    """A process cannot unload the library that it has loaded."""
+class NeedsRestart(MachineError):
+    """This process cannot reach the driver again: it cannot unload a library, or regain device nodes."""
 
 
 @dataclass(frozen=True)

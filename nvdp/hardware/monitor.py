@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from nvdp.config.settings import Flags
-from nvdp.hardware.machine import DriverReplaced, Machine, Survey
+from nvdp.hardware.machine import Machine, NeedsRestart, Survey
 from nvdp.model import Event, MigChange, Reading
 from nvdp.planning.facts import Outcome, Setback
 from nvdp.support.errors import MachineError
@@ -78,7 +78,7 @@ class Monitor:
         setbacks = self._repartition(job, wish) if job else self._sight.setbacks
         try:
             survey, problem = self._machine.survey(*wish), None
-        except DriverReplaced:
+        except NeedsRestart:
             raise
         except MachineError as error:
             node = (self._sight.survey or Survey()).node

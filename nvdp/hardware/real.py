@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nvdp.config.settings import Flags
 from nvdp.hardware import cdi, host, nvml
-from nvdp.hardware.machine import DriverReplaced, Survey
+from nvdp.hardware.machine import NeedsRestart, Survey
 from nvdp.hardware.probe import Findings, Prober
 from nvdp.hardware.repartition import Repartition
 from nvdp.hardware.session import Session
@@ -34,9 +34,10 @@ class RealMachine:
         try:
             survey = self._survey(flags, released)
         except nvml.NoDriver as error:
-            if error.code == nvml.VERSION_MISMATCH and self._most_count:
-                raise DriverReplaced(
-                    "the driver was replaced; exiting, so as to start with its library"
+            # After a driver upgrade, or once a cgroup update has taken the container's devices away.
+            if error.code in (nvml.VERSION_MISMATCH, nvml.UNKNOWN) and self._most_count:
+                raise NeedsRestart(
+                    f"exiting, since only a new process can use the driver now: {error}"
                 ) from None
             if error.code == nvml.NO_LIBRARY and flags.discovery == "auto" and host.is_tegra():
                 return _lone_device("tegra", "tegra")

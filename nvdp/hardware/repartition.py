@@ -81,7 +81,7 @@ class Repartition:
         activation = nvml.call("DeviceSetMigMode", self._handle, int(on))
         now, pending = readings.mig_mode(self._handle)
         if now != on and not pending:
-            raise nvml.Failure("nvmlDeviceSetMigMode", activation or pynvml.NVML_ERROR_UNKNOWN)
+            raise nvml.Failure("nvmlDeviceSetMigMode", activation or nvml.UNKNOWN)
         return now == on
 
     def _create(self, instance: Instance) -> None:

@@ -72,7 +72,8 @@ def _of_node(plan: Plan, flags: Flags) -> dict[str, object]:
         "gpu.clique": cliques.pop() if len(cliques) == 1 else None,
         "mig.capable": any(gpu.mig is not None for gpu in node.gpus),
         "mig.strategy": flags.mig_strategy,
-        "mps.capable": any(offer.sharing is Sharing.MPS for offer in plan.offers),
+        # It places the MPS pod, which must stay while an old daemon has clients.
+        "mps.capable": bool(plan.mps_daemons) or any(offer.sharing is Sharing.MPS for offer in plan.offers),
     }
 
 
