@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from nvdp.support.errors import InputError, MachineError, NvdpError, one_line, quoted
 
@@ -19,6 +20,7 @@ except ImportError:
 
 _PAGE = 500
 _WATCH_SECONDS = 120
+_PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 # Untyped resources skip building models, and accept fields of any Kubernetes release.
 _KINDS: dict[str, Any] = {
     "nodes": create_global_resource("", "v1", "Node", "nodes"),
@@ -86,26 +88,21 @@ class Api:
 def _kubeconfig(given: str | None) -> KubeConfig:
     """As kubectl: the flag, else every file in KUBECONFIG with the first winning, else the pod's account."""
     paths = [given] if given else (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    files = [KubeConfig.from_file(path) for path in paths if os.path.isfile(os.path.expanduser(path))]
+    files = [Path(path).expanduser() for path in paths if os.path.isfile(os.path.expanduser(path))]
     if not files and not given and "KUBERNETES_SERVICE_HOST" in os.environ:
         return KubeConfig.from_service_account()
     if not files:
         raise InputError(f"no kubeconfig at {os.pathsep.join(paths)}; give --kubeconfig or set KUBECONFIG")
-    merged = KubeConfig(clusters={}, contexts={}, users={})
+    merged: dict[str, Any] = {"clusters": [], "contexts": [], "users": []}
     for file in reversed(files):
-        merged.clusters |= {
-            name: _anchored(each, file, "certificate_auth") for name, each in file.clusters.items()
-        }
-        merged.users |= {
-            name: _anchored(each, file, "client_cert", "client_key", "token_file")
-            for name, each in file.users.items()
-        }
-        merged.contexts |= file.contexts
-        merged.current_context = file.current_context or merged.current_context
-    return merged
+        content = yaml.safe_load(file.read_bytes()) or {}
+        for kind in ("cluster", "context", "user"):
+            for entry in content.get(f"{kind}s") or ():
+                merged[f"{kind}s"].append(entry | {kind: _anchored(entry[kind] or {}, file)})
+        merged["current-context"] = content.get("current-context") or merged.get("current-context")
+    return KubeConfig.from_dict(merged)
 
 
-def _anchored(entry: Any, file: KubeConfig, *keys: str) -> Any:
+def _anchored(entry: dict[str, Any], file: Path) -> dict[str, Any]:
     """A path in a kubeconfig is relative to that file."""
-    folder = Path(file.fname or "").absolute().parent
-    return replace(entry, **{key: str(folder / path) for key in keys if (path := getattr(entry, key))})
+    return entry | {key: str(file.absolute().parent / entry[key]) for key in _PATH_KEYS if entry.get(key)}

@@ -55,6 +55,8 @@ def call(function: str, *arguments: object) -> Any:
         return getattr(pynvml, f"nvml{function}")(*arguments)
     except pynvml.NVMLError as error:
         raise Failure(f"nvml{function}", error.value) from None
+    except pynvml.NVMLLibraryMismatchError:  # how some calls say that the driver is too old for them
+        raise Failure(f"nvml{function}", NO_FUNCTION) from None
     except UnicodeDecodeError as error:
         return error.object.decode(errors="replace")
 

@@ -12,7 +12,11 @@ from nvdp.planning.facts import Outcome, Setback
 from nvdp.planning.partitioning import PRIVILEGE
 
 _COMPUTE_PROFILE_INDICES = range(9)
-_PROCESS_KINDS = ("Compute", "Graphics", "MPSCompute")
+_PROCESS_LISTS = [
+    f"DeviceGet{kind}RunningProcesses_v{version}"
+    for kind in ("Compute", "Graphics", "MPSCompute")
+    for version in (3, 2)  # an old driver has only the second
+]
 
 
 class Instance(NamedTuple):
@@ -124,9 +128,7 @@ class Repartition:
     def _is_busy(self) -> bool:
         gpu = self._handle
         handles = [gpu, *(mig.handles(gpu).values() if readings.mig_mode(gpu)[0] else ())]
-        return any(
-            nvml.ask(f"DeviceGet{kind}RunningProcesses", h) for h in handles for kind in _PROCESS_KINDS
-        )
+        return any(nvml.ask(function, handle) for handle in handles for function in _PROCESS_LISTS)
 
     @property
     def _handle(self) -> nvml.Handle:

@@ -141,12 +141,13 @@ def holders(book: Book, grants: dict[Claim, float], forms: dict[str, Form]) -> H
     ]
     unrecorded = [c for c in (*grants, *presumed) if c[:2] not in merged or merged[c[:2]].mps != c.mps]
     unreadable = book.look.checkpoint is not None and book.recorded is None
+    restarted_at = book.restart.at if book.restart else -inf
     return Holders(
         claims=(*merged.values(), *unrecorded),
         forms=forms,
         unknown=unreadable and not book.complete and not forms,
         blind_spot=book.look.blind_spot or ("the kubelet's checkpoint is unreadable" if unreadable else ""),
-        readmitting=book.restart is not None,
+        readmitting=frozenset(c[:2] for c, seen in book.first_seen.items() if seen <= restarted_at),
         others=book.look.others,
     )
 

@@ -32,7 +32,7 @@ class Holders:
     forms: dict[str, Form] = field(default_factory=dict)
     unknown: bool = False  # anything may be held, in any form
     blind_spot: str = ""  # why nvdp cannot see pods end, and the cure
-    readmitting: bool = False  # a restarted kubelet is admitting its running pods again
+    readmitting: frozenset[tuple[str, str]] = frozenset()  # the devices that a restarted kubelet checks again
     others: Sighting = Sighting()
 
 

@@ -102,7 +102,7 @@ def _resources(
             by_name[offer.resource].append(offer)
     # A held name stays registered: once the kubelet forgets it, its pods' containers cannot restart.
     names = sorted(by_name.keys() | {each.claim.resource for each in old})
-    kept = handover.readmitted(old, facts.faults) if facts.holders.readmitting else {}
+    kept = handover.readmitted([e for e in old if e.claim[:2] in facts.holders.readmitting], facts.faults)
     return {
         name: Resource(name, tuple(by_name[name]), tuple(kept.get(name, {}).values()), name in rivals.names)
         for name in names
