@@ -1,0 +1,78 @@
+# promtool test rules rules_test.yaml
+rule_files: [rules.yaml]
+evaluation_interval: 1m
+group_eval_order: [nvdp.usage, nvdp.alerts]
+tests:
+- name: a pod on a withdrawn GPU takes nothing from the free GPUs of another node
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_resource_capacity{instance="a",resource="a100"}', values: 4x5}
+  - {series: 'nvdp_resource_healthy{instance="a",resource="a100"}', values: 4x5}
+  - {series: 'nvdp_resource_allocated{instance="a",resource="a100",namespace="x"}', values: 1x5}
+  - {series: 'nvdp_resource_capacity{instance="b",resource="a100"}', values: 1x5}
+  - {series: 'nvdp_resource_healthy{instance="b",resource="a100"}', values: 0x5}
+  - {series: 'nvdp_resource_allocated{instance="b",resource="a100",namespace="x"}', values: 1x5}
+  - {series: 'nvdp_resource_capacity{instance="b",resource="t4"}', values: 6x5}
+  - {series: 'nvdp_resource_healthy{instance="b",resource="t4"}', values: 6x5}
+  promql_expr_test:
+  - expr: '{__name__=~"resource.*"}'
+    eval_time: 2m
+    exp_samples:
+    - {labels: 'resource:nvdp_capacity:sum{resource="a100"}', value: 5}
+    - {labels: 'resource:nvdp_healthy:sum{resource="a100"}', value: 4}
+    - {labels: 'resource:nvdp_allocated:sum{resource="a100"}', value: 2}
+    - {labels: 'resource:nvdp_free:sum{resource="a100"}', value: 3}
+    - {labels: 'resource_namespace:nvdp_allocated:sum{resource="a100",namespace="x"}', value: 2}
+    - {labels: 'resource:nvdp_capacity:sum{resource="t4"}', value: 6}
+    - {labels: 'resource:nvdp_healthy:sum{resource="t4"}', value: 6}
+    - {labels: 'resource:nvdp_allocated:sum{resource="t4"}', value: 0}
+    - {labels: 'resource:nvdp_free:sum{resource="t4"}', value: 6}
+
+- name: each alert waits, then fires for what is wrong and not for what is fine
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_gpu_healthy{node="a",UUID="GPU-1",device="GPU-1",reason="XID 79"}', values: 0x400}
+  - {series: 'nvdp_gpu_healthy{node="a",UUID="GPU-2",device="GPU-2"}', values: 1x400}
+  - {series: 'nvdp_gpu_unreadable{node="a",index="3"}', values: 1x400}
+  - {series: 'nvdp_resource_registered{node="a",resource="t4"}', values: 0x400}
+  - {series: 'nvdp_resource_registered{node="b",resource="t4"}', values: 1x400}
+  - {series: 'nvdp_config_stale{node="a"}', values: 1x400}
+  - {series: 'nvdp_config_stale{node="b"}', values: 0x400}
+  - {series: 'nvdp_gpu_waiting{node="a",device="GPU-2",resource="t4"}', values: 1x400}
+  - {series: 'nvdp_gpu_waiting{node="a",device="GPU-1",resource="t4"}', values: 0x400}
+  - {series: 'nvdp_gpu_reset_required{node="a",UUID="GPU-1"}', values: 0x400}
+  - {series: 'nvdp_gpu_reset_required{node="a",UUID="GPU-2"}', values: 1x400}
+  promql_expr_test:
+  - {expr: 'ALERTS{alertstate="firing"}', eval_time: 1m, exp_samples: []}
+  alert_rule_test:
+  - alertname: NvdpGpuWithdrawn
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, UUID: GPU-1, device: GPU-1}
+      exp_annotations: {summary: "GPU-1 on a is withdrawn; `nvdp status` says why"}
+  - alertname: NvdpGpuUnreadable
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, index: "3"}
+      exp_annotations: {summary: GPU 3 on a has not answered since nvdp started}
+  - alertname: NvdpResourceUnregistered
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {severity: critical, node: a, resource: t4}
+      exp_annotations: {summary: the kubelet on a does not have t4}
+  - alertname: NvdpConfigRejected
+    eval_time: 6m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a}
+      exp_annotations: {summary: "a serves its last good config; `nvdp status` says what is wrong with the new one"}
+  - {alertname: NvdpHandOverStuck, eval_time: 5h, exp_alerts: []}
+  - alertname: NvdpHandOverStuck
+    eval_time: 6h1m
+    exp_alerts:
+    - exp_labels: {severity: info, node: a, resource: t4}
+      exp_annotations: {summary: "1 waiting to become t4 on a; `nvdp status` names the pods"}
+  - alertname: NvdpGpuResetRequired
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, UUID: GPU-2}
+      exp_annotations: {summary: GPU-2 on a needs a reset or reboot for its MIG mode}
