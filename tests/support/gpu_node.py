@@ -1,0 +1,146 @@
+"""A GPU node as a plugin sees it: the stand-in NVML library, and the driver's files under one root."""
+
+import ctypes as c
+import importlib.util
+import mmap
+import os
+import re
+import shutil
+import stat
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+IMEX_MAJOR = 234
+NVSWITCH = 100
+DOUBLE_BIT_ECC = -1
+NO_DRIVER, VERSION_MISMATCH = 9, 18
+# Slices and eighths of memory, to NVML's profile index.
+PROFILES = {(1, 1): 0, (2, 2): 1, (3, 4): 2, (4, 4): 3, (7, 8): 4, (1, 2): 9}
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    mib: int = 24576
+    mig_capable: bool = False
+    slices: tuple = ()
+    numa: tuple = ()
+
+    def cut(self, *slices):
+        return replace(self, slices=slices)
+
+
+RTX3090, RTX4090 = Card("NVIDIA GeForce RTX 3090"), Card("NVIDIA GeForce RTX 4090")
+T4 = Card("Tesla T4", 15360)
+A100 = Card("NVIDIA A100-SXM4-40GB", 40960, mig_capable=True)
+H100 = Card("NVIDIA H100 80GB HBM3", 81559, mig_capable=True)
+
+
+def _struct(*fields):
+    return type("Struct", (c.Structure,), {"_fields_": list(fields)})
+
+
+def _ints(names):
+    return [(name, c.c_int) for name in names.split()]
+
+
+_Instance = _struct(*_ints("live profile start has_ci busy"))
+_Gpu = _struct(
+    *(("name", c.c_char * 96), ("uuid", c.c_char * 48), ("mib", c.c_uint64), ("numa_mask", c.c_uint64)),
+    *_ints("lost busy mig_capable mig_on generation minor ecc_errors recovery_action"),
+    *_ints("mig_needs_reset mig_pending compute_mode attached no_events clique nvlink_peer"),
+    ("instances", _Instance * 7),
+)
+_Event = _struct(*_ints("gpu xid instance"))
+_State = _struct(
+    *_ints("init_error count event_count mig_changes hung unprivileged"),
+    *(("gpus", _Gpu * 16), ("events", _Event * 256)),
+)
+
+
+def uuid(index):
+    return f"GPU-5eed0000-0000-4000-8000-{index:012x}"
+
+
+class GpuNode:
+    """`root` serves as a driver root. `plug` makes it a fresh node."""
+
+    def __init__(self, root, *, every_function=False):
+        self.root, self.library = root, root / "usr/lib64/libnvidia-ml.so.1"
+        self.library.parent.mkdir(parents=True)
+        _build(self.library, every_function)
+        path = root / "nvml.state"
+        path.write_bytes(bytes(c.sizeof(_State)))
+        with path.open("r+b") as file:
+            self.state = _State.from_buffer(mmap.mmap(file.fileno(), 0))
+        self.gpus = self.state.gpus
+        self.env = {"LD_LIBRARY_PATH": str(self.library.parent), "FAKE_NVML_STATE": str(path)}
+
+    def plug(self, *cards):
+        c.memset(c.byref(self.state), 0, c.sizeof(_State))
+        self.state.count = len(cards)
+        for folder in ("dev", "proc", "sys", "etc"):
+            shutil.rmtree(self.root / folder, ignore_errors=True)
+        for index, card in enumerate(cards):
+            gpu = self.gpus[index]
+            gpu.name, gpu.uuid, gpu.mib = card.name.encode(), uuid(index).encode(), card.mib
+            gpu.minor = len(cards) - 1 - index  # nothing makes minors and indices agree on real nodes
+            gpu.ecc_errors = gpu.recovery_action = gpu.nvlink_peer = -1
+            gpu.numa_mask = sum(1 << node for node in card.numa)
+            gpu.mig_capable, gpu.mig_on, start = card.mig_capable, bool(card.slices), 0
+            for slot, shape in enumerate(card.slices):
+                gpu.instances[slot] = _Instance(1, PROFILES[shape], start, 1, 0)
+                start += shape[1]
+        self._make_driver_files(len(cards), any(card.mig_capable for card in cards))
+        return self
+
+    def xid(self, gpu, code, instance=-1):
+        self.state.events[self.state.event_count % 256] = _Event(gpu, code, instance)
+        self.state.event_count += 1
+
+    def layout(self, gpu):
+        """Each usable instance's slices and eighths of memory, or None with MIG off."""
+        shapes = {index: shape for shape, index in PROFILES.items()}
+        found = sorted(shapes[each.profile] for each in self.gpus[gpu].instances if each.live and each.has_ci)
+        return found if self.gpus[gpu].mig_on else None
+
+    def write(self, path, text):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text + "\n")
+
+    def device(self, name, major, minor):
+        """Only root can make a device node; for anyone else a plain file stands in."""
+        path = self.root / "dev" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.mknod(path, stat.S_IFCHR | 0o666, os.makedev(major, minor))
+        except PermissionError:
+            path.touch()
+
+    def _make_driver_files(self, gpus, mig):
+        leaves = ("access", "ci0/access") if mig else ()
+        caps = [f"gpu{gpu}/gi{gi}/{leaf}" for gpu in range(gpus) for gi in range(1, 8) for leaf in leaves]
+        minors = "\n".join(f"{cap} {minor}" for minor, cap in enumerate(["config", "monitor", *caps], 1))
+        self.write("proc/driver/nvidia-caps/mig-minors", minors)
+        self.write("proc/devices", f"195 nvidia\n236 nvidia-caps\n{IMEX_MAJOR} nvidia-caps-imex-channels")
+        self.device("nvidiactl", 195, 255)
+        self.device("nvidia-uvm", 235, 0)
+        for minor in range(gpus):
+            self.device(f"nvidia{minor}", 195, minor)
+        for minor in range(1, len(caps) + 3):
+            self.device(f"nvidia-caps/nvidia-cap{minor}", 236, minor)
+
+
+def _build(library, every_function):
+    """Functions that nvml.c lacks are missing, as from an old driver, or else answer NOT_SUPPORTED."""
+    sources = [Path(__file__).with_name("nvml.c")]
+    if every_function:
+        pynvml = Path(importlib.util.find_spec("pynvml").origin).read_text()
+        names = set(re.findall(r'FunctionPointer\("(nvml\w+)"\)', pynvml))
+        aliases = (f'int {name}(void) __attribute__((weak, alias("unsupported")));\n' for name in names)
+        sources.append(library.with_name("rest.c"))
+        sources[-1].write_text("static int unsupported(void) { return 3; }\n" + "".join(aliases))
+    subprocess.run(
+        ["gcc", "-w", "-std=gnu17", "-O1", "-shared", "-fPIC", "-o", library, *sources], check=True
+    )

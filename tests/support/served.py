@@ -1,0 +1,79 @@
+"""The daemon in a thread, on the stand-in driver and the embedded kubelet, with short waits."""
+
+import socket
+import threading
+import urllib.error
+import urllib.request
+from dataclasses import replace
+
+from nvdp.daemon.daemon import Daemon
+from nvdp.daemon.options import Options
+from nvdp.hardware.real import RealMachine
+from nvdp.kubelet.embedded import EmbeddedKubelet
+from nvdp.kubelet.paths import KubeletPaths
+from nvdp.reporting import status
+from nvdp.support.files import replace_file
+from tests.support.configs import short, text_of
+from tests.support.waiting import eventually
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def fetch(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            return page.status, page.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+class Served:
+    def __init__(self, folder):
+        self.folder, self.config, self.state = folder, folder / "config/config.yaml", folder / "state"
+        self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
+        self.options = Options(
+            self.kubelet.paths, self.state, self.config, hold_down_seconds=0.2, poll_seconds=0.1
+        )
+        self.daemon = None
+        self.kubelet.start()
+
+    def configure(self, config):
+        replace_file(self.config, text_of(config))
+
+    def start(self, config=None, **options):
+        if config is not None:
+            self.configure(config)
+        self.options = replace(self.options, **options)
+        self.daemon = Daemon(self.options, RealMachine(self.folder / "cdi"))
+        self._thread = threading.Thread(target=self.daemon.run, daemon=True)
+        self._thread.start()
+        return self
+
+    def stop(self):
+        if self.daemon:
+            self.daemon.stop()
+            self._thread.join()
+            self.expect()
+
+    def offered(self):
+        return short(self.kubelet.allocatable())
+
+    def expect(self, **counts):
+        eventually(self.offered, counts)
+        return self
+
+    def admit(self, pod, name="gpu"):
+        return self.kubelet.admit(pod, f"nvidia.com/{name}")
+
+    def status(self):
+        return status.describe(self.daemon.view())
+
+    def reason(self, position=0):
+        devices = self.status()["devices"]
+        return devices[position]["reason"] if devices else ""
+
+    def get(self, path):
+        return fetch(f"http://{self.options.metrics_address}{path}")

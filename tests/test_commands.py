@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nvdp import __version__
+from nvdp.cli import arguments, serve
+from nvdp.hardware import catalog
+from tests.support.configs import partitioned, text_of
+from tests.support.gpu_node import NO_DRIVER
+from tests.support.plugin import nvdp
+
+PROJECT = Path(__file__).parents[1]
+
+
+def flags_from(*argv):
+    found = serve.parser().read(argv)
+    return arguments.settings_of(found, found.config_file).flags
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "config.yaml"
+
+
+def test_command_line_outranks_variable_which_outranks_file(file, monkeypatch):
+    file.write_text("flags: {migStrategy: single}")
+    monkeypatch.setenv("CONFIG_FILE", str(file))
+    monkeypatch.setenv("MIG_STRATEGY", "")
+    assert flags_from().mig_strategy == "single"
+    monkeypatch.setenv("MIG_STRATEGY", "mixed")
+    assert (flags_from().mig_strategy, flags_from("--mig-strategy=none").mig_strategy) == ("mixed", "none")
+
+
+def test_stock_spellings_of_flags_work():
+    lists = ("--device-list-strategy=envvar", "--device-list-strategy", "cdi-cri,envvar")
+    flags = flags_from("--fail-on-init-error=false", "--pass-device-specs", "--nvidia-driver-root=/d", *lists)
+    assert (flags.fail_on_init_error, flags.pass_device_specs, flags.host_dev_root) == (False, True, "/d")
+    assert flags.list_strategies == ("envvar", "cdi-cri")
+
+
+@pytest.mark.parametrize("node", catalog.NAMES)
+def test_plan_on_a_built_in_node_offers_every_gpu(command, node):
+    resources = json.loads(command("plan", "--node", node, "-mig-strategy=mixed", "-o", "json")[1])[
+        "resources"
+    ]
+    assert resources["nvidia.com/gpu"]["capacity"] == len(catalog.load(node).gpus)
+
+
+def test_plan_draws_slices_before_and_after_and_changes_nothing(command, gpus, file):
+    file.write_text(text_of(partitioned({"4g.20gb": 1, "1g.5gb": 1}, key="*A100*")))
+    output = " ".join(command("plan", "--node=a100-t4", "--config-file", file, "--from=/dev/null")[1].split())
+    assert "0 before [ whole GPU ] 0 after [ 4g.20gb ][1g.5gb ]" in output
+    assert "1 1 x nvidia.com/gpu 1 x nvidia.com/mig-4g.20gb, 1 x nvidia.com/mig-1g.5gb any pod" in output
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("plann", 2, 'did you mean "plan"?'),
+        ("plan --confg-file x", 2, "did you mean --config-file?"),
+        ("plan --node workstaton", 2, 'did you mean "workstation"?'),
+        ("plan --node /dev/null", 2, "make one with `nvdp capture`"),
+        ("plan --config-file /absent", 2, "check --config-file"),
+        ("plan --mig-strategy all", 2, '--mig-strategy: "all" is not one of'),
+        ("quota a100=1", 2, "--namespace is required"),
+        ("status --state-dir /absent", 1, "no daemon answers"),
+        ("plan", 1, "cannot reach the NVIDIA driver"),
+    ],
+)
+def test_failure_is_one_helpful_line_and_an_exit_status(command, gpus, line, status, words):
+    gpus.state.init_error = NO_DRIVER
+    code, output, errors = command(*line.split())
+    assert (code, output, errors.count("\n")) == (status, "", 1)
+    assert words in errors
+
+
+def test_version(command):
+    assert command("--version") == (0, f"nvdp {__version__}\n", "")
+
+
+def test_demo_shows_a_rename_that_waits_and_a_recovery():
+    done = nvdp("demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "held by default/train as nvidia.com/rtx4090" in done.stdout
+    assert done.stdout.count("The kubelet has nvidia.com/gpu: 20, nvidia.com/gpu-ada: 10") == 2
+
+
+def test_stubs_are_those_of_the_contracts(tmp_path):
+    subprocess.run([PROJECT / "scripts/generate-stubs", tmp_path], env={"PYTHON": sys.executable}, check=True)
+    made, kept = (
+        {p.name: p.read_text() for p in each.rglob("*_pb2.py*") if p.suffix != ".pyc"}
+        for each in (tmp_path, PROJECT / "nvdp")
+    )
+    assert len(made) == 4
+    assert made == kept, "run `make stubs`"

@@ -1,0 +1,68 @@
+import re
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvdp.hardware import catalog
+from nvdp.reporting import labels
+from nvdp.support.files import identity
+from tests.support.configs import cut, named, plan_of, settings_of, shared, short
+from tests.support.waiting import eventually
+
+
+def labels_of(config, node="workstation", **facts):
+    return short(labels.labels(plan_of(config, node, **facts), settings_of(config).flags))
+
+
+def test_each_resource_has_its_own_labels_in_gfds_formats():
+    found = labels_of(named(rtx4090="*4090") | shared(rtx4090=10))
+    assert {key.removeprefix("rtx4090."): value for key, value in found.items() if "rtx4090" in key} == {
+        "product": "NVIDIA-GeForce-RTX-4090-SHARED",
+        "count": "1",
+        "memory": "24564",
+        "replicas": "10",
+        "sharing-strategy": "time-slicing",
+        "family": "ada-lovelace",
+        "compute.major": "8",
+        "compute.minor": "9",
+    }
+    assert (found["gpu.product"], found["cuda.driver-version.major"]) == ("NVIDIA-GeForce-RTX-3090", "570")
+
+
+def test_name_with_two_models_has_only_the_labels_that_are_true_of_both():
+    found = labels_of({})
+    assert (found["gpu.count"], found["gpu.compute.major"], "gpu.product" in found) == ("2", "8", False)
+
+
+def test_slices_renamed_replicas_and_cliques_are_labelled():
+    found = labels_of({"flags": {"migStrategy": "mixed"}}, cut("8xa100", {"3g.20gb": 2}))
+    assert found["mig-3g.20gb.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    found = labels_of(shared(gpu=2, rename=True), "gb200")
+    assert (found["gpu.product"], found["gpu.shared.replicas"]) == ("NVIDIA-GB200", "2")
+    assert found["gpu.clique"] == "00000000-0000-4000-8000-000000000001.1"
+
+
+def test_fault_moves_no_label():
+    assert labels_of({}, faults={catalog.load("workstation").gpus[0].uuid: "XID 79"}) == labels_of({})
+
+
+@given(st.text() | st.text("a-\n=(", min_size=60))
+def test_any_text_from_the_driver_gives_valid_labels(text):
+    node = catalog.load("workstation")
+    node = replace(node, gpus=(replace(node.gpus[0], product=text),), machine=text, driver=text)
+    for key, value in labels_of({"resources": {"defaultGpuName": "{product}"}}, node).items():
+        assert all(
+            re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", each, re.ASCII) for each in (key, value)
+        )
+
+
+def test_file_follows_the_plan_and_is_written_only_on_change(served):
+    path = served.folder / "features.d/nvdp"
+    served.start({}, labels_file=path).expect(gpu=2).stop()
+    written = identity(path)
+    served.start().expect(gpu=2).stop()
+    assert identity(path) == written
+    served.start(shared(gpu=3))
+    eventually(lambda: "nvidia.com/gpu.replicas=3\n" in path.read_text())
+    assert [each.name for each in path.parent.iterdir()] == ["nvdp"]
