@@ -1,5 +1,6 @@
 """Picks the command, and turns a failure into a message and an exit status."""
 
+import gc
 import importlib
 import os
 import re
@@ -47,7 +48,11 @@ def run(arguments: list[str], default: str = "serve") -> int:
             raise InputError(f"unknown command {quoted(name)}; {fix}")
         if name == "serve":
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
-        importlib.import_module(f"nvdp.cli.{name.replace('-', '_')}").main(arguments)
+        gc.disable()  # imports make many objects and no garbage
+        command = importlib.import_module(f"nvdp.cli.{name.replace('-', '_')}")
+        gc.freeze()
+        gc.enable()
+        command.main(arguments)
         sys.stdout.flush()
     except NvdpError as error:
         sys.stdout.flush()

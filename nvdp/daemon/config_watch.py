@@ -13,7 +13,8 @@ from nvdp.daemon.watch import FolderWatch
 from nvdp.support.errors import InputError
 
 OnDisk = Source | tuple[str, ...]  # the content, or why there is none
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 2.0
+_NO_FOLDER_SECONDS = 0.15
 _REST_SECONDS = 0.04
 _OPEN_FILE_SECONDS = 10.0
 
@@ -34,6 +35,8 @@ class ConfigWatch:
             return
         self.due = now + _POLL_SECONDS
         self._follow()
+        if self._path and not os.path.isdir(self._path.parent if self._names else self._path):
+            self.due = now + _NO_FOLDER_SECONDS  # no event will tell of its return
         # The first half of a file is often a valid config, so wait until its writer has closed it.
         # Asked before the read: a writer may finish just after it.
         writing = self._latest != self.settled and self._is_being_written()

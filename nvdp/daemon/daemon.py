@@ -21,6 +21,7 @@ from nvdp.support.threads import Workers
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 1.2
+_FOREVER = 86400.0
 
 
 class Daemon:
@@ -110,9 +111,8 @@ class Daemon:
             from nvdp.reporting import web
 
             server = web.listen(self._options.metrics_address, self.view, self._calls, self.why_not_alive)
-            stack.callback(server.server_close)
-            stack.callback(server.shutdown)
-            self._workers.start("web", partial(server.serve_forever, 0.5))
+            stack.callback(web.close, server)
+            self._workers.start("web", partial(server.serve_forever, _FOREVER))
 
     def _serve_control(self, stack: ExitStack, supervisor: Supervisor) -> None:
         def answer(request: Message) -> Message:

@@ -48,7 +48,7 @@ class FolderWatch(events.FileSystemEventHandler):
                 self._observer.start()
             return self._observer.schedule(self, str(folder), event_filter=_EVENTS)
         except OSError as error:
-            log.warning("cannot watch %s (%s), so it is polled each second", folder, error)
+            log.warning("cannot watch %s (%s), so it is only polled", folder, error)
             return None
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:

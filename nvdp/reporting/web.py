@@ -7,7 +7,6 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.errors import InputError, MachineError, quoted
@@ -22,6 +21,8 @@ def listen(
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
+                from nvdp.reporting import metrics  # slow to load, and the kubelet is waiting at start
+
                 self._reply(200, metrics.render(view(), calls), metrics.CONTENT_TYPE)
             elif path in ("/healthz", "/readyz"):
                 problem = why_not_alive() or (view().why_not_ready() if path == "/readyz" else None)
@@ -64,3 +65,9 @@ def listen(
         return Server((host, port), Handler)
     except (OSError, TypeError) as error:
         raise MachineError(f"cannot listen on {address}: {error}; choose another --metrics-address") from None
+
+
+def close(server: ThreadingTCPServer) -> None:
+    server.socket.shutdown(socket.SHUT_RDWR)  # wakes its loop, which therefore need not poll
+    server.shutdown()
+    server.server_close()
