@@ -24,7 +24,7 @@ soak: .venv/.developing .tools/.installed
 
 fuzz: .venv/.developing
 	.venv/bin/pip install -q atheris
-	.venv/bin/python -m tests.fuzz -max_total_time=$(or $(SECONDS),180)
+	.venv/bin/python -m tests.fuzz -max_total_time=$(or $(FUZZ_SECONDS),180)
 
 image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(if $(PLATFORMS),--platform $(PLATFORMS)) \

@@ -12,6 +12,7 @@ from tests.support.gpu_node import GpuNode
 from tests.support.waiting import eventually
 
 SOCKETS = Path("/var/lib/kubelet/device-plugins")
+CHECKPOINT = SOCKETS / "kubelet_internal_checkpoint"
 IMAGE = "localhost/busybox:1"
 
 

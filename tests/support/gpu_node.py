@@ -98,12 +98,23 @@ class GpuNode:
     def xid(self, gpu, code, instance=-1):
         self.state.events[self.state.event_count % 256] = _Event(gpu, code, instance)
         self.state.event_count += 1
+        c.CDLL(str(self.library)).announce_event(c.byref(self.state, _State.event_count.offset))
 
     def layout(self, gpu):
         """Each usable instance's slices and eighths of memory, or None with MIG off."""
         shapes = {index: shape for shape, index in PROFILES.items()}
         found = sorted(shapes[each.profile] for each in self.gpus[gpu].instances if each.live and each.has_ci)
         return found if self.gpus[gpu].mig_on else None
+
+    def uuids(self, gpu):
+        """Of what can run work on that GPU now."""
+        each = self.gpus[gpu]
+        slots = [slot for slot, instance in enumerate(each.instances) if instance.live and instance.has_ci]
+        return (
+            [f"MIG-{each.generation:04x}{n:04x}{uuid(gpu)[12:]}" for n in slots]
+            if each.mig_on
+            else [uuid(gpu)]
+        )
 
     def write(self, path, text):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,44 @@
+"""`make fuzz`: any bytes are a config or an InputError, and any config gives a plan."""
+
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["nvdp"]):
+    from nvdp.config import keys, reader
+    from nvdp.hardware import catalog
+    from nvdp.planning.plan import check
+    from nvdp.support.errors import InputError
+
+PROJECT = Path(__file__).parents[1]
+NODE = catalog.load("a100-t4")
+WRAPPED = [
+    "kind: ConfigMap\ndata:\n  a: |\n    version: v1\n",
+    "config: {default: a, map: {a: &a {}, b: *a}}",
+]
+
+
+def read(data):
+    with suppress(InputError):
+        check(reader.read_text(data), NODE)
+
+
+def main():
+    corpus = Path(tempfile.mkdtemp(prefix="nvdp-fuzz-"))
+    for example in (*PROJECT.glob("config/*.yaml"), PROJECT / "tests/fixtures/every-key.yaml"):
+        shutil.copy(example, corpus)
+    for number, text in enumerate(WRAPPED):
+        (corpus / f"wrapped-{number}").write_text(text)
+    words = {word for value in vars(keys).values() if isinstance(value, tuple) for word in value}
+    (corpus / "words").write_text("".join(f'"{word}"\n' for word in sorted(words)))
+    flags = [f"-dict={corpus}/words", f"-artifact_prefix={corpus}/", "-timeout=5"]
+    atheris.Setup([*sys.argv, *flags, str(corpus)], read)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""What a process takes up, from /proc."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def resident_mib(pid):
+    """With its children."""
+    total = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            if f"\nPPid:\t{pid}\n" in status.read_text():
+                total += resident_mib(status.parent.name)
+    return total
+
+
+def count(pid, kind):
+    """Of "task" (threads) or "fd" (descriptors)."""
+    return len(os.listdir(f"/proc/{pid}/{kind}"))
