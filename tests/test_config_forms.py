@@ -40,6 +40,7 @@ FORMS = {
     **{name: PLAIN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be")},
     "letter case": PLAIN.replace("migStrategy: mixed", "MIGSTRATEGY: Mixed").replace("timeS", "times"),
     "quoted values": PLAIN.replace("10", '"10"').replace("true", '"True"'),
+    "no-break spaces": PLAIN.replace(" ", "\N{NO-BREAK SPACE}"),
     "mapping for a list": PLAIN.replace("- {", "  {"),
     "no domain": PLAIN.replace("nvidia.com/", ""),
     "no version": PLAIN.replace("version: v1\n", ""),
@@ -83,6 +84,13 @@ def test_slice_index_is_not_read_as_a_sexagesimal_number():
     assert settings_of("resources: {ignore: [1:0]}").naming.ignore[0].text == "1:0"
 
 
+def test_whole_number_may_have_a_point_wherever_it_stands():
+    text = "resources: {ignore: [N]}\npartitioning: {mig: {a: N}}\nsharing: {mps: {resources: [RULE]}}"
+    for rule in ("{name: a, replicas: N, devices: N}", "{name: a, replicas: N, devices: [N]}"):
+        pointed, plain = (text.replace("RULE", rule).replace("N", number) for number in ("2.0", "2"))
+        assert settings_of(pointed) == settings_of(plain)
+
+
 def test_chart_values_outrank_the_config_as_their_variables_do():
     assert (
         settings_of(f"migStrategy: single\nconfig:\n  map:\n    a: {block(6)}").flags.mig_strategy == "single"
@@ -95,6 +103,7 @@ def test_chart_values_outrank_the_config_as_their_variables_do():
         ("version: v1\nmigStrategy: mixed", '"migStrategy" is ignored; "migStrategy" belongs under flags'),
         ("flags: {passDeviceSpecs: true}", "belongs under flags.plugin"),
         ("flags: {fromTheFuture: 1}", 'unknown key "fromTheFuture" is ignored'),
+        ("resources: {ignore: [null]}", "resources.ignore[0]: this entry is empty"),
         ("flags: {gfd: {oneshot: true}}", "only GPU Feature Discovery reads this"),
         ("sharing: {mps: {renameByDefault: true}}", "shares nothing"),
         ("sharing: {mps: {resources: {name: gpus, replicas: 2}}}", "did you mean nvidia.com/gpu?"),

@@ -27,6 +27,8 @@ REFUSED = {
     "indent with spaces, not tabs": "flags:\n\tmigStrategy: none",
     "put a pattern that starts with * in quotes": "resources: {gpus: [{pattern: *, name: a}]}",
     'duplicate key "Flags", first on line 1': "flags: {}\nFlags: {}",
+    "remove Markdown fences": "```yaml\nversion: v1\n```",
+    "start comments with #": '// mine\n{\n  "version": "v1"}',
     "no key here is one of": "colour: red",
     "mig-parted's format": "mig-configs: {}",
     "larger than 1 MiB": "#" * (1 << 20) + "\n",

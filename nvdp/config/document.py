@@ -65,6 +65,7 @@ def decode(data: bytes, file: str) -> str:
 
 def parse(text: str, file: str, first_line: int = 1) -> list[Value]:
     """The documents in `text` that are not empty."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # copied from a web page, and never meant
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs; YAML may not
     try:
@@ -80,9 +81,11 @@ def parse(text: str, file: str, first_line: int = 1) -> list[Value]:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, first_line: int) -> str:
     mark = error.problem_mark or error.context_mark
     row, column = (mark.line, mark.column) if mark else (0, 0)
-    source = "".join(text.splitlines()[row : row + 1])
-    if "\t" in source:
+    lines = text.splitlines()[: row + 1]
+    if "\t" in "".join(lines[row:]):
         fix = "indent with spaces, not tabs"
+    elif any(line.lstrip().startswith(("```", "//")) for line in lines):
+        fix = "remove Markdown fences, and start comments with #"
     elif "alias" in (error.context or ""):
         fix = 'put a pattern that starts with * in quotes: "*A100*"'
     else:

@@ -63,6 +63,9 @@ class Field:
             return None
 
     def read_each(self, parse: Callable[["Field"], T | None]) -> tuple[T, ...]:
+        for item in self.items():
+            if is_null(item.value):
+                item.warn("this entry is empty, and is ignored")
         return tuple(value for item in self.items() if (value := item.read(parse)) is not None)
 
     def entries(self) -> Iterator[tuple[str, int, "Field"]]:
@@ -118,16 +121,20 @@ class Field:
             raise Invalid(f"expected one value, but found {self._found()}{hint}")
         return self.value.text.strip()
 
+    def plain(self) -> str:
+        """The text, with a whole number as digits alone: some JSON writers put 7.0 for 7."""
+        number = re.fullmatch(r"\+?([0-9]+)(\.0*)?", self.text())
+        return number[1] if number else self.text()
+
     def boolean(self) -> bool:
         if (value := _BOOLEANS.get(self.text().lower())) is None:
             raise Invalid(f"expected true or false, but found {self._found()}")
         return value
 
     def integer(self, least: int, most: int) -> int:
-        number = re.fullmatch(r"(\+?[0-9]{1,12})(\.0*)?", self.text())
-        if not number or not least <= int(number[1]) <= most:
+        if not re.fullmatch(r"[0-9]{1,12}", self.plain()) or not least <= int(self.plain()) <= most:
             raise Invalid(f"expected a whole number from {least} to {most}, but found {self._found()}")
-        return int(number[1])
+        return int(self.plain())
 
     def choice(self, *options: str) -> str:
         if (word := self.text().lower()) in options:

@@ -30,18 +30,18 @@ def _devices(field: Field) -> tuple[Address, ...] | int | None:
     if isinstance(field.value, Scalar):
         if field.text().lower() == "all":
             return None
-        if field.text() == "0":
+        if field.plain() == "0":
             raise Invalid("a lone number is a count, and 0 takes nothing; for GPU 0 write [0]")
-        if field.text().isdigit():
+        if field.plain().isdigit():
             return field.integer(1, 1000)
     if not field.items():
         raise Invalid("the list is empty; name a device, or write all")
-    return field.read_each(lambda item: selectors.address(item.text()))
+    return field.read_each(lambda item: selectors.address(item.plain()))
 
 
 def naming(section: dict[str, Field]) -> Naming:
     return Naming(
-        ignore=section["ignore"].read_each(lambda item: selectors.address_or_pattern(item.text())),
+        ignore=section["ignore"].read_each(lambda item: selectors.address_or_pattern(item.plain())),
         gpus=_naming_rules(section["gpus"], "product", "model"),
         mig=_naming_rules(section["mig"], "product", "model", "profile"),
         default_mig=section["defaultMigName"].read(_name("product", "model", "profile")),
@@ -138,7 +138,7 @@ def _layout(field: Field) -> Layout:
         if not any(count for _, count in parts):
             raise Invalid('the layout has no slices; "none" turns MIG off')
         return Layout(parts=tuple(sorted(part for part in parts if part[1])))
-    text = field.text().lower()
+    text = field.plain().lower()
     if text == "none":
         return Layout()
     return Layout(count=field.integer(1, _MOST_SLICES)) if text.isdigit() else Layout(fill=_profile(text))
