@@ -54,6 +54,9 @@ REFUSED = {
     "GPU 1 (NVIDIA GeForce RTX 4090) is also taken by": rules({"devices": [1]}, {"name": "g*"}),
     "limit of 4 MiB; use at most": shared(gpu=40_000),
     "at most 48 replicas": shared("mps", gpu=49),
+    "would mix MPS with another kind": "sharing:\n"
+    "  mps: {resources: {name: gpu, devices: [0], replicas: 2}}\n"
+    "  timeSlicing: {resources: {name: gpu, devices: [1], replicas: 2}}",
     "is not a MIG profile": partitioned("big"),
     "channel 1 is taken: the domain nvidia.com/a has it": domains(a=1, b=1),
     "channelIDs gives it to every GPU pod": "imex: {channelIDs: [0], domains: {name: a, channel: 0}}",

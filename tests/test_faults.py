@@ -87,6 +87,14 @@ def test_layout_returns_after_a_reboot_and_a_needed_reset_leaves_a_marker(served
     assert all(each.startswith("MIG-") for each in healthy)
 
 
+def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus):
+    gpus.plug(A100).gpus[0].busy = 1
+    served.start(partitioned(2, "single"))
+    eventually(lambda: "a process on the host uses it" in served.reason())
+    gpus.gpus[0].busy = 0
+    served.expect(gpu=2)
+
+
 @pytest.mark.parametrize("text", ["", "{", '{"version": 99}', '{"version": 1, "boot": 7}', "\x00\udcff"])
 def test_corrupt_state_costs_a_warning(served, caplog, text):
     served.state.mkdir()

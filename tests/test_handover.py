@@ -10,7 +10,7 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.model import Claim
 from nvdp.planning import books
 from nvdp.planning.books import Checkpoint, Listing, Look
-from nvdp.planning.facts import Holders, Sighting
+from nvdp.planning.facts import Form, Holders, Sighting
 from tests.support.configs import domains, named, offered, plan_of, shared
 from tests.support.gpu_node import uuid
 from tests.support.waiting import eventually, steadily
@@ -66,6 +66,16 @@ def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():
     book = books.observe(book, Look(1.0, "kubelet", Checkpoint(2, (before, after)), Listing()))
     result = plan_of({"resources": {"defaultGpuName": "new"}}, holders=books.holders(book, {}, {}))
     assert [device[:2] for device in result.resources[GPU].devices()] == [(A, True)]
+
+
+def test_unreadable_checkpoint_is_never_taken_for_an_idle_node():
+    def offers(forms, listing=None):
+        book = books.observe(None, Look(0.0, "kubelet", Checkpoint(1, None), listing))
+        return offered(plan_of(named(ada="*4090"), holders=books.holders(book, {}, forms)))
+
+    served_before = {each: Form(GPU, each, each) for each in (A, B)}
+    assert (offers({}), offers(served_before)) == ({}, {"gpu": 1})
+    assert offers({}, Listing(frozenset({"a/pod"}))) == {"gpu": 1, "ada": 1}
 
 
 def test_renamed_gpu_waits_for_its_holder_across_restarts_while_the_idle_one_switches(served):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import urllib.parse
 from contextlib import contextmanager, suppress
@@ -146,6 +147,14 @@ def test_every_rule_and_panel_finds_what_a_real_prometheus_scrapes(node, plugin,
             eventually(lambda: bool(query(unregistered)))
         finally:
             restart_kubelet()
+
+
+def test_query_in_the_docs_is_valid(tmp_path):
+    (expression,) = re.findall(r"(?m)^    max by .*\n.*", (PROJECT / "docs/metrics.md").read_text())
+    (tmp_path / "rule").write_text(
+        json.dumps({"groups": [{"name": "a", "rules": [{"record": "a", "expr": expression}]}]})
+    )
+    assert "SUCCESS" in run("promtool", "check", "rules", tmp_path / "rule")
 
 
 def test_rules_pass_their_own_tests():

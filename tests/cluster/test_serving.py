@@ -1,7 +1,10 @@
 import os
 import signal
+from contextlib import suppress
 
-from tests.cluster.rig import SOCKETS, Pod, allocatable, get, restart_kubelet
+import pytest
+
+from tests.cluster.rig import SOCKETS, Pod, allocatable, get, restart_kubelet, run
 from tests.support.configs import domains, named, partitioned, shared
 from tests.support.gpu_node import A100, H100, IMEX_MAJOR, RTX3090, RTX4090, T4, uuid
 from tests.support.plugin import Plugin
@@ -59,6 +62,20 @@ def test_fault_withdraws_a_gpu_until_it_returns_and_a_hung_driver_blocks_nothing
     eventually(allocatable, {"gpu": 4}, 40)
     node.state.hung = 1
     Pod("a", {"gpu": 1}).running()
+
+
+@pytest.mark.parametrize("options", ["ro", "size=4k"], ids=["read-only", "full"])
+def test_state_folder_that_takes_no_write_costs_a_warning(node, plugin, options):
+    plugin.state_dir.mkdir()
+    run("mount", "-t", "tmpfs", "-o", options, "tmpfs", plugin.state_dir)
+    with suppress(OSError):
+        (plugin.state_dir / "ballast").write_bytes(bytes(4096))
+    node.plug(T4, T4)
+    plugin.start({})
+    eventually(allocatable, {"gpu": 2})
+    node.xid(0, 79)
+    eventually(allocatable, {"gpu": 1})
+    assert "health.json" in plugin.log()
 
 
 def test_held_gpu_is_partitioned_only_after_its_pod(node, plugin):
