@@ -68,6 +68,15 @@ def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():
     assert [device[:2] for device in result.resources[GPU].devices()] == [(A, True)]
 
 
+def test_grant_outlasts_a_checkpoint_that_an_older_write_replaces():
+    record, book = Claim(GPU, A, "an init container", mps=False), None
+    grants = {record._replace(holder="a pod being admitted"): 0.0}
+    for version, (at, claims, pending) in enumerate([(0.1, [record], 1), (0.2, [], 1), (5, [record], 0)]):
+        book = books.observe(book, Look(at, "kubelet", Checkpoint(version, tuple(claims)), Listing()))
+        grants = books.unsettled(grants, book)
+        assert len(grants) == pending
+
+
 def test_unreadable_checkpoint_is_never_taken_for_an_idle_node():
     def offers(forms, listing=None):
         book = books.observe(None, Look(0.0, "kubelet", Checkpoint(1, None), listing))

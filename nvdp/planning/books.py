@@ -15,6 +15,7 @@ from nvdp.model import Claim, Plan
 from nvdp.planning.facts import Form, Holders, Sighting
 
 GRANT_SECONDS = 10.0
+_OVERTAKE_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
 _RESTART_SECONDS = 60.0
 _RIVAL_RETURN_SECONDS = 5.0
@@ -118,14 +119,16 @@ def unsettled(grants: dict[Claim, float], book: Book) -> dict[Claim, float]:
     known_until = book.written_after
     if book.recorded is None:
         known_until = book.look.at if book.complete else -inf
-    newest: dict[tuple[str, str], float] = {}
+    sightings: dict[tuple[str, str], list[tuple[Claim, float]]] = {}
     for claim, seen in book.first_seen.items():
-        newest[claim[:2]] = max(seen, newest.get(claim[:2], -inf))
-    return {
-        grant: at
-        for grant, at in grants.items()
-        if newest.get(grant[:2], -inf) < at and known_until < at + GRANT_SECONDS
-    }
+        sightings.setdefault(claim[:2], []).append((claim, seen))
+
+    def is_recorded(grant: Claim, at: float) -> bool:
+        # Checkpoint writes can land out of order, so an older one may yet replace a fresh record.
+        lasted = book.look.at >= at + _OVERTAKE_SECONDS
+        return any(seen >= at and (claim.listed or lasted) for claim, seen in sightings.get(grant[:2], ()))
+
+    return {g: at for g, at in grants.items() if known_until < at + GRANT_SECONDS and not is_recorded(g, at)}
 
 
 def holders(book: Book, grants: dict[Claim, float], forms: dict[str, Form]) -> Holders:

@@ -4,7 +4,9 @@ import json
 import os
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from statistics import median
 
@@ -18,15 +20,27 @@ from tests.support.plugin import Plugin
 
 def ms_until_kubelet_has(counts, act):
     """The kubelet rewrites its checkpoint on each list, and looking at that has no rate limit."""
-    seen, began = identity(CHECKPOINT), time.perf_counter()
+    seen, began, written = identity(CHECKPOINT), time.perf_counter(), inf
     act()
     while (elapsed := time.perf_counter() - began) < 60:
+        healthy = None
         if seen != (seen := identity(CHECKPOINT)):
-            healthy = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
-            if all(len(healthy.get(f"nvidia.com/{name}") or ()) == count for name, count in counts.items()):
-                return elapsed * 1e3
+            written, healthy = elapsed, json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+        elif elapsed > written + 1:  # of several writes at once, an older one can land last
+            healthy = _allocatable()
+        if healthy and all(len(healthy.get(f"nvidia.com/{name}") or ()) == n for name, n in counts.items()):
+            return written * 1e3
         time.sleep(0.002)
     raise TimeoutError(f"the kubelet never had {counts}")
+
+
+def _allocatable():
+    time.sleep(0.1)
+    found = defaultdict(set)
+    with rpc.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
+        for devices in rpc.call(channel, rpc.POD_RESOURCES, "GetAllocatableResources").devices:
+            found[devices.resource_name].update(devices.device_ids)
+    return found
 
 
 @contextmanager
