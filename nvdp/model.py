@@ -153,6 +153,10 @@ class Unit:
         return f"GPU {self.index} ({self.product})" if self.gpu else f"IMEX channel {self.index}"
 
 
+def as_uuid(digits: str) -> str:
+    return "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:32]))
+
+
 def uuid_of(device_id: str) -> str:
     return device_id.partition("::")[0]
 

@@ -20,5 +20,5 @@ ENV PATH=/opt/nvdp/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Slim bases ship the standard library without bytecode, and the root is read-only at run time.
 RUN nvdp serve --help >/dev/null \
- && python -c "import nvdp.cluster.node_label, nvdp.reporting.web, nvdp.cli.status"
+ && python -c "import nvdp.cluster.node_label, nvdp.reporting.pages, nvdp.cli.status"
 ENTRYPOINT ["nvdp"]

@@ -12,7 +12,7 @@ from nvdp.daemon.config_keeper import NO_LABEL, LabelOf
 from nvdp.daemon.options import Options
 from nvdp.daemon.supervisor import Supervisor
 from nvdp.hardware.machine import Machine
-from nvdp.reporting import status
+from nvdp.reporting import status, web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.control import ControlServer, Message
 from nvdp.reporting.view import View
@@ -108,8 +108,6 @@ class Daemon:
 
     def _serve_web(self, stack: ExitStack) -> None:
         if self._options.metrics_address:
-            from nvdp.reporting import web
-
             server = web.listen(self._options.metrics_address, self.view, self._calls, self.why_not_alive)
             stack.callback(web.close, server)
             self._workers.start("web", partial(server.serve_forever, _FOREVER))

@@ -1,7 +1,6 @@
 """Describing one GPU. Only its UUID and its MIG mode are indispensable."""
 
 import ctypes
-import uuid
 from typing import Any
 
 import pynvml
@@ -9,7 +8,7 @@ import pynvml
 from nvdp.config.selectors import pci_address
 from nvdp.config.settings import Flags
 from nvdp.hardware import host, nvml
-from nvdp.model import Gpu, Notice
+from nvdp.model import Gpu, Notice, as_uuid
 from nvdp.support.errors import one_line
 
 _NUMA_WORDS = 16
@@ -68,4 +67,4 @@ def clique(handle: nvml.Handle) -> str | None:
         return None
     if info.state != _FABRIC_READY or info.status != 0 or not any(info.clusterUuid):
         return None
-    return f"{uuid.UUID(bytes=bytes(byte & 0xFF for byte in info.clusterUuid))}.{info.cliqueId}"
+    return f"{as_uuid(bytes(byte & 0xFF for byte in info.clusterUuid).hex())}.{info.cliqueId}"

@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from uuid import NAMESPACE_OID, uuid5
+from hashlib import sha256
 
-from nvdp.model import Claim, Delivery, Offer, Plan, State, Unit, uuid_of
+from nvdp.model import Claim, Delivery, Offer, Plan, State, Unit, as_uuid, uuid_of
 from nvdp.planning.sharing import is_mps
 from nvdp.support.errors import quoted
 
@@ -97,8 +97,8 @@ def _add_cdi(allocation: Allocation, how: Delivery, resource: str, units: list[U
         allocation.cdi_devices = names
     if "cdi-annotations" in how.strategies:
         # The kubelet keeps one value for a key, so each resource needs a key of its own.
-        key = f"{how.cdi_prefix}nvidia-device-plugin_{uuid5(NAMESPACE_OID, ' '.join((resource, *names)))}"
-        allocation.annotations[key] = ",".join(names)
+        own = as_uuid(sha256(" ".join((resource, *names)).encode()).hexdigest())
+        allocation.annotations[f"{how.cdi_prefix}nvidia-device-plugin_{own}"] = ",".join(names)
 
 
 def _add_nodes(allocation: Allocation, how: Delivery, nodes: list[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hashlib import sha256
 from math import ceil
 
-from nvdp.model import Gpu, MigProfile, Placed, Slice
+from nvdp.model import Gpu, MigProfile, Placed, Slice, as_uuid
 
 # By NVML's GPU instance profile index.
 SUFFIXES = {7: "+me", 8: "+me", 13: "-me", 14: "-me", 15: "+me.all", 16: "+me.all"}
@@ -43,8 +43,7 @@ def cut(gpu: Gpu, placements: Iterable[Placed] | None) -> Gpu:
     """The GPU as it would be with these instances, or with MIG off. The slices' UUIDs are made up."""
     slices = []
     for index, (profile, start) in enumerate(sorted(placements or (), key=lambda placed: placed.start)):
-        digest = sha256(f"{gpu.uuid}/{profile.id}/{start}".encode()).hexdigest()
-        uuid = "-".join(("MIG", digest[:8], digest[8:12], digest[12:16], digest[16:20], digest[20:32]))
+        uuid = "MIG-" + as_uuid(sha256(f"{gpu.uuid}/{profile.id}/{start}".encode()).hexdigest())
         counts = {"slices.gi": profile.slices, "slices.ci": profile.slices}
         slices.append(Slice(uuid, index, profile.name, start + 1, profile.memory_mib, (), counts))
     return replace(gpu, mig=placements is not None, mig_pending=False, slices=tuple(slices))

@@ -1,11 +1,10 @@
-"""/metrics, /healthz and /readyz."""
+"""The listener on --metrics-address."""
 
 import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
+from socketserver import BaseRequestHandler, ThreadingTCPServer
+from typing import Any
 
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
@@ -15,34 +14,10 @@ from nvdp.support.errors import InputError, MachineError, quoted
 def listen(
     address: str, view: Callable[[], View], calls: Calls, why_not_alive: Callable[[], str | None]
 ) -> ThreadingTCPServer:
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+    def answer(*request: Any) -> BaseRequestHandler:
+        from nvdp.reporting.pages import Page  # slow to load, and at start the kubelet is waiting
 
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path == "/metrics":
-                from nvdp.reporting import metrics  # slow to load, and the kubelet is waiting at start
-
-                self._reply(200, metrics.render(view(), calls), metrics.CONTENT_TYPE)
-            elif path in ("/healthz", "/readyz"):
-                problem = why_not_alive() or (view().why_not_ready() if path == "/readyz" else None)
-                self._reply(503 if problem else 200, f"{problem or 'ok'}\n".encode())
-            else:
-                self._reply(404, b"try /metrics, /healthz or /readyz\n")
-
-        def _reply(self, status: int, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
-            self.send_response(status)
-            self.send_header("Content-Type", content_type)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def handle(self) -> None:
-            with suppress(ConnectionError):
-                super().handle()
-
-        def log_message(self, *_: object) -> None:
-            """A scrape is not an event."""
+        return Page(view, calls, why_not_alive, *request)
 
     found = re.fullmatch(r"(?:\[?([\w.:%-]*?)\]?:)?([0-9]{1,5})", address)
     if not found or int(found[2]) > 65535:
@@ -62,7 +37,7 @@ def listen(
             super().server_bind()
 
     try:
-        return Server((host, port), Handler)
+        return Server((host, port), answer)
     except (OSError, TypeError) as error:
         raise MachineError(f"cannot listen on {address}: {error}; choose another --metrics-address") from None
 
