@@ -13,7 +13,7 @@ from nvdp.daemon.watch import FolderWatch
 from nvdp.support.errors import InputError
 
 OnDisk = Source | tuple[str, ...]  # the content, or why there is none
-_POLL_SECONDS = 2.0
+_POLL_SECONDS, _LATEST_SECONDS = 1.5, 5.0
 _NO_FOLDER_SECONDS = 0.15
 _REST_SECONDS = 0.04
 _OPEN_FILE_SECONDS = 10.0
@@ -25,15 +25,16 @@ class ConfigWatch:
         self._watch = FolderWatch(self._on_event)
         self._names: set[str] | None = None  # None: every key of the folder counts
         self._unclosed = False
-        self._changed_at = 0.0
+        self._changed_at = self._polled_at = 0.0
         self.settled = self._latest = self._read()
         self.due = 0.0
 
     def poll(self) -> None:
+        """Call it by `due`. Waking up costs more than reading, so the slow poll rides on other wake-ups."""
         now = time.monotonic()
-        if now < self.due:
+        if now < min(self.due, self._polled_at + _POLL_SECONDS):
             return
-        self.due = now + _POLL_SECONDS
+        self._polled_at, self.due = now, now + _LATEST_SECONDS
         self._follow()
         if self._path and not os.path.isdir(self._path.parent if self._names else self._path):
             self.due = now + _NO_FOLDER_SECONDS  # no event will tell of its return

@@ -13,7 +13,8 @@ from nvdp.support.errors import MachineError
 from nvdp.support.threads import Workers
 
 POLL_SECONDS = 2.0
-_WAIT_SECONDS = 0.25
+_WAIT_SECONDS = 0.5
+_STIRRED_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
@@ -65,13 +66,13 @@ class Monitor:
             if job or wish != surveyed_for or now >= due:
                 self._survey(wish, job)
                 surveyed_for, due = wish, now + self._poll
-            events, stirred = self._machine.wait(0 if self._jobs else _WAIT_SECONDS)
+            events, stirred = self._machine.wait(0 if self._jobs else min(max(due - now, 0), _WAIT_SECONDS))
             if events:
                 with self._lock:
                     self._events += events
                 self._workers.wake()
             if stirred:
-                due = min(due, now + _WAIT_SECONDS)
+                due = min(due, now + _STIRRED_SECONDS)
         self._machine.close()
 
     def _survey(self, wish: tuple[Flags, frozenset[str]], job: MigChange | None) -> None:

@@ -19,7 +19,7 @@ from nvdp.support.sockets import is_listening
 from nvdp.support.threads import Workers, pause
 
 _CALL_SECONDS = 2.0
-_IDLE_SECONDS, _EAGER_SECONDS = 3.0, 0.4
+_IDLE_SECONDS, _EAGER_SECONDS = 4.0, 0.4  # metrics are at most 5 s behind
 _GAP_SECONDS = 0.025  # all clients of PodResources share 100 calls a second
 
 
