@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 
 import pytest
@@ -52,6 +53,7 @@ def best(link, free, required, size):
 @pytest.mark.parametrize("link", TOPOLOGIES.values(), ids=TOPOLOGIES)
 def test_every_request_on_8_gpus_gets_the_best_linked_group(link):
     """Scores are the stock plugin's, so no choice of stock's can be better linked."""
+    link = cache(link)
     choose = chooser(link, 8)
     for free in (free for count in range(1, 9) for free in combinations(range(8), count)):
         for size in range(1, len(free) + 1):
@@ -65,7 +67,7 @@ def test_every_request_on_8_gpus_gets_the_best_linked_group(link):
 @pytest.mark.parametrize("size", [2, 4, 8, 13])
 @pytest.mark.parametrize("name", ["bridged pairs", "random"])
 def test_16_gpus_get_the_best_linked_group(name, size):
-    link = TOPOLOGIES[name]
+    link = cache(TOPOLOGIES[name])
     assert score(link, chooser(link, 16)(range(16), (), size)) == best(link, range(16), (), size)
 
 
