@@ -2,10 +2,13 @@
 
 import errno
 import json
+import subprocess
+import sys
 
 import pytest
 
 from nvdp.daemon import medic, state
+from nvdp.hardware import probe
 from tests.support.configs import partitioned, shared
 from tests.support.gpu_node import A100, NO_DRIVER, uuid
 from tests.support.served import free_address
@@ -33,6 +36,13 @@ def test_withdrawn_gpu_is_let_go_and_returns_after_its_reset(served, gpus):
     eventually(served.reason, "XID 119, the GPU does not answer")
     gpus.gpus[0].lost = 0
     served.expect(gpu=2)
+
+
+def test_probe_whose_daemon_has_gone_ends_quietly(gpus):
+    command = [sys.executable, "-m", probe.__name__, "/", "/", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as orphan:
+        orphan.stdout.close()
+        assert orphan.stderr.read() == b""
 
 
 def test_gpu_that_is_dead_at_start_joins_later(served, gpus):

@@ -68,6 +68,15 @@ def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():
     assert [device[:2] for device in result.resources[GPU].devices()] == [(A, True)]
 
 
+def test_pod_that_ended_during_a_kubelet_restart_does_not_keep_old_devices_listed():
+    claim, book, listed = Claim(GPU, A, "a/stays", listed=True), None, []
+    for at, kubelet, pods in [(0, 1, "a/stays a/ends"), (1, 2, ""), (2, 2, "a/stays"), (5, 2, "a/stays")]:
+        listing = Listing(frozenset(pods.split()), (claim,) if pods else ())
+        book = books.observe(book, Look(at, kubelet, Checkpoint(1, (claim._replace(listed=False),)), listing))
+        listed.append(bool(books.holders(book, {}, {}).readmitting))
+    assert listed == [False, True, True, False]
+
+
 def test_grant_outlasts_a_checkpoint_that_an_older_write_replaces():
     record, book = Claim(GPU, A, "an init container", mps=False), None
     grants = {record._replace(holder="a pod being admitted"): 0.0}

@@ -5,6 +5,7 @@ and leave while the daemon keeps watching the other GPUs, and can hang on a sick
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -92,4 +93,5 @@ def _look(driver_roots: list[str], indices: list[str]) -> Findings:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the daemon may have been killed meanwhile
     print(records.dumps(_look(sys.argv[1:3], sys.argv[3:]), _VERSION))

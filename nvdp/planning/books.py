@@ -49,7 +49,8 @@ class Look:
 class Restart:
     at: float
     awaited: frozenset[str]  # the pods that ran before
-    back_at: float = inf
+    back_at: float = inf  # when all of them were listed again
+    admitted_at: float = inf  # when a pod with devices was; the kubelet admits its pods in one batch
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,8 @@ def _restart(book: Book | None, look: Look) -> Restart | None:
         restart = Restart(look.at, book.pods)
     if restart and look.listing and look.listing.pods and look.listing.pods >= restart.awaited:
         restart = replace(restart, back_at=min(restart.back_at, look.at))
+    if restart and look.listing and look.listing.claims:
+        restart = replace(restart, admitted_at=min(restart.admitted_at, look.at))
     if restart and look.at < min(restart.at + _RESTART_SECONDS, restart.back_at + _SETTLE_SECONDS):
         return restart
     return None
@@ -144,15 +147,21 @@ def holders(book: Book, grants: dict[Claim, float], forms: dict[str, Form]) -> H
     ]
     unrecorded = [c for c in (*grants, *presumed) if c[:2] not in merged or merged[c[:2]].mps != c.mps]
     unreadable = book.look.checkpoint is not None and book.recorded is None
-    restarted_at = book.restart.at if book.restart else -inf
     return Holders(
         claims=(*merged.values(), *unrecorded),
         forms=forms,
         unknown=unreadable and not book.complete and not forms,
         blind_spot=book.look.blind_spot or ("the kubelet's checkpoint is unreadable" if unreadable else ""),
-        readmitting=frozenset(c[:2] for c, seen in book.first_seen.items() if seen <= restarted_at),
+        readmitting=_readmitting(book),
         others=book.look.others,
     )
+
+
+def _readmitting(book: Book) -> frozenset[tuple[str, str]]:
+    restart = book.restart
+    if restart is None or book.look.at >= restart.admitted_at + _SETTLE_SECONDS:
+        return frozenset()
+    return frozenset(claim[:2] for claim, seen in book.first_seen.items() if seen <= restart.at)
 
 
 def wants_rewrite(plan: Plan, book: Book) -> bool:
