@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -89,7 +90,11 @@ def test_demo_shows_a_rename_that_waits_and_a_recovery():
 
 
 def test_stubs_are_those_of_the_contracts(tmp_path):
-    subprocess.run([PROJECT / "scripts/generate-stubs", tmp_path], env={"PYTHON": sys.executable}, check=True)
+    subprocess.run(
+        [PROJECT / "scripts/generate-stubs", tmp_path],
+        env=os.environ | {"PYTHON": sys.executable},
+        check=True,
+    )
     made, kept = (
         {p.name: p.read_text() for p in each.rglob("*_pb2.py*") if p.suffix != ".pyc"}
         for each in (tmp_path, PROJECT / "nvdp")

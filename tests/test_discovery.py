@@ -13,7 +13,16 @@ from nvdp.hardware.real import RealMachine
 from nvdp.model import Event, Reading
 from nvdp.planning.allocation import allocate
 from tests.support.configs import offered, plan_of
-from tests.support.gpu_node import A100, DOUBLE_BIT_ECC, NVSWITCH, T4, VERSION_MISMATCH, Card, uuid
+from tests.support.gpu_node import (
+    A100,
+    DOUBLE_BIT_ECC,
+    NVSWITCH,
+    OWN_LIBRARY_PATH,
+    T4,
+    VERSION_MISMATCH,
+    Card,
+    uuid,
+)
 from tests.support.plugin import nvdp
 
 NOTHING = frozenset()
@@ -189,7 +198,7 @@ def test_driver_upgrade_asks_for_a_new_process(gpus, machine):
 
 def test_library_is_found_under_the_container_driver_root(gpus):
     gpus.plug(T4)
-    done = nvdp("plan", "-o", "json", LD_LIBRARY_PATH="", DRIVER_ROOT_CTR_PATH=str(gpus.root))
+    done = nvdp("plan", "-o", "json", LD_LIBRARY_PATH=OWN_LIBRARY_PATH, DRIVER_ROOT_CTR_PATH=str(gpus.root))
     assert json.loads(done.stdout)["resources"]["nvidia.com/gpu"]["devices"] == [uuid(0)]
 
 

@@ -11,6 +11,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+OWN_LIBRARY_PATH = os.environ.get("LD_LIBRARY_PATH", "")  # some Pythons do not start without it
 IMEX_MAJOR = 234
 NVSWITCH = 100
 DOUBLE_BIT_ECC = -1
@@ -75,7 +76,8 @@ class GpuNode:
         with path.open("r+b") as file:
             self.state = _State.from_buffer(mmap.mmap(file.fileno(), 0))
         self.gpus = self.state.gpus
-        self.env = {"LD_LIBRARY_PATH": str(self.library.parent), "FAKE_NVML_STATE": str(path)}
+        search = os.pathsep.join(filter(None, (str(self.library.parent), OWN_LIBRARY_PATH)))
+        self.env = {"LD_LIBRARY_PATH": search, "FAKE_NVML_STATE": str(path)}
 
     def plug(self, *cards):
         c.memset(c.byref(self.state), 0, c.sizeof(_State))
