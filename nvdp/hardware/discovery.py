@@ -3,8 +3,6 @@
 import ctypes
 from typing import Any
 
-import pynvml
-
 from nvdp.config.selectors import pci_address
 from nvdp.config.settings import Flags
 from nvdp.hardware import host, nvml
@@ -61,10 +59,21 @@ def _numa_nodes(mask: Any, pci: str | None) -> tuple[int, ...]:
     return ()
 
 
+class _FabricInfo(ctypes.Structure):
+    """As in nvml.h. Many releases of pynvml give their own the wrong layout."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_uint8 * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_uint8),
+    )
+
+
 def clique(handle: nvml.Handle) -> str | None:
-    info = pynvml.c_nvmlGpuFabricInfo_t()
+    info = _FabricInfo()
     if nvml.try_ask("DeviceGetGpuFabricInfo", handle, ctypes.byref(info)) is None:
         return None
-    if info.state != _FABRIC_READY or info.status != 0 or not any(info.clusterUuid):
+    if info.state != _FABRIC_READY or info.status != 0 or not any(info.cluster):
         return None
-    return f"{as_uuid(bytes(byte & 0xFF for byte in info.clusterUuid).hex())}.{info.cliqueId}"
+    return f"{as_uuid(bytes(info.cluster).hex())}.{info.clique}"
