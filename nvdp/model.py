@@ -6,6 +6,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
+from nvdp.support.records import EMPTY
+
 DEFAULT_DOMAIN = "nvidia.com/"
 CHANNEL_PREFIX = "imex-channel-"
 
@@ -187,8 +189,7 @@ class State(StrEnum):
     LEFT_OUT = "left-out"
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """The form in which the config wants one unit served, and whether it can be yet."""
 
     unit: Unit
@@ -255,8 +256,7 @@ class Resource:
                     yield Device(device_id, healthy, numa)
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(NamedTuple):
     """How a container is told of its devices."""
 
     strategies: tuple[str, ...] = ("envvar",)
@@ -264,9 +264,9 @@ class Delivery:
     device_specs: bool = False
     dev_root: str = "/"
     control_nodes: tuple[str, ...] = ()
-    envs: dict[str, str] = field(default_factory=dict)
+    envs: dict[str, str] = EMPTY
     channels: tuple[Unit, ...] = ()
-    cdi_names: dict[str, str] = field(default_factory=dict)  # by unit UUID
+    cdi_names: dict[str, str] = EMPTY  # by unit UUID
     cdi_extras: tuple[str, ...] = ()
     cdi_prefix: str = "cdi.k8s.io/"
     mps_root: str = ""
@@ -312,15 +312,14 @@ class MpsDaemon:
     replicas: int
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     node: Node = Node()
     offers: tuple[Offer, ...] = ()
-    resources: dict[str, Resource] = field(default_factory=dict)
+    resources: dict[str, Resource] = EMPTY
     delivery: Delivery = Delivery()
     mig_changes: tuple[MigChange, ...] = ()  # safe to make now
     resets_needed: tuple[Gpu, ...] = ()
-    mps_daemons: dict[str, MpsDaemon] = field(default_factory=dict)
+    mps_daemons: dict[str, MpsDaemon] = EMPTY
     released: frozenset[str] = frozenset()  # GPUs that nvdp must not hold open
     old_claims: tuple[Claim, ...] = ()  # on forms that the config no longer has
     notices: tuple[Notice, ...] = ()

@@ -1,6 +1,5 @@
 import random
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
@@ -109,7 +108,7 @@ def test_any_request_gets_a_usable_answer(data, replicas, size):
     available = data.draw(st.lists(st.sampled_from([*known, "stranger", f"{known[0]}::9"]), unique=True))
     required = available[: data.draw(st.integers(0, max(size, 0)))]
     chosen = prefer(
-        data.draw(st.sampled_from([result, replace(result, resources={})])), GPU, available, required, size
+        data.draw(st.sampled_from([result, result._replace(resources={})])), GPU, available, required, size
     )
     assert set(required) <= set(chosen) <= set(available)
     assert len(chosen) == len(set(chosen)) == min(max(size, 0), len(available))

@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from dataclasses import replace
 
 from nvdp.cli import arguments, nodes
 from nvdp.config.settings import Settings
@@ -59,8 +58,7 @@ def settled_plan(settings: Settings, node: Node, machine: Machine) -> Plan:
     missing = machine.missing_channels(flags, imex.channels_wanted(settings), create=False)
     cdi = None
     if flags.uses_cdi and future == node and ctk.find(flags) is None:
-        cdi = replace(
-            machine.resolve_cdi(flags, node, generate=False),
+        cdi = machine.resolve_cdi(flags, node, generate=False)._replace(
             problem=f"no CDI spec gives it, and {ctk.ABSENT}",
         )
     result = plan(Facts(settings, future, missing_channels=missing, cdi=cdi))
@@ -79,4 +77,4 @@ def _with_holders(found: Namespace, settings: Settings, node: Node) -> Plan | No
     if look.listing is None and look.checkpoint is None:
         return None
     holders = books.holders(books.observe(None, look), {}, {})
-    return plan(Facts(settings, node, holders=replace(holders, others=Sighting())))
+    return plan(Facts(settings, node, holders=holders._replace(others=Sighting())))

@@ -5,7 +5,7 @@ import signal
 
 from nvdp.cli import arguments, nodes
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.options import Options
+from nvdp.daemon.options import NODE_LABEL, Options
 from nvdp.hardware import cdi
 from nvdp.hardware.real import RealMachine
 from nvdp.kubelet.paths import KubeletPaths
@@ -19,7 +19,7 @@ def parser() -> arguments.Parser:
     parser = arguments.Parser("serve", "Run the device plugin. SIGHUP reads the config again.")
     parser.config_flags()
     parser.flag("--node-name", "this node; with it, the node's label picks one of several configs")
-    parser.flag("--node-label", "that label", default=Options.node_label)
+    parser.flag("--node-label", "that label", default=NODE_LABEL)
     parser.kubelet_flags()
     parser.state_dir_flag()
     parser.flag("--metrics-address", "HOST:PORT for /metrics, /healthz and /readyz; off unless given")

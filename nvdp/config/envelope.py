@@ -1,13 +1,13 @@
 """Finding the config in what a user supplied: a plain file, a ConfigMap or its folder, or chart values."""
 
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nvdp.config import document, keys
 from nvdp.config.document import Mapping, Scalar, Sequence, Value
 from nvdp.config.fields import Field, Report
 from nvdp.support.errors import InputError, quoted
+from nvdp.support.records import EMPTY
 
 FALLBACKS = ("named", "single", "empty")
 # Chart values that the charts turn into variables, by the attribute of Flags that they set.
@@ -35,12 +35,11 @@ class Selection(NamedTuple):
     fallbacks: tuple[str, ...] | None = None
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     file: str
     configs: dict[str, Value | bytes]  # a plain file has the one key ""
-    selection: Selection = field(default_factory=Selection)
-    flags: dict[str, tuple[str, Value]] = field(default_factory=dict)
+    selection: Selection = Selection()
+    flags: dict[str, tuple[str, Value]] = EMPTY
 
     def pick(self, selection: Selection) -> str | None:
         """The key to use, or None for the default config."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from nvdp.config.document import Mapping, Scalar, Sequence, Value, is_null
 from nvdp.config.keys import advice_for
@@ -26,8 +26,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     value: Value
     source: str
     report: Report

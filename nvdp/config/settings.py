@@ -1,13 +1,13 @@
 """A config after reading: checked, complete and frozen. `where` is a rule's place, for messages."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nvdp.config.selectors import Address, Pattern
 from nvdp.model import Layout, Sharing
 
 
-@dataclass(frozen=True)
-class Flags:
+class Flags(NamedTuple):
     """The settings that a command-line flag or a variable can also give."""
 
     mig_strategy: str = "none"
@@ -54,8 +54,7 @@ class NamingRule:
     where: str = field(default="", compare=False)
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(NamedTuple):
     ignore: tuple[Address | Pattern, ...] = ()
     gpus: tuple[NamingRule, ...] = ()
     mig: tuple[NamingRule, ...] = ()
@@ -91,8 +90,8 @@ class Domain:
 
 @dataclass(frozen=True)
 class Settings:
-    flags: Flags = Flags()
-    naming: Naming = Naming()
+    flags: Flags = field(default_factory=Flags)
+    naming: Naming = field(default_factory=Naming)
     sharing: tuple[SharingRule, ...] = ()
     partitions: tuple[PartitionRule, ...] = ()
     domains: tuple[Domain, ...] = ()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -109,7 +109,7 @@ class ConfigKeeper:
             if good is None or _hash(loaded.saved) != _hash(good.saved) or self.status.problems:
                 key = f", key {loaded.saved.key}" if loaded.saved.key else ""
                 log.info("config %s is in force (%s%s)", _hash(loaded.saved), self._path or "defaults", key)
-                self.status = replace(self.status, applied=self.status.applied + (good is not None))
+                self.status = self.status._replace(applied=self.status.applied + (good is not None))
             self._good = loaded
         self._serve(loaded, ())
 
@@ -119,7 +119,7 @@ class ConfigKeeper:
             raise error
         if error.problems != self.status.problems:
             log.error("config rejected, keeping the last good one: %s", "; ".join(error.problems))
-            self.status = replace(self.status, rejected=self.status.rejected + 1)
+            self.status = self.status._replace(rejected=self.status.rejected + 1)
         self._serve(self._good, error.problems)
 
     def _last_good(self) -> _Loaded | None:
@@ -131,8 +131,8 @@ class ConfigKeeper:
 
     def _serve(self, loaded: _Loaded, problems: tuple[str, ...]) -> None:
         self.settings = loaded.settings
-        self.status = replace(
-            self.status, key=loaded.saved.key or None, hash=_hash(loaded.saved), problems=problems
+        self.status = self.status._replace(
+            key=loaded.saved.key or None, hash=_hash(loaded.saved), problems=problems
         )
 
 

@@ -1,24 +1,26 @@
 """The daemon's own settings: those that hold for its whole life, unlike the config."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from nvdp.config.envelope import Selection
 from nvdp.config.reader import Overrides
 from nvdp.hardware.monitor import POLL_SECONDS
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.planning.health import HOLD_DOWN_SECONDS
+from nvdp.support.records import EMPTY
+
+NODE_LABEL = "nvidia.com/device-plugin.config"
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     kubelet: KubeletPaths
     state_dir: Path
     config_path: Path | None = None
-    selection: Selection = field(default_factory=Selection)
-    overrides: Overrides = field(default_factory=dict)
+    selection: Selection = Selection()
+    overrides: Overrides = EMPTY
     node_name: str | None = None
-    node_label: str = "nvidia.com/device-plugin.config"
+    node_label: str = NODE_LABEL
     metrics_address: str | None = None
     labels_file: Path | None = None
     reboot_marker: Path | None = None

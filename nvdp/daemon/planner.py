@@ -1,7 +1,5 @@
 """Turns the kubelet's book and the other facts into the plan in force, and remembers what was served."""
 
-from dataclasses import replace
-
 from nvdp.kubelet.desk import Desk
 from nvdp.model import Claim, Plan
 from nvdp.planning import books, handover
@@ -20,7 +18,7 @@ class Planner:
         """Gives the very same Plan object while nothing has changed."""
 
         def compute(grants: dict[Claim, float]) -> Plan:
-            known = replace(facts, holders=books.holders(book, grants, self.forms))
+            known = facts._replace(holders=books.holders(book, grants, self.forms))
             if (known, book.complete) == self._last:
                 return self._desk.plan
             result, self._last = plan(known), (known, book.complete)

@@ -1,7 +1,6 @@
 """Keeps the CDI names current in a thread of its own, since nvidia-ctk takes seconds."""
 
 import threading
-from dataclasses import replace
 
 from nvdp.config.settings import Flags
 from nvdp.hardware.machine import Machine
@@ -46,7 +45,7 @@ class CdiKeeper:
                 flags, node = wanted
                 cdi = self._machine.resolve_cdi(flags, node, generate=False)
                 known = self._resolved[1]
-                self._publish(node, replace(cdi, problem=known.problem) if wanted == generated_for else cdi)
+                self._publish(node, cdi._replace(problem=known.problem) if wanted == generated_for else cdi)
                 needed = {unit.uuid for unit in node.units() if unit.runs_work}
                 if wanted != generated_for or not needed <= cdi.names.keys():
                     self._publish(node, self._machine.resolve_cdi(flags, node, generate=True))

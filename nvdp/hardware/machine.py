@@ -1,22 +1,21 @@
 """What the daemon needs of a node's hardware, real or simulated."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from nvdp.config.settings import Flags
 from nvdp.model import Event, MigChange, Node, Notice, Reading
 from nvdp.planning.facts import Cdi, Setback
 from nvdp.support.errors import MachineError
+from nvdp.support.records import EMPTY
 
 
 class NeedsRestart(MachineError):
     """This process cannot reach the driver again: it cannot unload a library, or regain device nodes."""
 
 
-@dataclass(frozen=True)
-class Survey:
-    node: Node = field(default_factory=Node)
-    readings: dict[str, Reading] = field(default_factory=dict)
+class Survey(NamedTuple):
+    node: Node = Node()
+    readings: dict[str, Reading] = EMPTY
     unmonitored: frozenset[str] = frozenset()
     notices: tuple[Notice, ...] = ()
 

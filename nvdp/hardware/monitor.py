@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from nvdp.config.settings import Flags
 from nvdp.hardware.machine import Machine, NeedsRestart, Survey
 from nvdp.model import Event, MigChange, Reading
 from nvdp.planning.facts import Outcome, Setback
 from nvdp.support.errors import MachineError
+from nvdp.support.records import EMPTY
 from nvdp.support.threads import Workers
 
 POLL_SECONDS = 2.0
@@ -18,14 +19,13 @@ _STIRRED_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Sight:
+class Sight(NamedTuple):
     """The hardware at one moment. A GPU leaves `changing` in the same step as its new layout appears."""
 
     survey: Survey | None = None
     problem: str | None = None  # why there is no driver
     changing: frozenset[str] = frozenset()
-    setbacks: dict[str, Setback] = field(default_factory=dict)
+    setbacks: dict[str, Setback] = EMPTY
 
 
 class Monitor:
@@ -51,7 +51,7 @@ class Monitor:
             self._jobs += changes
             if changes:
                 changing = self._sight.changing | {change.gpu.uuid for change in changes}
-                self._sight = replace(self._sight, changing=changing)
+                self._sight = self._sight._replace(changing=changing)
 
     def stop(self, seconds: float) -> None:
         self._stopping = True
@@ -100,4 +100,4 @@ class Monitor:
             return setbacks
         again = before and before.layout == setback.layout and before.outcome is not Outcome.BUSY
         tries = before.tries + 1 if before and again else 1
-        return setbacks | {job.gpu.uuid: replace(setback, at=time.monotonic(), tries=tries)}
+        return setbacks | {job.gpu.uuid: setback._replace(at=time.monotonic(), tries=tries)}

@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from nvdp.support.errors import InputError
 from nvdp.support.files import identity
@@ -14,8 +14,7 @@ OWN_SOCKETS = "nvdp-*.sock"
 _LONGEST_PATH = 105  # grpcio's limit; Linux allows 107
 
 
-@dataclass(frozen=True)
-class KubeletPaths:
+class KubeletPaths(NamedTuple):
     socket: Path
     pod_resources: Path
     registers: bool = True

@@ -8,11 +8,12 @@ A device is held if any of them says so. A dead pod leaves the checkpoint becaus
 makes the kubelet forget it, and the next device list makes the kubelet write the file.
 """
 
-from dataclasses import dataclass, field, replace
 from math import inf
+from typing import NamedTuple
 
 from nvdp.model import Claim, Plan
 from nvdp.planning.facts import Form, Holders, Sighting
+from nvdp.support.records import EMPTY
 
 GRANT_SECONDS = 10.0
 _OVERTAKE_SECONDS = 1.0
@@ -21,20 +22,17 @@ _RESTART_SECONDS = 60.0
 _RIVAL_RETURN_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     version: object
     claims: tuple[Claim, ...] | None  # None: there, but unreadable
 
 
-@dataclass(frozen=True)
-class Listing:
+class Listing(NamedTuple):
     pods: frozenset[str] = frozenset()
     claims: tuple[Claim, ...] = ()
 
 
-@dataclass(frozen=True)
-class Look:
+class Look(NamedTuple):
     """One reading of the kubelet. The listing is taken before the checkpoint."""
 
     at: float
@@ -42,22 +40,20 @@ class Look:
     checkpoint: Checkpoint | None = None
     listing: Listing | None = None
     blind_spot: str = ""
-    others: Sighting = field(default_factory=Sighting)
+    others: Sighting = Sighting()
 
 
-@dataclass(frozen=True)
-class Restart:
+class Restart(NamedTuple):
     at: float
     awaited: frozenset[str]  # the pods that ran before
     back_at: float = inf  # when all of them were listed again
     admitted_at: float = inf  # when a pod with devices was; the kubelet admits its pods in one batch
 
 
-@dataclass(frozen=True)
-class Book:
+class Book(NamedTuple):
     look: Look
     opened_at: float
-    first_seen: dict[Claim, float] = field(default_factory=dict)
+    first_seen: dict[Claim, float] = EMPTY
     written_after: float = -inf  # the checkpoint is known to be newer than this
     pods: frozenset[str] = frozenset()
     restart: Restart | None = None
@@ -84,7 +80,7 @@ def observe(book: Book | None, look: Look) -> Book:
     before = book or Book(look, look.at)
     restart = _restart(book, look)
     if restart and look.at - restart.at < _RIVAL_RETURN_SECONDS and not look.others.sockets:
-        look = replace(look, others=before.look.others)  # a starting kubelet deletes every socket
+        look = look._replace(others=before.look.others)  # a starting kubelet deletes every socket
     rewritten = look.checkpoint and (
         not before.look.checkpoint or look.checkpoint.version != before.look.checkpoint.version
     )
@@ -97,7 +93,7 @@ def observe(book: Book | None, look: Look) -> Book:
     )
     claims = (*(look.listing.claims if look.listing else ()), *(after.recorded or ()))
     first_seen = {claim: before.first_seen.get(claim, look.at) for claim in claims}
-    return replace(after, first_seen=first_seen if after.complete else before.first_seen | first_seen)
+    return after._replace(first_seen=first_seen if after.complete else before.first_seen | first_seen)
 
 
 def _restart(book: Book | None, look: Look) -> Restart | None:
@@ -107,9 +103,9 @@ def _restart(book: Book | None, look: Look) -> Restart | None:
     if look.kubelet is None or look.kubelet != book.look.kubelet:
         restart = Restart(look.at, book.pods)
     if restart and look.listing and look.listing.pods and look.listing.pods >= restart.awaited:
-        restart = replace(restart, back_at=min(restart.back_at, look.at))
+        restart = restart._replace(back_at=min(restart.back_at, look.at))
     if restart and look.listing and look.listing.claims:
-        restart = replace(restart, admitted_at=min(restart.admitted_at, look.at))
+        restart = restart._replace(admitted_at=min(restart.admitted_at, look.at))
     if restart and look.at < min(restart.at + _RESTART_SECONDS, restart.back_at + _SETTLE_SECONDS):
         return restart
     return None

@@ -1,7 +1,7 @@
 """A plan in the making: each step of plan() narrows the offers and says why."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from nvdp.model import Notice, Offer, State
 
@@ -19,7 +19,7 @@ class Draft:
         """Hold back each offer that has a reason. The first reason found for an offer stands."""
         for position, offer in enumerate(self.offers):
             if offer.state is State.OFFERED and (reason := reason_for(offer)):
-                self.offers[position] = replace(offer, state=state, reason=reason)
+                self.offers[position] = offer._replace(state=state, reason=reason)
 
     def refuse(self, position: int, error: str) -> None:
         """The config cannot be applied to this offer. In a running daemon that costs this offer alone."""

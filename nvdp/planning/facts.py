@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from nvdp.config.settings import Settings
 from nvdp.model import Claim, MpsDaemon, Node
+from nvdp.support.records import EMPTY
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,16 @@ class Form:
     mps: bool = False
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     """Other device plugins on the node."""
 
     sockets: tuple[str, ...] = ()
-    advertised: dict[str, frozenset[str]] = field(default_factory=dict)  # IDs by a name that is not ours
+    advertised: dict[str, frozenset[str]] = EMPTY  # IDs by a name that is not ours
 
 
-@dataclass(frozen=True)
-class Holders:
+class Holders(NamedTuple):
     claims: tuple[Claim, ...] = ()
-    forms: dict[str, Form] = field(default_factory=dict)
+    forms: dict[str, Form] = EMPTY
     unknown: bool = False  # anything may be held, in any form
     blind_spot: str = ""  # why nvdp cannot see pods end, and the cure
     readmitting: frozenset[tuple[str, str]] = frozenset()  # the devices that a restarted kubelet checks again
@@ -43,8 +43,7 @@ class Outcome(StrEnum):
     BROKEN = "broken"
 
 
-@dataclass(frozen=True)
-class Setback:
+class Setback(NamedTuple):
     """Why the last attempt at a MIG layout did not end in it."""
 
     layout: str
@@ -54,11 +53,10 @@ class Setback:
     tries: int = 1
 
 
-@dataclass(frozen=True)
-class Cdi:
+class Cdi(NamedTuple):
     """The CDI names that resolve on this node."""
 
-    names: dict[str, str] = field(default_factory=dict)  # by unit UUID
+    names: dict[str, str] = EMPTY  # by unit UUID
     extras: tuple[str, ...] = ()
     problem: str = "its CDI spec is being generated"
 
@@ -71,15 +69,14 @@ class Mps:
     at: float = 0.0
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     settings: Settings
     node: Node
-    faults: dict[str, str] = field(default_factory=dict)  # reasons by GPU or slice UUID
+    faults: dict[str, str] = EMPTY  # reasons by GPU or slice UUID
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
-    setbacks: dict[str, Setback] = field(default_factory=dict)
-    missing_channels: dict[int, str] = field(default_factory=dict)
+    setbacks: dict[str, Setback] = EMPTY
+    missing_channels: dict[int, str] = EMPTY
     cdi: Cdi | None = None
     mps: Mps | None = None
     now: float = 0.0

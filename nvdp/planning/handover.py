@@ -6,7 +6,6 @@ looks free to it while a pod still has it, so a new form is offered only once no
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Node, Offer, State, Unit, uuid_of
@@ -60,7 +59,7 @@ def attach_holders(draft: Draft, held: dict[str, list[Held]]) -> None:
         claims = [each.claim for each in held.get(offer.unit.parent, ()) if _overlaps(each, offer.unit)]
         if claims:
             blockers = tuple(claim for claim in claims if not _fits(claim, offer))
-            draft.offers[position] = replace(offer, holders=tuple(claims), blockers=blockers)
+            draft.offers[position] = offer._replace(holders=tuple(claims), blockers=blockers)
 
 
 def wait_for_holders(draft: Draft, holders: Holders) -> None:

@@ -1,7 +1,6 @@
 """Which offers each sharing rule takes, and the replicas and names that result."""
 
 import re
-from dataclasses import replace
 
 from nvdp.config import names
 from nvdp.config.selectors import Pattern, glob
@@ -54,9 +53,8 @@ def _shared(offer: Offer, rule: SharingRule) -> Offer:
     elif rule.rename_by_default and rule.replicas > 1:
         resource = f"{resource}.shared"
     if rule.replicas == 1:
-        return replace(offer, resource=resource)
-    return replace(
-        offer,
+        return offer._replace(resource=resource)
+    return offer._replace(
         resource=resource,
         replicas=rule.replicas,
         sharing=rule.strategy,

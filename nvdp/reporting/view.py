@@ -1,12 +1,12 @@
 """The daemon's last word on everything. Reports read this, and never ask the driver or the kubelet."""
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nvdp.model import Plan
+from nvdp.support.records import EMPTY
 
 
-@dataclass(frozen=True)
-class ConfigStatus:
+class ConfigStatus(NamedTuple):
     path: str | None = None
     key: str | None = None
     hash: str = ""
@@ -15,14 +15,13 @@ class ConfigStatus:
     rejected: int = 0
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     plan: Plan | None = None
     config: ConfigStatus = ConfigStatus()
     registered: frozenset[str] = frozenset()
-    faults: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = EMPTY
     unmonitored: frozenset[str] = frozenset()
-    xid_counts: dict[tuple[str, int], int] = field(default_factory=dict)  # by GPU UUID and XID
+    xid_counts: dict[tuple[str, int], int] = EMPTY  # by GPU UUID and XID
     driver_problem: str | None = None
     waiting_for: str | None = None  # what keeps the daemon from serving at all
 

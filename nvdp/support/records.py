@@ -6,10 +6,11 @@ default and a field that the class lacks is skipped, so adding one needs no new 
 
 import json
 from dataclasses import MISSING, asdict, fields, is_dataclass
-from types import NoneType, UnionType
+from types import MappingProxyType, NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
 
 T = TypeVar("T")
+EMPTY: Any = MappingProxyType({})  # a default that every record can share
 
 
 def dumps(record: Any, version: int) -> str:

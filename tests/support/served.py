@@ -4,7 +4,6 @@ import socket
 import threading
 import urllib.error
 import urllib.request
-from dataclasses import replace
 
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import Options
@@ -46,7 +45,7 @@ class Served:
     def start(self, config=None, **options):
         if config is not None:
             self.configure(config)
-        self.options = replace(self.options, **options)
+        self.options = self.options._replace(**options)
         self.daemon = Daemon(self.options, RealMachine(self.folder / "cdi"))
         self._thread = threading.Thread(target=self.daemon.run, daemon=True)
         self._thread.start()
