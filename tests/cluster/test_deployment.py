@@ -108,6 +108,24 @@ def test_chart_serves_follows_edits_and_labels_and_upgrades_around_a_running_pod
         )
 
 
+def test_chart_runs_the_mps_daemon_that_its_config_needs(node, values):
+    control = node.root / "nvidia-cuda-mps-control"
+    control.write_text(
+        "#!/opt/nvdp/bin/python\n" + (image.PROJECT / "tests/support/mps_control.py").read_text()
+    )
+    control.chmod(0o755)
+    # Setting the compute mode writes to the stand-in's state, and the driver's root is read-only.
+    (node.root / "mps").mkdir()
+    (node.root / "mps/nvml.state").hardlink_to(node.root / "nvml.state")
+    env = {"PATH": "/opt/nvdp/bin:/driver-root", "FAKE_NVML_STATE": "/mps/nvml.state"}
+    values["extraEnv"] = [{"name": name, "value": value} for name, value in env.items()]
+    values["mps"] = {"root": str(node.root / "mps")}
+    helm("install", values | {"config": {"map": {"only": text_of(shared("mps", gpu=2))}}})
+    eventually(allocatable, {"gpu": 4}, 60)
+    assert "start" in Pod("a", {"gpu": 1}).running().sh("cat $CUDA_MPS_PIPE_DIRECTORY/commands")
+    assert [node.gpus[gpu].compute_mode for gpu in (0, 1)] == [3, 3]
+
+
 def test_takeover_waits_for_the_other_plugin_and_then_for_its_pod(values):
     command = [
         sys.executable,
