@@ -8,13 +8,15 @@ from pathlib import Path
 
 import atheris
 
+from tests import PROJECT
+
 with atheris.instrument_imports(include=["nvdp"]):
-    from nvdp.config import keys, reader
+    from nvdp.config import reader
     from nvdp.hardware import catalog
     from nvdp.planning.plan import check
     from nvdp.support.errors import InputError
+    from tests.support.configs import ALL_KEYS
 
-PROJECT = Path(__file__).parents[1]
 NODE = catalog.load("a100-t4")
 WRAPPED = [
     "kind: ConfigMap\ndata:\n  a: |\n    version: v1\n",
@@ -33,8 +35,7 @@ def main():
         shutil.copy(example, corpus)
     for number, text in enumerate(WRAPPED):
         (corpus / f"wrapped-{number}").write_text(text)
-    words = {word for value in vars(keys).values() if isinstance(value, tuple) for word in value}
-    (corpus / "words").write_text("".join(f'"{word}"\n' for word in sorted(words)))
+    (corpus / "words").write_text("".join(f'"{word}"\n' for word in ALL_KEYS))
     flags = [f"-dict={corpus}/words", f"-artifact_prefix={corpus}/", "-timeout=5"]
     atheris.Setup([*sys.argv, *flags, str(corpus)], read)
     atheris.Fuzz()

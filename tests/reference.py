@@ -1,10 +1,9 @@
 """Prints docs/commands.md from the commands' own --help."""
 
-import importlib
 import re
 
 from nvdp.cli.arguments import Parser
-from nvdp.cli.main import COMMANDS, overview
+from nvdp.cli.main import COMMANDS, module_of, overview
 
 INTRODUCTION = """\
 # Commands
@@ -26,7 +25,7 @@ def reference():
     shared = flags_of(common)[1:]
     parts = [INTRODUCTION, f"```\n{overview()}\n```\n"]
     for name in COMMANDS:
-        text = importlib.import_module(f"nvdp.cli.{name.replace('-', '_')}").parser().format_help()
+        text = module_of(name).parser().format_help()
         own = text.replace("".join(shared), "")
         more = "\nIt also takes the [flags that override the config](#flags-that-override-the-config).\n"
         parts.append(f"## nvdp {name}\n\n```\n{own}```\n{more * (own != text)}")

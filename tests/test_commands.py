@@ -2,18 +2,16 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from nvdp import __version__
 from nvdp.cli import arguments, serve
 from nvdp.hardware import catalog
+from tests import PROJECT
 from tests.support.configs import partitioned, text_of
 from tests.support.gpu_node import NO_DRIVER
 from tests.support.plugin import nvdp
-
-PROJECT = Path(__file__).parents[1]
 
 
 def flags_from(*argv):

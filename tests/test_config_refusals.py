@@ -8,7 +8,7 @@ from nvdp.config import keys, reader
 from nvdp.hardware import catalog
 from nvdp.planning.plan import check
 from nvdp.support.errors import InputError
-from tests.support.configs import domains, partitioned, settings_of, shared, text_of
+from tests.support.configs import ALL_KEYS, domains, partitioned, settings_of, shared, text_of
 
 
 def problems(config, node="workstation"):
@@ -96,10 +96,9 @@ def test_suggested_number_of_replicas_fits():
     check(settings_of(shared(gpu=most)), catalog.load("workstation"))
 
 
-WORDS = sorted({key for value in vars(keys).values() if isinstance(value, tuple) for key in value})
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 9) | st.text(max_size=6) | st.sampled_from(["*", "gpu", "²"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(ALL_KEYS), inner, max_size=3),
 )
 
 

@@ -10,9 +10,10 @@ import yaml
 from nvdp.config import keys
 from nvdp.config.flags import FLAGS
 from nvdp.support.errors import InputError
+from tests import PROJECT
 from tests.support.configs import settings_of
 
-SCHEMA = json.loads((Path(__file__).parents[1] / "api/config.schema.json").read_text())
+SCHEMA = json.loads((PROJECT / "api/config.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 EVERY_KEY = yaml.safe_load((Path(__file__).parent / "fixtures/every-key.yaml").read_text())
 SECTIONS = {

@@ -1,19 +1,18 @@
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
 
-from nvdp.config import keys, names
+from nvdp.config import names
 from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
+from tests import PROJECT
 from tests.reference import reference
-from tests.support.configs import short
+from tests.support.configs import ALL_KEYS, short
 
-PROJECT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md")))}
 EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/*.yaml"))} | {
     f"{path.name} {number}": block
@@ -47,8 +46,7 @@ def test_command_reference_is_the_help_text():
 
 
 def test_every_config_key_is_documented():
-    every = {key for value in vars(keys).values() if isinstance(value, tuple) for key in value}
-    assert every - set(re.findall(r"\w+", page("configuration"))) == set()
+    assert set(ALL_KEYS) - set(re.findall(r"\w+", page("configuration"))) == set()
 
 
 def test_documented_metrics_are_the_real_ones():

@@ -16,6 +16,7 @@ from nvdp.config.flags import one_of
 from nvdp.config.reader import Override
 from nvdp.config.settings import Settings
 from nvdp.daemon import config_files
+from nvdp.kubelet.paths import DEFAULT_SOCKET
 from nvdp.support.errors import InputError, closest, quoted
 
 Parse = Callable[[Field], Any]
@@ -81,7 +82,7 @@ class Parser(argparse.ArgumentParser):
 
     def kubelet_flags(self) -> None:
         text = "the kubelet's registration socket; nvdp's own go beside it"
-        self.flag("--kubelet-socket", text, default="/var/lib/kubelet/device-plugins/kubelet.sock")
+        self.flag("--kubelet-socket", text, default=DEFAULT_SOCKET)
         self.flag("--pod-resources-socket", "if not ../pod-resources/kubelet.sock from that socket's folder")
 
     def cluster_flags(self) -> None:

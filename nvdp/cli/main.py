@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 from nvdp import __version__
@@ -33,6 +34,10 @@ def overview() -> str:
     )
 
 
+def module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"nvdp.cli.{command.replace('-', '_')}")
+
+
 def run(arguments: list[str], default: str = "serve") -> int:
     # Go programs take -flag for --flag, and manifests written for the stock plugin may too.
     arguments = [re.sub(r"^-(?=nvidia-|[a-mo-z][a-z]+-[a-z]|version$|help$)", "--", a) for a in arguments]
@@ -49,7 +54,7 @@ def run(arguments: list[str], default: str = "serve") -> int:
         if name == "serve":
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
         gc.disable()  # imports make many objects and no garbage
-        command = importlib.import_module(f"nvdp.cli.{name.replace('-', '_')}")
+        command = module_of(name)
         gc.freeze()
         gc.enable()
         command.main(arguments)

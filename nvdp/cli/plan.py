@@ -7,6 +7,7 @@ from nvdp.cli import arguments, nodes
 from nvdp.config.settings import Settings
 from nvdp.hardware import ctk
 from nvdp.hardware.machine import Machine
+from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import Node, Plan
 from nvdp.planning import books, imex, partitioning
 from nvdp.planning.facts import Facts, Sighting
@@ -69,7 +70,6 @@ def settled_plan(settings: Settings, node: Node, machine: Machine) -> Plan:
 
 def _with_holders(found: Namespace, settings: Settings, node: Node) -> Plan | None:
     from nvdp.kubelet.lookout import Reader  # gRPC is slow to load, and only --from needs it
-    from nvdp.kubelet.paths import KubeletPaths
 
     look = Reader(KubeletPaths.of(found.kubelet_socket, found.pod_resources_socket)).look()
     if look.blind_spot:

@@ -62,10 +62,11 @@ class Field(NamedTuple):
             return None
 
     def read_each(self, parse: Callable[["Field"], T | None]) -> tuple[T, ...]:
-        for item in self.items():
+        items = self.items()
+        for item in items:
             if is_null(item.value):
                 item.warn("this entry is empty, and is ignored")
-        return tuple(value for item in self.items() if (value := item.read(parse)) is not None)
+        return tuple(value for item in items if (value := item.read(parse)) is not None)
 
     def entries(self) -> Iterator[tuple[str, int, "Field"]]:
         """Each key with its line and value."""
@@ -131,9 +132,10 @@ class Field(NamedTuple):
         return value
 
     def integer(self, least: int, most: int) -> int:
-        if not re.fullmatch(r"[0-9]{1,12}", self.plain()) or not least <= int(self.plain()) <= most:
+        digits = self.plain()
+        if not re.fullmatch(r"[0-9]{1,12}", digits) or not least <= int(digits) <= most:
             raise Invalid(f"expected a whole number from {least} to {most}, but found {self._found()}")
-        return int(self.plain())
+        return int(digits)
 
     def choice(self, *options: str) -> str:
         if (word := self.text().lower()) in options:

@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import median
 
 from nvdp.reporting.tables import table
+from tests import PROJECT
 from tests.bench import large_cluster
 from tests.bench.gauges import admission_ms, cpu_percent, ms_until_kubelet_has, serving
-from tests.cluster.image import PROJECT
 from tests.cluster.rig import ClusterNode, Pod
 from tests.support.configs import shared
 from tests.support.gpu_node import T4, uuid

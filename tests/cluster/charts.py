@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from tests.cluster.image import PROJECT
+from tests import PROJECT
 from tests.cluster.rig import run
 
 CHART = PROJECT / "deployments/helm/nvdp"

@@ -11,7 +11,8 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-PROJECT = Path(__file__).parents[2]
+from tests import PROJECT
+
 ARCHIVE = PROJECT / "build/nvdp-image.tar"
 IMAGE = "localhost/nvdp:test"
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tests import PROJECT
 from tests.cluster.charts import CHART, rendered
-from tests.cluster.image import PROJECT
 from tests.cluster.rig import Refused, kubectl, run
 from tests.support.configs import partitioned, shared, text_of
 from tests.support.plugin import nvdp

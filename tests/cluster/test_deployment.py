@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import PROJECT
 from tests.cluster import image
 from tests.cluster.charts import helm
 from tests.cluster.rig import SOCKETS, Pod, Refused, allocatable, get, kubectl, run
@@ -110,9 +111,7 @@ def test_chart_serves_follows_edits_and_labels_and_upgrades_around_a_running_pod
 
 def test_chart_runs_the_mps_daemon_that_its_config_needs(node, values):
     control = node.root / "nvidia-cuda-mps-control"
-    control.write_text(
-        "#!/opt/nvdp/bin/python\n" + (image.PROJECT / "tests/support/mps_control.py").read_text()
-    )
+    control.write_text("#!/opt/nvdp/bin/python\n" + (PROJECT / "tests/support/mps_control.py").read_text())
     control.chmod(0o755)
     # Setting the compute mode writes to the stand-in's state, and the driver's root is read-only.
     (node.root / "mps").mkdir()

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 import pytest
 import yaml
 
+from tests import PROJECT
 from tests.cluster.charts import helm
-from tests.cluster.image import PROJECT
 from tests.cluster.rig import (
     Pod,
     Refused,

@@ -4,12 +4,14 @@ import json
 import time
 from dataclasses import replace
 
-from nvdp.config import reader
+from nvdp.config import keys, reader
 from nvdp.hardware import catalog
 from nvdp.model import Layout
 from nvdp.planning import geometry, placement
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
+
+ALL_KEYS = sorted({key for value in vars(keys).values() if isinstance(value, tuple) for key in value})
 
 
 def named(**patterns):
