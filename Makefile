@@ -13,18 +13,18 @@ test: .venv/.developing
 	.venv/bin/tox
 
 test-cluster: .venv/.developing .tools/.installed
-	.venv/bin/python -m tests.cluster.image
-	scripts/one-node-cluster pytest -q tests/cluster $(ARGS)
+	.venv/bin/python -m tests.e2e.image
+	scripts/one-node-cluster pytest -q tests/e2e $(ARGS)
 
 bench: .venv/.developing .tools/.installed
-	scripts/one-node-cluster python -m tests.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
+	scripts/one-node-cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
 
 soak: .venv/.developing .tools/.installed
-	scripts/one-node-cluster python -m tests.soak $(ARGS)
+	scripts/one-node-cluster python -m tools.soak $(ARGS)
 
 fuzz: .venv/.developing
 	.venv/bin/pip install -q atheris
-	.venv/bin/python -m tests.fuzz -max_total_time=$(or $(FUZZ_SECONDS),180)
+	.venv/bin/python -m tools.fuzz -max_total_time=$(or $(FUZZ_SECONDS),180)
 
 image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(if $(PLATFORMS),--platform $(PLATFORMS)) \
@@ -37,7 +37,7 @@ stubs: .venv/.developing
 	scripts/generate-stubs
 
 reference: .venv/.installed
-	.venv/bin/python -m tests.reference >docs/commands.md
+	.venv/bin/python -m tools.reference >docs/commands.md
 
 .venv/.installed: setup.cfg
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

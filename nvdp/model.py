@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from nvdp.support.records import EMPTY
-
+EMPTY: Any = MappingProxyType({})  # a default that every value can share
 DEFAULT_DOMAIN = "nvidia.com/"
 CHANNEL_PREFIX = "imex-channel-"
+TOKEN_PREFIX = "alias-token-"
+BASE_ANNOTATION = "nvdp.local/alias-base-"  # starts the key under which a token's answer names its base
 
 
 class Notice(NamedTuple):
@@ -60,6 +62,7 @@ class Gpu:
     mig_pending: bool = False  # the other mode takes effect at the next reset
     slices: tuple[Slice, ...] = ()
     profiles: tuple[MigProfile, ...] = ()
+    driver_index: int | None = None  # set once the driver has renumbered it; `index` holds for the whole boot
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.product})"
@@ -75,6 +78,7 @@ class Node:
     control_nodes: tuple[str, ...] = ()
     nodes_on_host: bool = False
     imex_channel_count: int | None = None
+    unreadable: tuple[str, ...] = ()  # the indices in `skipped` that do not answer
 
     def units(self) -> "list[Unit]":
         """Every GPU and every slice, whether or not it is offered."""
@@ -173,6 +177,9 @@ class Claim(NamedTuple):
     listed: bool = False  # PodResources shows it, so the pod is known to live
     mps: bool | None = None  # None: the source does not say
     channels: tuple[int, ...] = ()  # IMEX channels that came along with a GPU
+    pod_uid: str = ""  # where the checkpoint gives it
+    base: str | None = None  # for an alias token, its base when the container was admitted
+    forgotten: bool = False  # the kubelet has lost its record, and would book the device again
 
 
 class Sharing(StrEnum):
@@ -227,6 +234,7 @@ class Resource:
     offers: tuple[Offer, ...] = ()
     readmitted: tuple[Device, ...] = ()  # held in an old form; listed for a restarted kubelet only
     contested: bool = False  # another plugin serves this name
+    base: str | None = None  # set for an alias, whose devices are tokens
 
     @property
     def capacity(self) -> int:

@@ -15,4 +15,4 @@ def parser() -> arguments.Parser:
 def main(argv: list[str]) -> None:
     found = parser().read(argv)
     flags = arguments.settings_of(found, found.config_file).flags
-    print(catalog.capture(nodes.survey_once(nodes.machine_for(found.node), flags).node), end="")
+    print(catalog.capture(nodes.read_node(found.node, flags)[0]), end="")

@@ -10,11 +10,11 @@ from nvdp.cli import arguments
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import Options
 from nvdp.hardware import catalog
-from nvdp.hardware.simulated import SimulatedMachine
-from nvdp.kubelet.embedded import EmbeddedKubelet
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import Event, Reading
 from nvdp.reporting import logs, status
+from nvdp.simulation.kubelet import EmbeddedKubelet
+from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
 from nvdp.support.threads import Workers
@@ -52,9 +52,11 @@ class _Demo:
     def __init__(self, folder: Path) -> None:
         paths = KubeletPaths.of(str(folder / "device-plugins/kubelet.sock"))
         self._config, self._workers = folder / "config.yaml", Workers()
-        self._machine, self._kubelet = SimulatedMachine(catalog.load("workstation")), EmbeddedKubelet(paths)
+        daemon_workers = Workers()
+        self._machine = SimulatedNode(catalog.load("workstation"), daemon_workers.wake)
+        self._kubelet = EmbeddedKubelet(paths)
         options = Options(paths, folder / "state", self._config, hold_down_seconds=1.0, poll_seconds=0.2)
-        self._daemon = Daemon(options, self._machine)
+        self._daemon = Daemon(options, daemon_workers, self._machine, self._machine)
 
     def run(self) -> None:
         self._kubelet.start()
@@ -90,7 +92,7 @@ class _Demo:
         gpu = self._machine.node.gpus[0].uuid
         _say("5. The 3090 falls off the bus (XID 79). All its replicas go; the 4090 serves on.")
         self._machine.readings = {gpu: Reading(lost=True)}
-        self._machine.events.put(Event(gpu, 79))
+        self._machine.raise_event(Event(gpu, 79))
         self._expect({"gpu-ada": 10})
         self._show_status("does not answer")
         _say("6. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
@@ -130,6 +132,7 @@ class _Demo:
         while not done():
             if time.monotonic() > deadline:
                 raise MachineError(f"the demo gave up waiting for {what}")
+            self._machine.poll_now()
             self._workers.wait(0.02)
 
 

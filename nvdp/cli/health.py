@@ -1,7 +1,7 @@
 """`nvdp health clear`"""
 
 from nvdp.cli import arguments
-from nvdp.reporting import control
+from nvdp.daemon import control
 
 
 def parser() -> arguments.Parser:

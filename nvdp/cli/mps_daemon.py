@@ -5,8 +5,8 @@ import signal
 
 from nvdp.cli import arguments
 from nvdp.config import reader
-from nvdp.daemon.mps_keeper import MpsKeeper
-from nvdp.hardware import mps_files
+from nvdp.mps import files as mps_files
+from nvdp.mps.controller import MpsController
 from nvdp.reporting import logs
 from nvdp.support.errors import InputError
 from nvdp.support.threads import Workers
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGHUP, lambda *_: workers.wake())
-    keeper = MpsKeeper(root, flags)
+    keeper = MpsController(root, flags)
     log.info("following the plugin's orders in %s", root)
     while not stopping:
         keeper.step()

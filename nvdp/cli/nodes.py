@@ -5,27 +5,23 @@ from collections.abc import Iterable
 from nvdp.cli.arguments import warn
 from nvdp.config.settings import Flags
 from nvdp.hardware import catalog
-from nvdp.hardware.machine import Machine, Survey
-from nvdp.hardware.real import RealMachine
-from nvdp.hardware.simulated import SimulatedMachine
-from nvdp.model import Notice
+from nvdp.hardware.client import read_inventory
+from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
+from nvdp.model import Node, Notice
+from nvdp.simulation.node import SimulatedNode
 
 NODE_HELP = (
     f"a simulated node in place of this one: a file from `nvdp capture`, or {', '.join(catalog.NAMES)}"
 )
 
 
-def machine_for(node: str | None) -> Machine:
-    return SimulatedMachine(catalog.load(node)) if node else RealMachine(probing=False)
-
-
-def survey_once(machine: Machine, flags: Flags) -> Survey:
-    try:
-        survey = machine.survey(flags, frozenset())
-    finally:
-        machine.close()
-    tell(survey.notices)
-    return survey
+def read_node(name: str | None, flags: Flags) -> tuple[Node, RuntimeFiles]:
+    if name:
+        simulated = SimulatedNode(catalog.load(name))
+        return simulated.node, simulated
+    inventory = read_inventory(flags)
+    tell(inventory.notices)
+    return inventory.node, HostRuntimeFiles()
 
 
 def tell(notices: Iterable[Notice]) -> None:

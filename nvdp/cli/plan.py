@@ -6,11 +6,11 @@ from argparse import Namespace
 from nvdp.cli import arguments, nodes
 from nvdp.config.settings import Settings
 from nvdp.hardware import ctk
-from nvdp.hardware.machine import Machine
+from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import Node, Plan
-from nvdp.planning import books, imex, partitioning
-from nvdp.planning.facts import Facts, Sighting
+from nvdp.planning import allocation_state, imex, partitioning
+from nvdp.planning.facts import Facts, OtherPlugins
 from nvdp.planning.plan import plan
 from nvdp.reporting import changes, status
 from nvdp.support.errors import InputError
@@ -30,8 +30,7 @@ def main(argv: list[str]) -> None:
     found = parser().read(argv)
     settings, old_file = arguments.settings_of(found, found.config_file), getattr(found, "from")
     old_settings = arguments.settings_of(found, old_file) if old_file else None
-    machine = nodes.machine_for(found.node)
-    node = nodes.survey_once(machine, settings.flags).node
+    node, machine = nodes.read_node(found.node, settings.flags)
 
     after = settled_plan(settings, node, machine)
     nodes.tell(after.notices)
@@ -48,7 +47,7 @@ def main(argv: list[str]) -> None:
     print(json.dumps(document, indent=2) if found.output == "json" else "\n\n".join(sections))
 
 
-def settled_plan(settings: Settings, node: Node, machine: Machine) -> Plan:
+def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
     """The plan once the node is idle and its MIG layouts are in place."""
     flags = settings.flags
     future, assumed = partitioning.foreseen(settings, node)
@@ -69,12 +68,12 @@ def settled_plan(settings: Settings, node: Node, machine: Machine) -> Plan:
 
 
 def _with_holders(found: Namespace, settings: Settings, node: Node) -> Plan | None:
-    from nvdp.kubelet.lookout import Reader  # gRPC is slow to load, and only --from needs it
+    from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
 
-    look = Reader(KubeletPaths.of(found.kubelet_socket, found.pod_resources_socket)).look()
+    look = KubeletReader(KubeletPaths.of(found.kubelet_socket, found.pod_resources_socket)).look()
     if look.blind_spot:
         arguments.warn(look.blind_spot)
     if look.listing is None and look.checkpoint is None:
         return None
-    holders = books.holders(books.observe(None, look), {}, {})
-    return plan(Facts(settings, node, holders=holders._replace(others=Sighting())))
+    holders = allocation_state.holders(allocation_state.observe(None, look), {}, {})
+    return plan(Facts(settings, node, holders=holders._replace(others=OtherPlugins())))

@@ -10,8 +10,8 @@ from nvdp.cli.plan import settled_plan
 from nvdp.cli.usage import progress_line
 from nvdp.config.fields import Field
 from nvdp.config.flags import one_of
-from nvdp.planning import quota
-from nvdp.planning.usage import Census
+from nvdp.fleet import quota
+from nvdp.fleet.usage import Census
 
 
 def parser() -> arguments.Parser:
@@ -52,10 +52,8 @@ def main(argv: list[str]) -> None:
 
 def _planned_names(found: Namespace) -> set[str]:
     settings, names = arguments.settings_of(found, found.config_file), set[str]()
-    for machine in map(nodes.machine_for, found.node or [None]):
-        names |= settled_plan(
-            settings, nodes.survey_once(machine, settings.flags).node, machine
-        ).resources.keys()
+    for node in found.node or [None]:
+        names |= settled_plan(settings, *nodes.read_node(node, settings.flags)).resources.keys()
     return names
 
 

@@ -6,11 +6,12 @@ import signal
 from nvdp.cli import arguments, nodes
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import NODE_LABEL, Options
-from nvdp.hardware import cdi
-from nvdp.hardware.real import RealMachine
+from nvdp.hardware import catalog, cdi
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import logs
+from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import NvdpError
+from nvdp.support.threads import Workers
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,13 @@ def main(argv: list[str]) -> None:
         found.metrics_address,
         found.labels_file,
         found.reboot_marker_file,
+        found.cdi_dir,
     )
     if found.node:
         log.warning("serving the simulated node %s: pods get no real GPU", found.node)
-    daemon = Daemon(options, nodes.machine_for(found.node) if found.node else RealMachine(found.cdi_dir))
+    workers = Workers()
+    simulated = SimulatedNode(catalog.load(found.node), workers.wake) if found.node else None
+    daemon = Daemon(options, workers, simulated, simulated)
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(ending, lambda *_: daemon.stop())
     signal.signal(signal.SIGHUP, lambda *_: daemon.reload())

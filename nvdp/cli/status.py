@@ -3,7 +3,8 @@
 import json
 
 from nvdp.cli import arguments
-from nvdp.reporting import control, status
+from nvdp.daemon import control
+from nvdp.reporting import status
 
 
 def parser() -> arguments.Parser:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nvdp.cli import arguments
-from nvdp.planning.usage import Census
+from nvdp.fleet.usage import Census
 from nvdp.reporting.tables import table
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nvdp.cluster.api import Api
-from nvdp.planning.usage import Census
+from nvdp.fleet.usage import Census
 
 _PROGRESS_STEP = 500
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from nvdp.config import document, keys
 from nvdp.config.document import Mapping, Scalar, Sequence, Value
 from nvdp.config.fields import Field, Report
+from nvdp.model import EMPTY
 from nvdp.support.errors import InputError, quoted
-from nvdp.support.records import EMPTY
 
 FALLBACKS = ("named", "single", "empty")
 # Chart values that the charts turn into variables, by the attribute of Flags that they set.

@@ -54,11 +54,21 @@ class NamingRule:
     where: str = field(default="", compare=False)
 
 
+@dataclass(frozen=True)
+class AliasRule:
+    name: str  # with its domain; may have placeholders
+    of: str = "nvidia.com/gpu"
+    patterns: tuple[Pattern, ...] = ()  # a device must match one, if there are any
+    min_memory_bytes: int = 0
+    where: str = field(default="", compare=False)
+
+
 class Naming(NamedTuple):
     ignore: tuple[Address | Pattern, ...] = ()
     gpus: tuple[NamingRule, ...] = ()
     mig: tuple[NamingRule, ...] = ()
     default_mig: str | None = None
+    aliases: tuple[AliasRule, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from contextlib import ExitStack
 from functools import partial
 
 from nvdp import __version__
-from nvdp.daemon.config_keeper import NO_LABEL, LabelOf
+from nvdp.daemon.config_store import NO_LABEL, LabelOf
+from nvdp.daemon.control import ControlServer, Message
 from nvdp.daemon.options import Options
-from nvdp.daemon.supervisor import Supervisor
-from nvdp.hardware.machine import Machine
+from nvdp.daemon.reconciler import Reconciler
+from nvdp.hardware.client import DriverClient
+from nvdp.hardware.driver import Driver
+from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.reporting import status, web
 from nvdp.reporting.calls import Calls
-from nvdp.reporting.control import ControlServer, Message
 from nvdp.reporting.view import View
 from nvdp.support.errors import InputError
 from nvdp.support.threads import Workers
@@ -25,10 +27,18 @@ _FOREVER = 86400.0
 
 
 class Daemon:
-    def __init__(self, options: Options, machine: Machine) -> None:
-        self._options, self._machine = options, machine
-        self._workers, self._calls = Workers(), Calls()
-        self._supervisor: Supervisor | None = None
+    def __init__(
+        self,
+        options: Options,
+        workers: Workers,
+        driver: Driver | None = None,
+        files: RuntimeFiles | None = None,
+    ) -> None:
+        self._options = options
+        self._driver = driver or DriverClient(workers, options.state_dir, options.poll_seconds)
+        self._files = files or HostRuntimeFiles(options.cdi_dir)
+        self._workers, self._calls = workers, Calls()
+        self._supervisor: Reconciler | None = None
         self._label_watch: LabelOf | None = None
         self._stopping = self._reloading = False
         self._turned_at = time.monotonic()
@@ -40,7 +50,9 @@ class Daemon:
             self._serve_web(stack)
             if not self._take_turn(stack):
                 return
-            supervisor = Supervisor(self._options, self._machine, self._workers, self._calls, self._label_of)
+            supervisor = Reconciler(
+                self._options, self._driver, self._files, self._workers, self._calls, self._label_of
+            )
             self._supervisor = supervisor
             stack.callback(supervisor.stop, _STOP_SECONDS)
             self._serve_control(stack, supervisor)
@@ -66,13 +78,8 @@ class Daemon:
         return self._supervisor.view if self._supervisor else View(waiting_for="another nvdp to end")
 
     def why_not_alive(self) -> str | None:
-        monitor = self._supervisor.monitor if self._supervisor else None
-        turns = {"the supervisor": self._turned_at} | (
-            {"the NVML worker": monitor.turned_at} if monitor else {}
-        )
-        for who, at in turns.items():
-            if (stalled := time.monotonic() - at) > self._options.stall_seconds:
-                return f"{who} has been stuck for {stalled:.0f} s"
+        if (stalled := time.monotonic() - self._turned_at) > self._options.stall_seconds:
+            return f"the reconciler has been stuck for {stalled:.0f} s"
         return None
 
     def _take_turn(self, stack: ExitStack) -> bool:
@@ -112,7 +119,7 @@ class Daemon:
             stack.callback(web.close, server)
             self._workers.start("web", partial(server.serve_forever, _FOREVER))
 
-    def _serve_control(self, stack: ExitStack, supervisor: Supervisor) -> None:
+    def _serve_control(self, stack: ExitStack, supervisor: Reconciler) -> None:
         def answer(request: Message) -> Message:
             if request.get("command") == "status":
                 return status.describe(self.view())

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from nvdp.config.envelope import Selection
 from nvdp.config.reader import Overrides
-from nvdp.hardware.monitor import POLL_SECONDS
+from nvdp.hardware.cdi import DYNAMIC_DIR
+from nvdp.hardware.client import POLL_SECONDS
 from nvdp.kubelet.paths import KubeletPaths
+from nvdp.model import EMPTY
 from nvdp.planning.health import HOLD_DOWN_SECONDS
-from nvdp.support.records import EMPTY
 
 NODE_LABEL = "nvidia.com/device-plugin.config"
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     metrics_address: str | None = None
     labels_file: Path | None = None
     reboot_marker: Path | None = None
+    cdi_dir: Path = DYNAMIC_DIR
     hold_down_seconds: float = HOLD_DOWN_SECONDS
     poll_seconds: float = POLL_SECONDS
     stall_seconds: float = 30.0

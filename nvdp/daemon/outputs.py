@@ -6,8 +6,8 @@ from pathlib import Path
 
 from nvdp.config.settings import Flags
 from nvdp.daemon.options import Options
-from nvdp.hardware import mps_files
 from nvdp.model import Notice, Plan
+from nvdp.mps import files as mps_files
 from nvdp.reporting import labels
 from nvdp.support.files import replace_file
 

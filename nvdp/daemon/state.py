@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from nvdp.planning.facts import Form
+from nvdp.planning.facts import ServedAs
 from nvdp.planning.health import Record
-from nvdp.support import records
+from nvdp.support import stored
 from nvdp.support.files import read_text, replace_file
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class SavedHealth:
 class SavedForms:
     boot: str
     kubelet: str
-    forms: dict[str, Form] = field(default_factory=dict)
+    forms: dict[str, ServedAs] = field(default_factory=dict)
 
 
 class StateFile(Generic[T]):
@@ -40,7 +40,7 @@ class StateFile(Generic[T]):
 
     def load(self) -> T | None:
         try:
-            self._saved = loaded = records.loads(self._kind, self._path.read_bytes(), VERSION)
+            self._saved = loaded = stored.decode(self._kind, self._path.read_bytes(), VERSION)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
@@ -54,7 +54,7 @@ class StateFile(Generic[T]):
             return
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            replace_file(self._path, records.dumps(record, VERSION), 0o600)
+            replace_file(self._path, stored.encode(record, VERSION), 0o600)
             self._saved, self._failing = record, False
         except OSError as error:
             if not self._failing:

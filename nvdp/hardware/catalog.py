@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nvdp.model import Gpu, Node
 from nvdp.planning import geometry
-from nvdp.support import records
+from nvdp.support import stored
 from nvdp.support.errors import InputError, closest
 
 CAPTURE_VERSION = 1
@@ -40,7 +40,7 @@ def load(name: str) -> Node:
     if name in _BUILT_IN:
         return _build(_BUILT_IN[name])
     try:
-        return _checked(records.loads(Node, Path(name).read_bytes(), CAPTURE_VERSION))
+        return _checked(stored.decode(Node, Path(name).read_bytes(), CAPTURE_VERSION))
     except OSError as error:
         guess = closest(name, NAMES)
         fix = f'did you mean "{guess}"?' if guess else f"the built-in nodes are {', '.join(NAMES)}"
@@ -50,7 +50,7 @@ def load(name: str) -> Node:
 
 
 def capture(node: Node) -> str:
-    return records.dumps(node, CAPTURE_VERSION)
+    return stored.encode(node, CAPTURE_VERSION)
 
 
 def _checked(node: Node) -> Node:

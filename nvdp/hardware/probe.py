@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from nvdp.hardware import nvml, readings
 from nvdp.model import Reading
-from nvdp.support import records
+from nvdp.support import stored
 
 _VERSION = 1
 _PATIENCE_SECONDS = 30.0
@@ -53,7 +53,7 @@ class Prober:
         if self._process:
             output, _ = self._process.communicate()
             if self._process.returncode == 0 and self._started_at >= self._first_at:
-                found = records.loads(Findings, output[output.rfind(b'{\n "version"') :], _VERSION)
+                found = stored.decode(Findings, output[output.rfind(b'{\n "version"') :], _VERSION)
             self._process = None
         if now - self._started_at >= (_EAGER_PAUSE if now - self._first_at < _EAGER_SECONDS else _PAUSE):
             self._started_at = now
@@ -94,4 +94,4 @@ def _look(driver_roots: list[str], indices: list[str]) -> Findings:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the daemon may have been killed meanwhile
-    print(records.dumps(_look(sys.argv[1:3], sys.argv[3:]), _VERSION))
+    print(stored.encode(_look(sys.argv[1:3], sys.argv[3:]), _VERSION))

@@ -8,7 +8,7 @@ import pynvml
 from nvdp.hardware import mig, nvml, readings
 from nvdp.model import Gpu, Layout, MigChange, MigProfile
 from nvdp.planning import placement
-from nvdp.planning.facts import Outcome, Setback
+from nvdp.planning.facts import MigFailure, Outcome
 from nvdp.planning.partitioning import PRIVILEGE
 
 _COMPUTE_PROFILE_INDICES = range(9)
@@ -32,7 +32,7 @@ class Repartition:
         self._layout: Layout = change.layout
         self.profiles: tuple[MigProfile, ...] = change.gpu.profiles
 
-    def run(self) -> Setback | None:
+    def run(self) -> MigFailure | None:
         try:
             if self._is_busy():
                 return self._setback(Outcome.BUSY, "a process on the host uses it")
@@ -138,7 +138,7 @@ class Repartition:
             raise nvml.Failure("nvmlDeviceGetHandleByIndex", nvml.NOT_FOUND)
         return handle
 
-    def _failed(self, failure: Exception, consolation: str) -> Setback:
+    def _failed(self, failure: Exception, consolation: str) -> MigFailure:
         if not isinstance(failure, nvml.Failure):
             return self._setback(Outcome.REFUSED, f"{failure}; {consolation}")
         if failure.code == nvml.NO_PERMISSION:
@@ -146,5 +146,5 @@ class Repartition:
         outcome = Outcome.BUSY if failure.code == nvml.IN_USE else Outcome.RESTORED
         return self._setback(outcome, f"{failure}; {consolation}")
 
-    def _setback(self, outcome: Outcome, reason: str) -> Setback:
-        return Setback(str(self._layout), outcome, reason)
+    def _setback(self, outcome: Outcome, reason: str) -> MigFailure:
+        return MigFailure(str(self._layout), outcome, reason)

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.model import Claim
-from nvdp.planning.books import Checkpoint
+from nvdp.planning.allocation_state import Checkpoint
 from nvdp.support.files import identity
 
 

@@ -5,12 +5,11 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nvdp.config.settings import Settings
-from nvdp.model import Claim, MpsDaemon, Node
-from nvdp.support.records import EMPTY
+from nvdp.model import EMPTY, Claim, MpsDaemon, Node
 
 
 @dataclass(frozen=True)
-class Form:
+class ServedAs:
     """How a unit was last served. It outlives the unit, so a vanished slice can still be placed."""
 
     resource: str
@@ -20,7 +19,7 @@ class Form:
     mps: bool = False
 
 
-class Sighting(NamedTuple):
+class OtherPlugins(NamedTuple):
     """Other device plugins on the node."""
 
     sockets: tuple[str, ...] = ()
@@ -29,11 +28,11 @@ class Sighting(NamedTuple):
 
 class Holders(NamedTuple):
     claims: tuple[Claim, ...] = ()
-    forms: dict[str, Form] = EMPTY
+    forms: dict[str, ServedAs] = EMPTY
     unknown: bool = False  # anything may be held, in any form
     blind_spot: str = ""  # why nvdp cannot see pods end, and the cure
     readmitting: frozenset[tuple[str, str]] = frozenset()  # the devices that a restarted kubelet checks again
-    others: Sighting = Sighting()
+    others: OtherPlugins = OtherPlugins()
 
 
 class Outcome(StrEnum):
@@ -43,7 +42,7 @@ class Outcome(StrEnum):
     BROKEN = "broken"
 
 
-class Setback(NamedTuple):
+class MigFailure(NamedTuple):
     """Why the last attempt at a MIG layout did not end in it."""
 
     layout: str
@@ -75,8 +74,9 @@ class Facts(NamedTuple):
     faults: dict[str, str] = EMPTY  # reasons by GPU or slice UUID
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
-    setbacks: dict[str, Setback] = EMPTY
+    setbacks: dict[str, MigFailure] = EMPTY
     missing_channels: dict[int, str] = EMPTY
     cdi: Cdi | None = None
     mps: Mps | None = None
     now: float = 0.0
+    cordons: dict[str, str] = EMPTY  # the operator's reason, by GPU UUID

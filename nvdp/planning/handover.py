@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Node, Offer, State, Unit, uuid_of
 from nvdp.planning.draft import Draft
-from nvdp.planning.facts import Form, Holders, Sighting
+from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 from nvdp.planning.sharing import is_mps
 
 
@@ -90,23 +90,25 @@ def readmitted(old: list[Held], faults: dict[str, str]) -> dict[str, dict[str, D
     return devices
 
 
-def forms_after(offers: tuple[Offer, ...], holders: Holders, *, complete: bool) -> dict[str, Form]:
+def forms_after(offers: tuple[Offer, ...], holders: Holders, *, complete: bool) -> dict[str, ServedAs]:
     """What to remember for the next plan. An old form is forgotten only once it is known to be idle."""
     claimed = {uuid_of(claim.device_id) for claim in holders.claims}
     forms = {uuid: form for uuid, form in holders.forms.items() if not complete or uuid in claimed}
     for offer in offers:
         if offer.resource and offer.state is State.OFFERED:
             unit, highest = offer.unit, offer.device_id(offer.replicas - 1)
-            forms[unit.uuid] = Form(offer.resource, highest, unit.parent, unit.gpu_instance, is_mps(offer))
+            forms[unit.uuid] = ServedAs(
+                offer.resource, highest, unit.parent, unit.gpu_instance, is_mps(offer)
+            )
     return forms
 
 
-class Rivals(NamedTuple):
+class Conflicts(NamedTuple):
     names: frozenset[str]  # resource names that another plugin serves
     gpus: dict[str, str]  # the reason to wait, by UUID
 
 
-def rivals(others: Sighting, node: Node) -> Rivals:
+def rivals(others: OtherPlugins, node: Node) -> Conflicts:
     stock = {
         DEFAULT_DOMAIN + found[1]: socket
         for socket in others.sockets
@@ -123,7 +125,7 @@ def rivals(others: Sighting, node: Node) -> Rivals:
     for name in stock.keys() - others.advertised.keys():
         serving = dict.fromkeys(parents.values(), name) | serving
     reasons = {uuid: serves_too(f"it as {name}") for uuid, name in serving.items()}
-    return Rivals(frozenset(stock.keys() | others.advertised.keys()), reasons)
+    return Conflicts(frozenset(stock.keys() | others.advertised.keys()), reasons)
 
 
 def serves_too(what: str) -> str:

@@ -11,7 +11,7 @@ from nvdp.config.settings import PartitionRule, Settings
 from nvdp.model import Gpu, Layout, MigChange, Node, Unit
 from nvdp.planning import geometry, placement
 from nvdp.planning.draft import Draft
-from nvdp.planning.facts import Facts, Outcome, Setback
+from nvdp.planning.facts import Facts, MigFailure, Outcome
 from nvdp.planning.naming import is_ignored
 
 PRIVILEGE = (
@@ -78,7 +78,7 @@ def survey(draft: Draft, facts: Facts) -> Work:
     return work
 
 
-def _retry_at(setback: Setback) -> float:
+def _retry_at(setback: MigFailure) -> float:
     if setback.outcome is Outcome.REFUSED:
         return float("inf")
     if setback.outcome is Outcome.BUSY:

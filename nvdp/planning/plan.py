@@ -94,7 +94,7 @@ def _repartition_of(
 
 
 def _resources(
-    offers: list[Offer], old: list[handover.Held], rivals: handover.Rivals, facts: Facts
+    offers: list[Offer], old: list[handover.Held], rivals: handover.Conflicts, facts: Facts
 ) -> dict[str, Resource]:
     by_name: dict[str, list[Offer]] = defaultdict(list)
     for offer in offers:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nvdp.model import Plan
-from nvdp.support.records import EMPTY
+from nvdp.model import EMPTY, Plan
+from nvdp.support.reasons import Reason
 
 
 class ConfigStatus(NamedTuple):
@@ -15,6 +15,11 @@ class ConfigStatus(NamedTuple):
     rejected: int = 0
 
 
+class FenceStatus(NamedTuple):
+    closed: frozenset[str] = frozenset()  # the names that are held at 0 now
+    outcomes: dict[str, int] = EMPTY  # how many fences ended as "drained", "timeout" or "unreachable"
+
+
 class View(NamedTuple):
     plan: Plan | None = None
     config: ConfigStatus = ConfigStatus()
@@ -24,6 +29,10 @@ class View(NamedTuple):
     xid_counts: dict[tuple[str, int], int] = EMPTY  # by GPU UUID and XID
     driver_problem: str | None = None
     waiting_for: str | None = None  # what keeps the daemon from serving at all
+    warnings: tuple[Reason, ...] = ()  # those that are not the plan's own
+    released_until: float | None = None  # by the monotonic clock; health is not watched until then
+    fence: FenceStatus | None = None  # None: it is off
+    api_errors: dict[str, int] = EMPTY  # by HTTP status, or "unreachable"
 
     def why_not_ready(self) -> str | None:
         """Waiting for a holder, another plugin or a driver is no reason: a rollout must get past those."""

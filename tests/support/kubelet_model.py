@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nvdp.model import Claim
-from nvdp.planning.books import Checkpoint, Listing, Look
+from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
 
 
 class Booking(NamedTuple):
@@ -55,7 +55,7 @@ class KubeletModel:
             Claim(*booking[:2], f"uid-{pod}", mps=False) for pod, booking in self._checkpoint.items()
         )
         checkpoint = Checkpoint(self._writes, recorded) if self._writes else None
-        return Look(now, self.run if self.up else None, checkpoint, listing)
+        return KubeletSnapshot(now, self.run if self.up else None, checkpoint, listing)
 
     def _forget_dead_pods(self):
         if self.has_pods:

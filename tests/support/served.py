@@ -7,11 +7,11 @@ import urllib.request
 
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import Options
-from nvdp.hardware.real import RealMachine
-from nvdp.kubelet.embedded import EmbeddedKubelet
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import status
+from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.support.files import replace_file
+from nvdp.support.threads import Workers
 from tests.support.configs import short, text_of
 from tests.support.waiting import eventually
 
@@ -34,7 +34,12 @@ class Served:
         self.folder, self.config, self.state = folder, folder / "config/config.yaml", folder / "state"
         self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
         self.options = Options(
-            self.kubelet.paths, self.state, self.config, hold_down_seconds=0.2, poll_seconds=0.1
+            self.kubelet.paths,
+            self.state,
+            self.config,
+            cdi_dir=folder / "cdi",
+            hold_down_seconds=0.2,
+            poll_seconds=0.1,
         )
         self.daemon = None
         self.kubelet.start()
@@ -46,7 +51,7 @@ class Served:
         if config is not None:
             self.configure(config)
         self.options = self.options._replace(**options)
-        self.daemon = Daemon(self.options, RealMachine(self.folder / "cdi"))
+        self.daemon = Daemon(self.options, Workers())
         self._thread = threading.Thread(target=self.daemon.run, daemon=True)
         self._thread.start()
         return self

@@ -1,0 +1,27 @@
+"""What the container runtime needs on the host before it can deliver a device: nodes and CDI specs."""
+
+from pathlib import Path
+from typing import Protocol
+
+from nvdp.config.settings import Flags
+from nvdp.hardware import cdi, device_nodes
+from nvdp.model import Node
+from nvdp.planning.facts import Cdi
+
+
+class RuntimeFiles(Protocol):
+    def missing_channels(self, flags: Flags, channels: list[int], *, create: bool) -> dict[int, str]: ...
+
+    def resolve_cdi(self, flags: Flags, node: Node, *, generate: bool) -> Cdi: ...
+
+
+class HostRuntimeFiles:
+    def __init__(self, cdi_dir: Path = cdi.DYNAMIC_DIR) -> None:
+        self._cdi_dir = cdi_dir
+
+    def missing_channels(self, flags: Flags, channels: list[int], *, create: bool) -> dict[int, str]:
+        problems = {n: device_nodes.channel_problem(flags, n, create=create) for n in channels}
+        return {channel: problem for channel, problem in problems.items() if problem}
+
+    def resolve_cdi(self, flags: Flags, node: Node, *, generate: bool) -> Cdi:
+        return cdi.resolve(flags, node, self._cdi_dir, generate=generate)

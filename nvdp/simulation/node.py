@@ -1,0 +1,77 @@
+"""A node that exists only in memory, for `--node` and the demo. It is never a fallback."""
+
+import queue
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from nvdp.config.settings import Flags
+from nvdp.hardware.driver import DriverSnapshot, GpuInventory
+from nvdp.model import Event, MigChange, Node, Reading
+from nvdp.planning import geometry, placement
+from nvdp.planning.facts import Cdi, MigFailure, Outcome
+
+
+class SimulatedNode:
+    """Stands in for the driver and for the runtime's files. Each `take` is a poll, so it needs no thread."""
+
+    def __init__(self, node: Node, wake: Callable[[str], None] = lambda _: None) -> None:
+        self.node = node
+        self.readings: dict[str, Reading] = {}
+        self.processes: dict[str, frozenset[int]] = {}
+        self._wake = wake
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._mig_failures: dict[str, MigFailure] = {}
+        self._released_until = 0.0
+
+    def raise_event(self, event: Event) -> None:
+        self._events.put(event)
+        self.poll_now()
+
+    def inventory(self) -> GpuInventory:
+        readings = {gpu.uuid: Reading() for gpu in self.node.gpus} | self.readings
+        idle = {unit.uuid: frozenset[int]() for unit in self.node.units()}
+        return GpuInventory(self.node, readings, processes=idle | self.processes)
+
+    def configure(self, flags: Flags) -> None:
+        """No flag concerns a simulated driver."""
+
+    def take(self) -> tuple[DriverSnapshot, list[Event]]:
+        events = [self._events.get() for _ in range(self._events.qsize())]
+        released_until = self._released_until if time.monotonic() < self._released_until else None
+        snapshot = DriverSnapshot(
+            self.inventory(), mig_failures=self._mig_failures, released_until=released_until
+        )
+        return snapshot, events
+
+    def repartition(self, change: MigChange) -> None:
+        gpu = change.gpu
+        if change.layout.mig and not gpu.profiles:
+            failure = MigFailure(
+                str(change.layout), Outcome.REFUSED, "the captured GPU lists no MIG profiles"
+            )
+            self._mig_failures = self._mig_failures | {gpu.uuid: failure}
+        else:
+            placements = placement.solve(change.layout, gpu.profiles) if change.layout.mig else None
+            cut = geometry.cut(gpu, placements)
+            gpus = tuple(cut if other.uuid == gpu.uuid else other for other in self.node.gpus)
+            self.node = replace(self.node, gpus=gpus)
+        self.poll_now()
+
+    def poll_now(self) -> None:
+        self._wake("the simulated node")
+
+    def release(self, seconds: float) -> None:
+        self._released_until = time.monotonic() + seconds
+        self.poll_now()
+
+    def stop(self, seconds: float) -> None:
+        """Nothing is open."""
+
+    def missing_channels(self, flags: Flags, channels: list[int], *, create: bool) -> dict[int, str]:
+        absent = [channel for channel in channels if not self.node.imex_channel_count]
+        return dict.fromkeys(absent, "the simulated node's driver has no IMEX channels")
+
+    def resolve_cdi(self, flags: Flags, node: Node, *, generate: bool) -> Cdi:
+        ids = {unit.uuid: unit.index if flags.id_strategy == "index" else unit.uuid for unit in node.units()}
+        return Cdi({uuid: f"nvidia.com/gpu={device}" for uuid, device in ids.items()})

@@ -1,0 +1,43 @@
+"""Reasons are data, so that scripts, Events and nvdp itself can act on one without reading its message.
+
+A module declares each reason that it can give as a ReasonType, and calls that with the facts of the case.
+`make reference` gathers the declarations into the manual.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+
+class Reason(str):
+    """A message with a stable code and the facts behind it.
+
+    It is a str because the released fields that hold reasons, such as Offer.reason, are text.
+    """
+
+    code: str
+    facts: Mapping[str, Any]  # values that JSON can hold
+
+    def __new__(cls, message: str = "", code: str = "", facts: Mapping[str, Any] | None = None) -> Self:
+        reason = super().__new__(cls, message)
+        reason.code = code
+        reason.facts = facts or {}
+        return reason
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"code": self.code, "message": str(self), "facts": dict(self.facts)}
+
+
+class ReasonType(NamedTuple):
+    code: str  # in CamelCase, as Kubernetes writes reasons; it never changes once released
+    template: str  # for str.format; a list is joined with commas
+    advice: str  # whole sentences for the manual: what it means, and what to do
+
+    def __call__(self, **facts: Any) -> Reason:
+        words = {
+            name: ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+            for name, value in facts.items()
+        }
+        return Reason(self.template.format_map(words), self.code, facts)
+
+
+NO_REASON = Reason()

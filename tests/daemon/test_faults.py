@@ -1,0 +1,135 @@
+"""The running daemon under faults of the GPUs, the driver and its own state folder."""
+
+import errno
+import json
+import subprocess
+import sys
+
+import pytest
+
+from nvdp.daemon import health_tracker, state
+from nvdp.hardware import probe
+from tests.support.configs import partitioned, shared
+from tests.support.gpu_node import A100, NO_DRIVER, uuid
+from tests.support.served import free_address
+from tests.support.waiting import eventually, steadily
+
+
+def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):
+    served.start(shared(gpu=3)).expect(gpu=6)
+    gpus.xid(0, 13)
+    gpus.xid(1, 79)
+    served.expect(gpu=3).stop()
+    served.start().expect(gpu=3)
+    eventually(lambda: served.reason(1), "XID 79")
+    served.stop()
+    monkeypatch.setattr(health_tracker, "boot_id", lambda: "another boot")
+    served.start().expect(gpu=6)
+
+
+def test_withdrawn_gpu_returns_after_its_reset(served, gpus):
+    served.start({}).expect(gpu=2)
+    gpus.xid(0, 119)
+    served.expect(gpu=1)
+    gpus.gpus[0].lost = 1
+    eventually(served.reason, "XID 119, the GPU does not answer")
+    gpus.gpus[0].lost = 0
+    served.expect(gpu=2)
+
+
+def test_probe_whose_daemon_has_gone_ends_quietly(gpus):
+    command = [sys.executable, "-m", probe.__name__, "/", "/", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as orphan:
+        orphan.stdout.close()
+        assert orphan.stderr.read() == b""
+
+
+def test_gpu_that_is_dead_at_start_joins_later(served, gpus):
+    gpus.gpus[0].lost = 1
+    served.start({}).expect(gpu=1)
+    gpus.gpus[0].lost = 0
+    served.expect(gpu=2)
+
+
+def test_status_shows_a_fault_and_health_clear_lifts_it(served, gpus, command):
+    served.start({}).expect(gpu=2).admit("job")
+    gpus.xid(0, 79)
+    where = ("--state-dir", served.state)
+    row = "0 NVIDIA GeForce RTX 3090 nvidia.com/gpu 1 unhealthy unhealthy default/job XID 79"
+    eventually(lambda: row in " ".join(command("status", *where)[1].split()))
+    assert (served.state / "control.sock").stat().st_mode & 0o777 == 0o600
+    assert command("health", "clear", "9", *where)[0] == 2
+    assert command("health", "clear", "0", *where)[:2] == (0, f"{uuid(0)}: cleared XID 79\n")
+    served.expect(gpu=2)
+
+
+def test_driver_that_comes_late_or_is_reloaded_is_picked_up(served, gpus):
+    gpus.state.init_error = NO_DRIVER
+    served.start({"flags": {"failOnInitError": False}})
+    for _ in range(2):
+        gpus.state.init_error = NO_DRIVER
+        eventually(lambda: bool(served.status()["driverProblem"]))
+        served.expect()
+        gpus.state.init_error = 0
+        served.expect(gpu=2)
+
+
+def test_hung_driver_stops_neither_liveness_nor_admission_nor_reload(served, gpus):
+    served.start({}, metrics_address=free_address()).expect(gpu=2)
+    gpus.state.hung = 1
+    steadily(lambda: served.get("/healthz")[0], 200, 2)
+    served.configure(shared(gpu=2))
+    assert served.expect(gpu=4).admit("job")
+
+
+def test_layout_returns_after_a_reboot_and_a_needed_reset_leaves_a_marker(served, gpus):
+    gpus.plug(A100, A100).gpus[1].mig_needs_reset = 1
+    served.start(partitioned(7, "single")).expect(gpu=7)
+    marker = served.state / "reboot-required"
+    eventually(lambda: marker.exists() and marker.read_text(), f"{uuid(1)}\n")
+    served.stop()
+    gpus.plug(A100, A100)
+    served.start().expect(gpu=14)
+    eventually(marker.exists, False)
+    healthy = {d.ID for each in served.kubelet.lists["nvidia.com/gpu"] for d in each if d.health == "Healthy"}
+    assert all(each.startswith("MIG-") for each in healthy)
+
+
+def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus):
+    gpus.plug(A100).gpus[0].busy = 1
+    served.start(partitioned(2, "single"))
+    eventually(lambda: "a process on the host uses it" in served.reason())
+    gpus.gpus[0].busy = 0
+    served.expect(gpu=2)
+
+
+@pytest.mark.parametrize("text", ["", "{", '{"version": 99}', '{"version": 1, "boot": 7}', "\x00\udcff"])
+def test_corrupt_state_costs_a_warning(served, caplog, text):
+    served.state.mkdir()
+    for name in ("health", "served", "config"):
+        (served.state / f"{name}.json").write_text(text, errors="surrogateescape")
+    served.start({}).expect(gpu=2)
+    assert caplog.text.count("so starting without it") == 2
+    assert json.loads((served.state / "config.json").read_text())["version"] == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
+    served, gpus, caplog, monkeypatch, code
+):
+    def refuse(*_):
+        raise OSError(code, "no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state, "replace_file", refuse)
+        served.start({}).expect(gpu=2)
+        gpus.xid(0, 79)
+        served.expect(gpu=1)
+        steadily(lambda: caplog.text.count("cannot write"), 3, 0.3)
+    eventually((served.state / "health.json").exists)
+
+
+def test_state_folder_that_cannot_be_made_costs_a_warning(served, caplog):
+    served.state.touch()
+    served.start({}).expect(gpu=2)
+    assert "`nvdp status` will not work" in caplog.text

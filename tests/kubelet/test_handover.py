@@ -1,0 +1,155 @@
+import base64
+import json
+
+import grpc
+import pytest
+
+from nvdp.hardware import catalog
+from nvdp.kubelet import checkpoint
+from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.model import Claim
+from nvdp.planning import allocation_state
+from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
+from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
+from tests.support.configs import domains, named, offered, plan_of, shared
+from tests.support.gpu_node import uuid
+from tests.support.waiting import eventually, steadily
+
+GPU = "nvidia.com/gpu"
+A, B = (gpu.uuid for gpu in catalog.load("workstation").gpus)
+
+
+@pytest.mark.parametrize(
+    ("device_id", "config", "expected"),
+    [
+        (A, {}, {"gpu": 2}),
+        (A, {"resources": {"defaultGpuName": "new"}}, {"new": 1}),
+        (A, shared(gpu=4), {"gpu": 4}),
+        (f"{A}::0", {}, {"gpu": 1}),
+        (f"{A}::3", shared(gpu=8), {"gpu": 16}),
+        (f"{A}::3", shared(gpu=2), {"gpu": 2}),
+        (f"{A}::1", shared(gpu=2), {"gpu": 4}),
+        (f"{A}::1", shared("mps", gpu=2), {"gpu": 2}),
+        (f"{A}-1", {}, {"gpu": 1}),
+        ("some-network-card", {}, {"gpu": 2}),
+    ],
+)
+def test_held_gpu_waits_only_where_its_form_changes(device_id, config, expected):
+    holders = Holders((Claim(GPU, device_id, "team/job", mps=False),))
+    assert offered(plan_of(config, holders=holders)) == expected
+
+
+@pytest.mark.parametrize(
+    "claim", [Claim("nvidia.com/a", "imex-channel-1::0", "x"), Claim(GPU, A, "x", channels=(1,))]
+)
+def test_held_channel_waits_before_it_moves_to_another_domain(claim):
+    assert offered(plan_of(domains(b=1, c=2), holders=Holders((claim,)))) == {"gpu": 2, "c": 4}
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        (OtherPlugins(("nvidia-gpu.sock",)), {}),
+        (OtherPlugins(("x.sock",), {"a.io/gpu": frozenset({f"{A}::1"})}), {"new": 1}),
+        (OtherPlugins(("nic.sock",), {"a.io/nic": frozenset({"0000:01:00.0"})}), {"new": 2}),
+    ],
+)
+def test_gpu_that_another_plugin_serves_waits(others, expected):
+    assert (
+        offered(plan_of({"resources": {"defaultGpuName": "new"}}, holders=Holders(others=others))) == expected
+    )
+
+
+def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():
+    before, after = Claim(GPU, A, "ran before"), Claim(GPU, B, "came after")
+    book = allocation_state.observe(
+        None, KubeletSnapshot(0.0, "kubelet", Checkpoint(1, (before,)), Listing())
+    )
+    book = allocation_state.observe(
+        book, KubeletSnapshot(1.0, "kubelet", Checkpoint(2, (before, after)), Listing())
+    )
+    result = plan_of({"resources": {"defaultGpuName": "new"}}, holders=allocation_state.holders(book, {}, {}))
+    assert [device[:2] for device in result.resources[GPU].devices()] == [(A, True)]
+
+
+def test_pod_that_ended_during_a_kubelet_restart_does_not_keep_old_devices_listed():
+    claim, book, listed = Claim(GPU, A, "a/stays", listed=True), None, []
+    for at, kubelet, pods in [(0, 1, "a/stays a/ends"), (1, 2, ""), (2, 2, "a/stays"), (5, 2, "a/stays")]:
+        listing = Listing(frozenset(pods.split()), (claim,) if pods else ())
+        book = allocation_state.observe(
+            book, KubeletSnapshot(at, kubelet, Checkpoint(1, (claim._replace(listed=False),)), listing)
+        )
+        listed.append(bool(allocation_state.holders(book, {}, {}).readmitting))
+    assert listed == [False, True, True, False]
+
+
+def test_grant_outlasts_a_checkpoint_that_an_older_write_replaces():
+    record, book = Claim(GPU, A, "an init container", mps=False), None
+    grants = {record._replace(holder="a pod being admitted"): 0.0}
+    for version, (at, claims, pending) in enumerate([(0.1, [record], 1), (0.2, [], 1), (5, [record], 0)]):
+        book = allocation_state.observe(
+            book, KubeletSnapshot(at, "kubelet", Checkpoint(version, tuple(claims)), Listing())
+        )
+        grants = allocation_state.unsettled(grants, book)
+        assert len(grants) == pending
+
+
+def test_unreadable_checkpoint_is_never_taken_for_an_idle_node():
+    def offers(forms, listing=None):
+        book = allocation_state.observe(None, KubeletSnapshot(0.0, "kubelet", Checkpoint(1, None), listing))
+        return offered(plan_of(named(ada="*4090"), holders=allocation_state.holders(book, {}, forms)))
+
+    served_before = {each: ServedAs(GPU, each, each) for each in (A, B)}
+    assert (offers({}), offers(served_before)) == ({}, {"gpu": 1})
+    assert offers({}, Listing(frozenset({"a/pod"}))) == {"gpu": 1, "ada": 1}
+
+
+def test_renamed_gpu_waits_for_its_holder_across_restarts_while_the_idle_one_switches(served):
+    served.start({}).expect(gpu=2).admit("old")
+    served.configure(named(ampere="*3090", ada="*4090"))
+    served.expect(ada=1)
+    eventually(served.reason, "held by default/old as nvidia.com/gpu")
+    served.stop()
+    (served.state / "served.json").unlink()
+    served.start()
+    served.kubelet.stop()
+    served.kubelet.start()
+    eventually(lambda: "ada" in served.offered())
+    steadily(lambda: "ampere" not in served.offered())
+    served.kubelet.end("old")
+    served.expect(ampere=1, ada=1)
+
+
+def test_allocate_refuses_what_the_plan_withholds_or_does_not_know(served):
+    served.start({}).expect(gpu=2).admit("old")
+    served.configure(shared(gpu=2))
+    eventually(lambda: "held by" in served.reason())
+    for device_id, code in {f"{uuid(0)}::0": "FAILED_PRECONDITION", "GPU-x": "INVALID_ARGUMENT"}.items():
+        with pytest.raises(grpc.RpcError, match=f"(?s){code}.*{device_id}"):
+            served.kubelet.call(GPU, "Allocate", devices_ids=[device_id])
+
+
+def test_plan_from_names_the_pods_that_a_change_would_wait_for(served, command, tmp_path):
+    served.start({}).expect(gpu=2).admit("old")
+    (tmp_path / "new.yaml").write_text("sharing: {timeSlicing: {replicas: 2}}")
+    files = ["--from", served.config, "--config-file", tmp_path / "new.yaml"]
+    output = command("plan", *files, "--kubelet-socket", served.kubelet.paths.socket, "-o", "json")[1]
+    assert [change["waitsFor"] for change in json.loads(output)["changes"]] == [["default/old"], []]
+
+
+@pytest.mark.parametrize("device_ids", [{"0": ["a"], "1": ["b"]}, ["a", "b"]], ids=["by NUMA node", "flat"])
+def test_checkpoint_gives_holders_and_what_they_were_handed(tmp_path, device_ids):
+    answer = api.ContainerAllocateResponse(
+        envs={"NVIDIA_IMEX_CHANNELS": "0,3", "CUDA_MPS_PIPE_DIRECTORY": "/"}
+    )
+    entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": GPU, "DeviceIDs": device_ids}
+    entry["AllocResp"] = base64.b64encode(answer.SerializeToString()).decode()
+    (tmp_path / "file").write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
+    claims = checkpoint.read(tmp_path / "file").claims
+    assert [(c.device_id, c.mps, c.channels) for c in claims] == [("a", True, (0, 3)), ("b", True, (0, 3))]
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"Data": {}}', '{"Data": {"PodDeviceEntries": [1]}}'])
+def test_strange_checkpoint_is_unreadable_rather_than_empty(tmp_path, text):
+    (tmp_path / "file").write_text(text)
+    assert checkpoint.read(tmp_path / "file").claims is None

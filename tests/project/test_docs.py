@@ -1,0 +1,69 @@
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+
+from nvdp.config import names
+from nvdp.reporting import metrics
+from nvdp.reporting.calls import Calls
+from nvdp.reporting.view import View
+from tests import PROJECT
+from tests.support.configs import ALL_KEYS, short
+from tools.reference import reference
+
+PAGES = {path: path.read_text() for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md")))}
+EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/*.yaml"))} | {
+    f"{path.name} {number}": block
+    for path, text in PAGES.items()
+    for number, block in enumerate(re.findall(r"(?s)```yaml\n(.*?)```", text))
+    if not block.startswith("apiVersion")
+}
+
+
+def page(name):
+    return PAGES[PROJECT / f"docs/{name}.md"]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_fits_the_schema_and_offers_what_it_says_without_a_warning(command, tmp_path, name):
+    text, schema = EXAMPLES[name], json.loads((PROJECT / "api/config.schema.json").read_text())
+    jsonschema.validate(yaml.safe_load(text), schema)
+    (tmp_path / "example.yaml").write_text(text)
+    claims = re.findall(r"(?m)^# On (\S+): (.*)", text)
+    assert claims
+    for node, counts in claims:
+        _, output, warnings = command(
+            "plan", "--node", node, "--config-file", tmp_path / "example.yaml", "-o", "json"
+        )
+        found = short({name: str(each["healthy"]) for name, each in json.loads(output)["resources"].items()})
+        assert (found, warnings) == (dict(each.split("=") for each in counts.split()), "")
+
+
+def test_command_reference_is_the_help_text():
+    assert page("commands") == reference(), "run `make reference`"
+
+
+def test_every_config_key_is_documented():
+    assert set(ALL_KEYS) - set(re.findall(r"\w+", page("configuration"))) == set()
+
+
+def test_documented_metrics_are_the_real_ones():
+    served = re.findall(r"# TYPE (\S+)", metrics.render(View(), Calls()).decode())
+    assert set(re.findall(r"(?m)^\| `(nvdp_\w+)`", page("metrics"))) == set(served)
+
+
+def test_documented_placeholders_are_the_real_ones():
+    rows = re.findall(r"(?m)^\| ((?:NVIDIA|Tesla) .*?) \| `(.*?)` \| `(.*?)` \|", page("naming-and-quotas"))
+    assert len(rows) == 4
+    assert [(product, names.model_name(product), names.product_name(product)) for product, *_ in rows] == rows
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[path]):
+        target = (path.parent / file).resolve() if file else path
+        assert target.exists(), file
+        headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(target, ""))
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

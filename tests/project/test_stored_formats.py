@@ -1,0 +1,63 @@
+"""Files as each released format version wrote them. Never edit one: add a folder for a new version."""
+
+import json
+
+import pytest
+
+from nvdp.config import reader
+from nvdp.daemon.config_store import SavedConfig
+from nvdp.daemon.state import SavedForms, SavedHealth, StateFile
+from nvdp.hardware import catalog
+from nvdp.mps import files as mps_files
+from nvdp.planning import health
+from nvdp.support import stored
+from nvdp.support.errors import InputError
+from tests import PROJECT
+from tests.support.configs import offered, plan_of
+
+V1 = PROJECT / "tests/fixtures/v1"
+READERS = {
+    "capture": lambda path: catalog.load(str(path)),
+    "config": lambda path: StateFile(path, SavedConfig).load(),
+    "health": lambda path: StateFile(path, SavedHealth).load(),
+    "served": lambda path: StateFile(path, SavedForms).load(),
+    "orders": lambda path: mps_files.Orders(mps_files.read_orders(path.parent)),
+    "report": lambda path: mps_files.last_report(path.parent),
+}
+
+
+def opened(name):
+    return READERS[name](V1 / f"{name}.json")
+
+
+def contains(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and contains(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(contains, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_version_1_opens_whole(name):
+    assert contains(json.loads(stored.encode(opened(name), 1)), json.loads((V1 / f"{name}.json").read_text()))
+
+
+def test_version_1_still_means_the_same():
+    saved, faults = opened("config"), health.faults(opened("health").records)
+    assert reader.read(saved.source.choices(), saved.key, {}).flags.mig_strategy == "mixed"
+    result = plan_of(saved.source.files[""], opened("capture"), faults=faults)
+    assert offered(result) == {"gpu": 2, "mig-3g.20gb": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "this nvdp reads version 1"),
+        ({"gpus": [{"uuid": 7}]}, r"Expected `str`, got `int` - at `\$.gpus\[0\].uuid`"),
+    ],
+)
+def test_capture_that_cannot_be_read_says_why(tmp_path, change, words):
+    (tmp_path / "node.json").write_text(json.dumps(json.loads((V1 / "capture.json").read_text()) | change))
+    with pytest.raises(InputError, match=words):
+        catalog.load(str(tmp_path / "node.json"))
