@@ -181,6 +181,11 @@ class Claim(NamedTuple):
     base: str | None = None  # for an alias token, its base when the container was admitted
     forgotten: bool = False  # the kubelet has lost its record, and would book the device again
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """The resource and the device ID, by which the kubelet tells devices apart."""
+        return self.resource, self.device_id
+
 
 class Sharing(StrEnum):
     NONE = "none"
@@ -194,6 +199,7 @@ class State(StrEnum):
     UNHEALTHY = "unhealthy"
     UNAVAILABLE = "unavailable"  # the node lacks something that a pod would need
     LEFT_OUT = "left-out"
+    CORDONED = "cordoned"  # taken out of service by an operator
 
 
 class Offer(NamedTuple):
