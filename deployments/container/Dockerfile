@@ -19,6 +19,8 @@ ENV PATH=/opt/nvdp/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Slim bases ship the standard library without bytecode, and the root is read-only at run time.
+# Importing every module writes that bytecode, and shows that nothing is missing.
 RUN nvdp serve --help >/dev/null \
- && python -c "import nvdp.cluster.node_label, nvdp.reporting.pages, nvdp.cli.status"
+ && python -c "import importlib, pkgutil, nvdp; [importlib.import_module(m.name) for m in \
+      pkgutil.walk_packages(nvdp.__path__, 'nvdp.') if not m.name.endswith('__main__')]"
 ENTRYPOINT ["nvdp"]

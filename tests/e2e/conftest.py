@@ -1,18 +1,15 @@
 """All tests share one cluster. Each leaves it with no pod and no plugin."""
 
-import os
-from pathlib import Path
-
 import pytest
 
-from tests.e2e.rig import ClusterNode, allocatable, kubectl
+from tests.e2e.rig import ClusterNode, allocatable, cluster_file, kubectl, restart_kubelet_with
 from tests.support.plugin import Plugin
 from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="session")
 def node():
-    return ClusterNode(Path(os.environ["CLUSTER"], "driver"))
+    return ClusterNode(cluster_file("driver"))
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +21,14 @@ def plugin(node, tmp_path):
     kubectl("delete", "pods,resourcequotas", "--all", "--all-namespaces")
     eventually(allocatable, {})
     assert "Traceback" not in plugin.log()
+
+
+@pytest.fixture
+def default_timings():
+    """The kubelet updates the Node every 10 s, as on real clusters, and not every second."""
+    quick = cluster_file("kubelet.yaml").read_text()
+    default = quick.replace("nodeStatusUpdateFrequency: 1s\n", "")
+    assert default != quick
+    restart_kubelet_with(default)
+    yield
+    restart_kubelet_with(quick)

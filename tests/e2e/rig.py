@@ -5,6 +5,10 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.configs import short
@@ -21,10 +25,10 @@ class Refused(Exception):
 
 
 def run(*command, stdin=None):
-    done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)
-    if done.returncode:
-        raise Refused(done.stderr.strip())
-    return done.stdout
+    result = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True)
+    if result.returncode:
+        raise Refused(result.stderr.strip())
+    return result.stdout
 
 
 def kubectl(*arguments, stdin=None):
@@ -40,12 +44,44 @@ def allocatable():
     return short({name: int(count) for name, count in counts.items() if name.startswith("nvidia.com/")})
 
 
+def cluster_file(name):
+    return Path(os.environ["CLUSTER"], name)
+
+
+def signal_component(name, number):
+    os.kill(int(cluster_file(f"{name}.pid").read_text()), number)
+
+
 def restart_kubelet():
     subprocess.run("restart-kubelet", check=True)
 
 
 def kill_kubelet():
-    os.kill(int(Path(os.environ["CLUSTER"], "kubelet.pid").read_text()), signal.SIGKILL)
+    signal_component("kubelet", signal.SIGKILL)
+
+
+def restart_kubelet_with(config):
+    """Returns once the new kubelet takes registrations."""
+    cluster_file("kubelet.yaml").write_text(config)
+    kill_kubelet()
+    (SOCKETS / "kubelet.sock").unlink(missing_ok=True)
+    restart_kubelet()
+    eventually((SOCKETS / "kubelet.sock").exists)
+
+
+@contextmanager
+def api_server_stopped():
+    """It takes connections and answers none, so kubectl hangs in here."""
+    signal_component("kube-apiserver", signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        signal_component("kube-apiserver", signal.SIGCONT)
+
+
+def refused_at_admission():
+    """How many pods the kubelet has turned away so far, from its log, because a pod's status lags."""
+    return cluster_file("kubelet.log").read_text().count("admission denied")
 
 
 def namespace(name):
@@ -110,3 +146,40 @@ class Pod:
 
     def delete(self):
         kubectl("delete", *self.ref)
+
+
+def parked_pod(name, limits, namespace="default"):
+    """It is admitted and holds its devices, but waits for a volume for ever, which costs no container."""
+    return Pod(
+        name,
+        {},
+        namespace,
+        containers=[container("main", limits, volumeMounts=[{"name": "absent", "mountPath": "/absent"}])],
+        volumes=[{"name": "absent", "hostPath": {"path": "/absent", "type": "File"}}],
+    )
+
+
+@contextmanager
+def stream_of_pods(limits, *, before=2.0, after=3.0, most=90):
+    """Parked pods, about three a second, from `before` seconds ahead of the block until `after` past it.
+
+    Gives the list of the pods made so far. Compare `refused_at_admission()` before and after.
+    """
+    pods = []
+    over = threading.Event()
+    prefix = f"stream-{time.monotonic_ns():x}"
+
+    def create():
+        while len(pods) < most and not over.wait(0.25):
+            pods.append(parked_pod(f"{prefix}-{len(pods)}", limits))
+
+    with ThreadPoolExecutor(1) as pool:
+        creating = pool.submit(create)
+        try:
+            time.sleep(before)
+            yield pods
+            time.sleep(after)
+        finally:
+            over.set()
+        creating.result()
+    time.sleep(1)  # for the last pod to reach the kubelet
