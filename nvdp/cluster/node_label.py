@@ -1,46 +1,32 @@
-"""Follows one label of this node. An outage leaves the last answer standing."""
+"""A label of the Node picks the config, and this module follows it.
+
+An outage leaves the last answer standing, because a node without an answer is not a node without a label.
+"""
 
 import logging
-import time
-from contextlib import closing
 
-from nvdp.cluster.api import Api
-from nvdp.support.errors import NvdpError
+from nvdp.cluster.own_node import ApiObject, Feature, OwnNode
 from nvdp.support.threads import Workers
 
 log = logging.getLogger(__name__)
-_LONGEST_PAUSE = 10.0
 
 
 class NodeLabel:
-    def __init__(self, node: str, label: str, workers: Workers) -> None:
-        self._node, self._label, self._workers = node, label, workers
+    def __init__(self, node: OwnNode | str, label: str, workers: Workers) -> None:
+        self._label = label
+        self._workers = workers
         self._value: str | None = None
-        workers.start("node-label", self._run)
+        own_node = OwnNode(node, workers) if isinstance(node, str) else node
+        job = f"follow the label {label}, so the config stays as it is"
+        own_node.subscribe(Feature(job, chart_value="config.map or config.name"), self._on_node)
 
     def value(self) -> str | None:
         """Empty if the node has no such label; None until the API server has said."""
         return self._value
 
-    def _run(self) -> None:
-        delay, reported = 0.0, None
-        while True:
-            try:
-                with closing(Api()) as api:  # a new client reads the token anew
-                    for node in api.follow_node(self._node):
-                        delay = 0.0
-                        self._set((node["metadata"].get("labels") or {}).get(self._label, ""))
-            except NvdpError as error:
-                if str(error) != reported:
-                    log.warning(
-                        "cannot follow the label %s, so the config stays as it is: %s", self._label, error
-                    )
-                reported = str(error)
-            delay = min(2 * delay or 1.0, _LONGEST_PAUSE)
-            time.sleep(delay)
-
-    def _set(self, value: str) -> None:
+    def _on_node(self, node: ApiObject) -> None:
+        value = node["metadata"].get("labels", {}).get(self._label, "")
         if value != self._value:
             log.info("the node's label %s is %s", self._label, value or "not set")
             self._value = value
-            self._workers.wake()
+            self._workers.wake("the node's label")

@@ -1,16 +1,41 @@
-"""The format of the Node annotation in which each daemon publishes its state.
+"""Each daemon publishes its state in a Node annotation, and this module holds the format.
 
 The daemon writes it and the cluster commands read it, and the two may be of different releases. So a field
 that is absent takes its default, and one that is unknown is skipped.
 """
 
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
 import msgspec
+from msgspec.structs import replace
+
+from nvdp.support.reasons import Reason, ReasonType
+
+STATUS_STOPPED = ReasonType(
+    "StatusStopped",
+    "nvdp has stopped on this node",
+    "The daemon ended in good order, and no other has published since. That is normal during an upgrade. If "
+    "it lasts, look at the node's nvdp pod, or remove the status that an uninstall has left.",
+)
+STATUS_BEFORE_REBOOT = ReasonType(
+    "StatusBeforeReboot",
+    "the node has rebooted since nvdp wrote its status",
+    "nvdp has not published since the node's last boot. Look at the node's nvdp pod and its log.",
+)
+STATUS_NOT_SERVED = ReasonType(
+    "StatusNotServed",
+    "the Node offers none of the devices that nvdp last listed as healthy",
+    "The daemon has crashed or has lost the kubelet, unless a fence is up for a few seconds. If it lasts, "
+    "look at the node's nvdp pod and its log.",
+)
 
 ANNOTATION = "nvdp.local/status"
 VERSION = 1
 MOST_BYTES = 8192
 HEALTHY_CONDITION = "GPUsHealthy"
 CONFIG_CONDITION = "GPUConfigInForce"
+_LISTS = ("withheld", "warnings", "resources", "mig")
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -39,7 +64,7 @@ class WithheldDevice(_Part, frozen=True):
     message: str = ""
     uuid: str | None = None
     resource: str | None = None
-    waits_for: tuple[str, ...] = ()  # pods, as "namespace/name"
+    waits_for: tuple[str, ...] = ()  # pods, as "namespace/name"; the first ten
 
 
 class PublishedWarning(_Part, frozen=True):
@@ -57,3 +82,83 @@ class NodeStatus(_Part, frozen=True):
     withheld: tuple[WithheldDevice, ...] = ()
     warnings: tuple[PublishedWarning, ...] = ()  # the driver's problem and unoffered aliases among them
     omitted: int = 0  # entries that were dropped to keep within MOST_BYTES
+    mig: dict[str, str] = {}  # the layout of each GPU that is in MIG mode, by its index
+
+
+class Condition(NamedTuple):
+    type: str
+    status: str  # "True", "False" or "Unknown"
+    reason: str
+    message: str
+
+
+class FaultHit(NamedTuple):
+    """A pod that holds a faulty GPU or slice."""
+
+    pod: str  # its UID, or else "namespace/name"
+    uuid: str
+    message: str
+
+
+class NodeReport(NamedTuple):
+    """All that a daemon has to publish. Only `status` goes into the annotation."""
+
+    status: NodeStatus
+    conditions: tuple[Condition, ...]
+    hits: tuple[FaultHit, ...] = ()
+    present: frozenset[str] | None = None  # the UUID and index of every device; None before the first plan
+
+
+class _Header(msgspec.Struct):
+    version: object = None
+
+
+def decode(text: str) -> NodeStatus:
+    """Raises ValueError with the cause."""
+    try:
+        version = msgspec.json.decode(text, type=_Header).version
+        if version != VERSION:
+            raise ValueError(f"its format version is {version!r}, and this nvdp reads version {VERSION}")
+        return msgspec.json.decode(text, type=NodeStatus)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def encode(status: NodeStatus) -> str:
+    """Within MOST_BYTES. Entries are dropped from the end of the longest list, and counted in `omitted`."""
+    while len(encoded := msgspec.json.encode(status)) > MOST_BYTES:
+        sizes = {field: len(msgspec.json.encode(getattr(status, field))) for field in _LISTS}
+        field = max(sizes, key=sizes.__getitem__)
+        entries = getattr(status, field)
+        if not entries:
+            raise ValueError(f"the status has no list left to cut down to {MOST_BYTES} bytes")
+        kept = len(entries) * 9 // 10
+        shorter = dict(list(entries.items())[:kept]) if isinstance(entries, dict) else entries[:kept]
+        status = replace(status, omitted=status.omitted + len(entries) - kept, **{field: shorter})
+    return encoded.decode()
+
+
+def staleness(
+    status: NodeStatus, boot_id: str, allocatable: Mapping[str, int] | None = None
+) -> Reason | None:
+    """Why the status may no longer hold, given the Node's status.nodeInfo.bootID and status.allocatable.
+
+    There is no heartbeat, which would cost a large fleet many writes. A daemon that crashed says nothing,
+    but the kubelet then reports its devices as gone.
+    """
+    if status.boot_id and boot_id and status.boot_id != boot_id:
+        return STATUS_BEFORE_REBOOT()
+    if status.stopped:
+        return STATUS_STOPPED()
+    healthy = [name for name, resource in status.resources.items() if resource.healthy]
+    if allocatable is not None and healthy and not any(allocatable.get(name) for name in healthy):
+        return STATUS_NOT_SERVED()
+    return None
+
+
+def summary(devices: Iterable[WithheldDevice]) -> list[str]:
+    """One line for each message, with all the devices that share it, such as the slices of one GPU."""
+    indexes: dict[str, list[str]] = {}
+    for device in devices:
+        indexes.setdefault(device.message, []).append(device.index)
+    return [f"GPU {', '.join(sharers)}: {message}" for message, sharers in indexes.items()]
