@@ -1,9 +1,9 @@
 """Prints docs/commands.md from the commands' own --help."""
 
-import re
+import io
+from contextlib import redirect_stdout
 
-from nvdp.cli.arguments import Parser
-from nvdp.cli.main import COMMANDS, module_of, overview
+from nvdp.cli import main
 
 INTRODUCTION = """\
 # Commands
@@ -15,21 +15,21 @@ whose default command is `usage`.
 """
 
 
-def flags_of(parser):
-    return re.findall(r"(?m)^  -.*\n(?: {8}.*\n)+", parser.format_help())
+def help_of(*command):
+    with redirect_stdout(io.StringIO()) as text:
+        main.run([*command, "--help"])
+    return text.getvalue()
 
 
 def reference():
-    common = Parser("", "")
-    common.config_flags()
-    shared = flags_of(common)[1:]
-    parts = [INTRODUCTION, f"```\n{overview()}\n```\n"]
-    for name in COMMANDS:
-        text = module_of(name).parser().format_help()
-        own = text.replace("".join(shared), "")
+    heading = "\nFlags that override the config:\n"
+    parts = [INTRODUCTION, f"```\n{help_of()}```\n"]
+    for name in main.COMMANDS:
+        own, overrides, _ = help_of(name).partition(heading)
         more = "\nIt also takes the [flags that override the config](#flags-that-override-the-config).\n"
-        parts.append(f"## nvdp {name}\n\n```\n{own}```\n{more * (own != text)}")
-    return "\n".join([*parts, f"## Flags that override the config\n\n```\n{''.join(shared)}```\n"])
+        parts.append(f"## nvdp {name}\n\n```\n{own}```\n{more if overrides else ''}")
+    shared = help_of("plan").partition(heading)[2]
+    return "\n".join([*parts, f"## Flags that override the config\n\n```\n{shared}```\n"])
 
 
 if __name__ == "__main__":

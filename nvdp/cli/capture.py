@@ -1,18 +1,12 @@
-"""`nvdp capture`"""
+"""`nvdp capture` writes a node's GPUs to a file, so that a config can be tried on them from anywhere."""
 
-from nvdp.cli import arguments, nodes
+from nvdp.cli import nodes, options
 from nvdp.hardware import catalog
 
 
-def parser() -> arguments.Parser:
-    text = "Print this node's GPUs as JSON, for --node and for bug reports. It includes their UUIDs."
-    parser = arguments.Parser("capture", text)
-    parser.flag("--node", nodes.NODE_HELP)
-    parser.config_flags()
-    return parser
-
-
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    flags = arguments.settings_of(found, found.config_file).flags
-    print(catalog.capture(nodes.read_node(found.node, flags)[0]), end="")
+@options.command("Print this node's GPUs as JSON, for --node and for bug reports. It includes their UUIDs.")
+@options.flag("--node", nodes.NODE_HELP)
+@options.config
+def command(node: str | None, config: options.ConfigOptions) -> None:
+    captured, _ = nodes.read_node(node, config.settings().flags)
+    print(catalog.capture(captured), end="")

@@ -1,71 +1,136 @@
-"""Picks the command, and turns a failure into a message and an exit status."""
+"""The entry points pick a command, and turn its failure into a message and an exit status.
+
+A command's module is imported only when that command runs, so the daemon carries none of the others.
+"""
 
 import gc
 import importlib
+import importlib.util
 import os
-import re
 import signal
 import sys
-from types import ModuleType
 from typing import NoReturn
+
+import click
+from click.shell_completion import CompletionItem, shell_complete
 
 from nvdp import __version__
 from nvdp.support.errors import InputError, NvdpError, closest, quoted
 
+# Each is the attribute `command` of the module with its name.
 COMMANDS = {
     "serve": "run the device plugin (the default)",
     "plan": "show what a config would offer and why, changing nothing",
     "demo": "watch the daemon work on a simulated node",
     "capture": "write this node's GPUs as a file for --node",
-    "status": "ask the running daemon what it offers and what waits",
+    "status": "show what a node, or the whole cluster, offers and what waits",
+    "explain": "say why a pod has no GPU, and what would change that",
     "health": "tell the running daemon to forget a GPU's fault",
+    "cordon": "take one GPU out of service",
+    "uncordon": "put a cordoned GPU back in service",
+    "release": "close the driver for a while, so that a GPU can be reset",
+    "handover": "show which pods a hand-over waits for",
     "usage": "show the cluster's GPU use by model and namespace",
     "quota": "print a namespace's GPU quota as a manifest",
     "mps-daemon": "run the MPS control daemons that the plugin needs",
+    "completion": "print the script that completes nvdp's commands in a shell",
 }
+COMMANDS = {
+    name: summary
+    for name, summary in COMMANDS.items()
+    if importlib.util.find_spec(f"nvdp.cli.{name.replace('-', '_')}")
+}
+COMPLETION_VARIABLE = "_NVDP_COMPLETE"
+_KUBECTL_DEFAULTS: dict[str, object] = {"status": {"cluster": True}}  # no daemon runs beside kubectl
 
 
-def overview() -> str:
-    commands = "".join(f"  {name:<12}{text}\n" for name, text in COMMANDS.items())
-    return (
-        "usage: nvdp [COMMAND] [FLAGS]\n\n"
-        "Offers NVIDIA GPUs to Kubernetes under per-model resource names.\n\n"
-        f"commands:\n{commands}\nRun `nvdp COMMAND --help` for its flags, or `nvdp --version`."
-    )
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        gc.disable()  # imports make many objects and no garbage
+        module = importlib.import_module(f"nvdp.cli.{cmd_name.replace('-', '_')}")
+        gc.freeze()
+        gc.enable()
+        if not hasattr(module, "command"):
+            return click.Command(
+                cmd_name,
+                {"ignore_unknown_options": True},
+                lambda argv: module.main([a.replace("-mig-", "--mig-").replace("---", "--") for a in argv]),
+                [click.Argument(["argv"], nargs=-1, type=click.UNPROCESSED)],
+                add_help_option=False,
+            )
+        command: click.Command = module.command
+        return command
+
+    # The two methods below would otherwise import every command for its summary.
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        return [CompletionItem(name, help=COMMANDS[name]) for name in names]
 
 
-def module_of(command: str) -> ModuleType:
-    return importlib.import_module(f"nvdp.cli.{command.replace('-', '_')}")
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 100},
+    options_metavar="",
+    subcommand_metavar="[COMMAND] [FLAGS]",
+    epilog="Run `nvdp COMMAND --help` for its flags.",
+)
+@click.version_option(__version__, "-v", "--version", message="nvdp %(version)s")
+def nvdp() -> None:
+    """Offers NVIDIA GPUs to Kubernetes under per-model resource names."""
+
+
+def _with_command(arguments: list[str], default: str) -> list[str]:
+    """The stock plugin has no subcommand, so a line that starts with a flag gets the default one."""
+    first = arguments[0] if arguments else "-"
+    if first in ("-h", "--help", "-help", "help"):
+        return [arguments[1], "--help"] if arguments[1:] and arguments[1] in COMMANDS else ["--help"]
+    if first in ("-v", "--version", "-version", "version"):
+        return ["--version"]
+    if first.startswith("-"):
+        return [default, *arguments]
+    if first not in COMMANDS:
+        guess = closest(first, COMMANDS)
+        fix = f'did you mean "{guess}"?' if guess else "see `nvdp --help`"
+        raise InputError(f"unknown command {quoted(first)}; {fix}")
+    return arguments
+
+
+def _dispatch(arguments: list[str], default_map: dict[str, object]) -> None:
+    if arguments[0] == "serve":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
+    try:
+        with nvdp.make_context("nvdp", arguments, default_map=default_map) as context:
+            nvdp.invoke(context)
+    except click.UsageError as error:
+        problem = " ".join(error.format_message().split()).rstrip(".")
+        command = error.ctx.command_path if error.ctx else "nvdp"
+        raise InputError(f"{problem[:1].lower()}{problem[1:]}; see `{command} --help`") from error
+    finally:
+        sys.stdout.flush()
 
 
 def run(arguments: list[str], default: str = "serve") -> int:
-    # Go programs take -flag for --flag, and manifests written for the stock plugin may too.
-    arguments = [re.sub(r"^-(?=nvidia-|[a-mo-z][a-z]+-[a-z]|version$|help$)", "--", a) for a in arguments]
-    first = arguments[0] if arguments else "-"
+    """Runs one command line, and gives its exit status."""
     try:
-        if first in ("-h", "--help", "help", "-v", "--version", "version"):
-            print(f"nvdp {__version__}" if "v" in first else overview())
-            return 0
-        name = default if first.startswith("-") else arguments.pop(0)
-        if name not in COMMANDS:
-            guess = closest(name, COMMANDS)
-            fix = f'did you mean "{guess}"?' if guess else "see `nvdp --help`"
-            raise InputError(f"unknown command {quoted(name)}; {fix}")
-        if name == "serve":
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can reload
-        gc.disable()  # imports make many objects and no garbage
-        command = module_of(name)
-        gc.freeze()
-        gc.enable()
-        command.main(arguments)
-        sys.stdout.flush()
+        if instruction := os.environ.get(COMPLETION_VARIABLE):
+            return shell_complete(nvdp, {}, "nvdp", COMPLETION_VARIABLE, instruction)
+        _dispatch(_with_command(arguments, default), _KUBECTL_DEFAULTS if default == "usage" else {})
     except NvdpError as error:
-        sys.stdout.flush()
         for line in str(error).splitlines():
             print(f"error: {line}", file=sys.stderr)
         return error.exit_status
-    except SystemExit as ending:  # --help, or a command that has reported for itself
-        sys.stdout.flush()
+    except click.exceptions.Exit as ending:  # --help or --version
+        return ending.exit_code
+    except SystemExit as ending:  # a command that has reported for itself
         return int(ending.code or 0)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nvdp.cli.arguments import warn
+from nvdp.cli.options import warn
 from nvdp.config.settings import Flags
 from nvdp.hardware import catalog
 from nvdp.hardware.client import read_inventory

@@ -1,9 +1,9 @@
 """`nvdp plan`"""
 
 import json
-from argparse import Namespace
+from pathlib import Path
 
-from nvdp.cli import arguments, nodes
+from nvdp.cli import nodes, options
 from nvdp.config.settings import Settings
 from nvdp.hardware import ctk
 from nvdp.hardware.runtime import RuntimeFiles
@@ -16,21 +16,27 @@ from nvdp.reporting import changes, status
 from nvdp.support.errors import InputError
 
 
-def parser() -> arguments.Parser:
-    parser = arguments.Parser("plan", "Show what a config would offer and why. Changes nothing.")
-    parser.flag("--node", nodes.NODE_HELP)
-    parser.flag("--from", "an older config: show the difference, and which pods it waits for", arguments.path)
-    parser.output_flag()
-    parser.config_flags()
-    parser.kubelet_flags()
-    return parser
-
-
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    settings, old_file = arguments.settings_of(found, found.config_file), getattr(found, "from")
-    old_settings = arguments.settings_of(found, old_file) if old_file else None
-    node, machine = nodes.read_node(found.node, settings.flags)
+@options.command("Show what a config would offer and why. Changes nothing.")
+@options.flag("--node", nodes.NODE_HELP, parameter="node_name")
+@options.flag(
+    "--from",
+    "an older config: show the difference, and which pods it waits for",
+    options.path,
+    parameter="old_file",
+)
+@options.output
+@options.config
+@options.kubelet
+def command(
+    node_name: str | None,
+    old_file: Path | None,
+    output: str,
+    config: options.ConfigOptions,
+    kubelet: KubeletPaths,
+) -> None:
+    settings = config.settings()
+    old_settings = config._replace(file=old_file).settings() if old_file else None
+    node, machine = nodes.read_node(node_name, settings.flags)
 
     after = settled_plan(settings, node, machine)
     nodes.tell(after.notices)
@@ -41,10 +47,10 @@ def main(argv: list[str]) -> None:
     if document["migLayouts"]:
         sections.append(changes.layouts_table(document["migLayouts"]))
     if before:
-        busy = None if found.node else _with_holders(found, settings, node)
+        busy = None if node_name else _with_holders(kubelet, settings, node)
         document["changes"] = changes.describe_changes(before, after, busy)
         sections.append(changes.changes_table(document["changes"]))
-    print(json.dumps(document, indent=2) if found.output == "json" else "\n\n".join(sections))
+    print(json.dumps(document, indent=2) if output == "json" else "\n\n".join(sections))
 
 
 def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
@@ -52,9 +58,7 @@ def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
     flags = settings.flags
     future, assumed = partitioning.foreseen(settings, node)
     for gpu in assumed:
-        arguments.warn(
-            f"{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices"
-        )
+        options.warn(f"{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices")
     missing = machine.missing_channels(flags, imex.channels_wanted(settings), create=False)
     cdi = None
     if flags.uses_cdi and future == node and ctk.find(flags) is None:
@@ -67,12 +71,12 @@ def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
     return result
 
 
-def _with_holders(found: Namespace, settings: Settings, node: Node) -> Plan | None:
+def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:
     from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
 
-    look = KubeletReader(KubeletPaths.of(found.kubelet_socket, found.pod_resources_socket)).look()
+    look = KubeletReader(kubelet).look()
     if look.blind_spot:
-        arguments.warn(look.blind_spot)
+        options.warn(look.blind_spot)
     if look.listing is None and look.checkpoint is None:
         return None
     holders = allocation_state.holders(allocation_state.observe(None, look), {}, {})

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nvdp import __version__
-from nvdp.cli import arguments, serve
+from nvdp.cli import options
 from nvdp.hardware import catalog
 from tests import PROJECT
 from tests.support.configs import partitioned, text_of
@@ -15,8 +15,10 @@ from tests.support.plugin import nvdp
 
 
 def flags_from(*argv):
-    found = serve.parser().read(argv)
-    return arguments.settings_of(found, found.config_file).flags
+    read = []
+    command = options.command("")(options.config(lambda config: read.append(config.settings().flags)))
+    command.main(list(argv), standalone_mode=False)
+    return read[0]
 
 
 @pytest.fixture
