@@ -35,7 +35,7 @@ VERSION = 1
 MOST_BYTES = 8192
 HEALTHY_CONDITION = "GPUsHealthy"
 CONFIG_CONDITION = "GPUConfigInForce"
-_LISTS = ("withheld", "warnings", "resources", "mig")
+_LISTS = ("withheld", "warnings", "resources", "mig", "models")
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -83,6 +83,7 @@ class NodeStatus(_Part, frozen=True):
     warnings: tuple[PublishedWarning, ...] = ()  # the driver's problem and unoffered aliases among them
     omitted: int = 0  # entries that were dropped to keep within MOST_BYTES
     mig: dict[str, str] = {}  # the layout of each GPU that is in MIG mode, by its index
+    models: dict[str, int] = {}  # how many cards the node has, by the driver's product name
 
 
 class Condition(NamedTuple):

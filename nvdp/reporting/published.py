@@ -55,6 +55,7 @@ def report_of(view: View, boot_id: str) -> NodeReport:
         withheld=_withheld(plan),
         warnings=_warnings(plan, view),
         mig={str(gpu.index): _layout(gpu) for gpu in plan.node.gpus if gpu.mig},
+        models=dict(Counter(_text(gpu.product) for gpu in plan.node.gpus)),
     )
     present = frozenset(name for unit in plan.node.units() for name in (unit.uuid, unit.index))
     return NodeReport(
