@@ -70,6 +70,7 @@ class WithheldDevice(_Part, frozen=True):
 class PublishedWarning(_Part, frozen=True):
     code: str
     message: str
+    alias: str | None = None  # the alias that is not offered
 
 
 class NodeStatus(_Part, frozen=True):

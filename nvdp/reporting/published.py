@@ -120,7 +120,7 @@ def _warnings(plan: Plan, view: View) -> tuple[PublishedWarning, ...]:
     reasons = [*view.warnings, *plan.errors]
     reasons += [notice.text for notice in plan.notices if notice.level == "warning"]
     return tuple(
-        PublishedWarning(_code(reason), _text(reason))
+        PublishedWarning(_code(reason), _text(reason), alias=getattr(reason, "facts", {}).get("alias"))
         for reason in dict.fromkeys(reasons)
         if _code(reason) not in _UNPUBLISHED_CODES
     )
