@@ -1,0 +1,46 @@
+"""The GPU Operator decides at run time where the driver lies: on the host, or in its driver container.
+
+Its validator writes the answer to the file `driver-ready`, as shell assignments. This module reads that
+file, so that one set of chart values serves both kinds of node.
+"""
+
+import functools
+from pathlib import Path
+
+from nvdp.config.settings import Flags
+from nvdp.support.errors import MachineError
+from nvdp.support.files import read_text, under
+
+HOST_MOUNT = Path("/host")  # where a pod sees the host's root
+
+
+def apply_driver_ready(flags: Flags, ready_file: Path | None) -> Flags:
+    """The flags with the Operator's roots. Raises MachineError until the Operator has named them."""
+    if ready_file is None:
+        return flags
+    driver_root, dev_root = _read_roots(ready_file)
+    host = HOST_MOUNT if HOST_MOUNT.is_dir() else Path("/")
+    return flags._replace(
+        driver_root=driver_root,
+        dev_root=dev_root,
+        container_driver_root=str(under(host, driver_root)),
+        container_dev_root=str(under(host, dev_root)),
+    )
+
+
+# The validator deletes the file whenever its own pod restarts, while the driver stays where it is.
+@functools.cache
+def _read_roots(ready_file: Path) -> tuple[str, str]:
+    text = read_text(ready_file)
+    if text is None:
+        raise MachineError(
+            f"the GPU Operator has not written {ready_file} yet; check its driver and validator pods"
+        )
+    variables = dict(line.strip().split("=", 1) for line in text.splitlines() if "=" in line)
+    driver_root = variables.get("NVIDIA_DRIVER_ROOT", "")
+    if not driver_root.startswith("/"):
+        raise MachineError(
+            f"{ready_file} names no NVIDIA_DRIVER_ROOT, as before GPU Operator 24.6; "
+            "give the driver's root instead (chart: nvidiaDriverRoot)"
+        )
+    return driver_root, variables.get("NVIDIA_DEV_ROOT") or driver_root
