@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from nvdp.config import envelope, flags, reader
+from nvdp.config import envelope, reader
 from nvdp.config.envelope import Selection
 from nvdp.config.fields import Field, Invalid, Report
-from nvdp.config.flags import one_of
 from nvdp.config.reader import Override
-from nvdp.config.settings import Settings
+from nvdp.config.settings import FLAG_KEYS, Settings
+from nvdp.config.value_types import BOOLEAN, one_of
 from nvdp.daemon import config_files
 from nvdp.kubelet.paths import DEFAULT_SOCKET
 from nvdp.support.errors import InputError, closest, quoted
@@ -62,11 +62,9 @@ class Parser(argparse.ArgumentParser):
         self.flag("--config-file", text, path, variables="CONFIG_FILE CONFIG_FILE_SRCDIR")
         self.flag("--default-config", "which of several configs to use where no node label says")
         text = "what to try after that, of named, single and empty (default: named,single)"
-        self.flag("--fallback-strategies", text, _fallbacks)
-        for flag in flags.FLAGS:
-            self._add(
-                flag.attribute, flag.options, flag.variables, flag.help, flag.parse, None, deferred=True
-            )
+        self.flag("--fallback-strategies", text, envelope.FALLBACKS)
+        for flag in FLAG_KEYS:
+            self._add(flag.attribute, flag.flag, flag.variable, flag.help, flag.type, None, deferred=True)
 
     def output_flag(self) -> None:
         self.flag("--output -o", "table or json", one_of("table", "json"), "table")
@@ -104,8 +102,8 @@ class Parser(argparse.ArgumentParser):
         *,
         deferred: bool = False,
     ) -> None:
-        is_switch = parse is Field.boolean
-        repeats = parse in (*flags.LISTS, words, _fallbacks)
+        is_switch = parse in (Field.boolean, BOOLEAN)
+        repeats = parse is words or getattr(parse, "is_list", False)
         how: dict[str, Any] = {"action": _Append if repeats else "store"}
         if is_switch:
             how = {"const": "true"} | ({"nargs": "?"} if deferred else {"action": "store_const"})
@@ -156,10 +154,6 @@ class _Help(argparse.HelpFormatter):
             return super()._format_action_invocation(action)
         value = " VALUE" if action.nargs is None else "[=BOOL]" if action.nargs else ""
         return ", ".join(action.option_strings) + value
-
-
-def _fallbacks(field: Field) -> tuple[str, ...]:
-    return tuple(word.choice(*envelope.FALLBACKS) for word in field.words())
 
 
 def selection_of(found: argparse.Namespace) -> Selection:

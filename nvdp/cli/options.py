@@ -16,11 +16,11 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from nvdp.config import envelope, flags, reader
+from nvdp.config import envelope, reader, value_types
 from nvdp.config.envelope import Choices, Selection
 from nvdp.config.fields import Field, Invalid, Report
 from nvdp.config.reader import Override, Overrides
-from nvdp.config.settings import Settings
+from nvdp.config.settings import FLAG_KEYS, Settings
 from nvdp.daemon import config_files
 from nvdp.kubelet.paths import DEFAULT_SOCKET, KubeletPaths
 from nvdp.support.errors import InputError, closest, quoted
@@ -32,13 +32,8 @@ Decorator = Callable[[Callback], Callback]
 _HELP_INDENT = 4
 _REPORT = "nvdp.report"
 
-
-class one_of:
-    def __init__(self, *choices: str) -> None:
-        self.choices = choices
-
-    def __call__(self, field: Field) -> str:
-        return field.choice(*self.choices)
+one_of = value_types.one_of
+integer = value_types.integer
 
 
 def path(field: Field) -> Path | None:
@@ -55,18 +50,14 @@ def words(field: Field) -> tuple[str, ...]:
     return tuple(word.text() for word in field.words())
 
 
-def integer(least: int, most: int) -> Parse:
-    return lambda field: field.integer(least, most)
-
-
 def seconds(field: Field) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?s?", field.text()):
         raise Invalid(f"expected a number of seconds, such as 15, but found {quoted(field.text())}")
     return float(field.text().removesuffix("s"))
 
 
-def _fallbacks(field: Field) -> tuple[str, ...]:
-    return tuple(word.choice(*envelope.FALLBACKS) for word in field.words())
+def _is_switch(parse: Parse) -> bool:
+    return parse in (Field.boolean, value_types.BOOLEAN)
 
 
 class Flag(click.Option):
@@ -93,7 +84,7 @@ class Flag(click.Option):
         return (ctx.default_map or {}).get(self.name, self.fallback) if parsed is None else parsed
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
-        value = "[=BOOL]" if self.parse is Field.boolean else " VALUE"
+        value = "[=BOOL]" if _is_switch(self.parse) else " VALUE"
         default = "" if self.fallback in (None, False, ()) else f" (default: {self.fallback})"
         variables = ", ".join(f"${name}" for name in self.variables)
         return ", ".join(self.opts) + value, f"{self.help}{default} [{variables}]"
@@ -145,7 +136,7 @@ class Command(click.Command):
         if not isinstance(param, Flag):
             return name + equals + value
         has_positionals = any(isinstance(other, click.Argument) for other in self.params)
-        if param.parse is Field.boolean and has_positionals and not (equals or isinstance(param, ConfigFlag)):
+        if _is_switch(param.parse) and has_positionals and not (equals or isinstance(param, ConfigFlag)):
             return f"{param.opts[0]}=true"  # the next word is not this switch's value
         return param.opts[0] + equals + value
 
@@ -182,7 +173,7 @@ def flag(
     name = names.split()[0].lstrip("-").replace("-", "_")
     # A bare NODE or OUTPUT is too likely to be set for some other program.
     variables = variables or (name if "_" in name else f"nvdp_{name}").upper()
-    optional_value = {"is_flag": False, "flag_value": "true"} if parse is Field.boolean else {}
+    optional_value = {"is_flag": False, "flag_value": "true"} if _is_switch(parse) else {}
     return click.option(
         *names.split(),
         parameter or name,
@@ -261,15 +252,15 @@ def config(callback: Callback) -> Callback:
     """Gives the command `config: ConfigOptions`."""
     overriding = [
         flag(
-            key.options,
+            key.flag,
             key.help,
-            key.parse,
-            variables=key.variables,
+            key.type,
+            variables=key.variable,
             parameter=key.attribute,
-            repeats=key.parse in flags.LISTS,
+            repeats=key.type.is_list,
             cls=ConfigFlag,
         )
-        for key in flags.FLAGS
+        for key in FLAG_KEYS
     ]
 
     @flag(
@@ -282,7 +273,7 @@ def config(callback: Callback) -> Callback:
     @flag(
         "--fallback-strategies",
         "what to try after that, of named, single and empty (default: named,single)",
-        _fallbacks,
+        envelope.FALLBACKS,
         repeats=True,
     )
     @_together(*overriding)
@@ -293,7 +284,7 @@ def config(callback: Callback) -> Callback:
         fallback_strategies: tuple[str, ...] | None,
         **others: Any,
     ) -> None:
-        overrides = {key.attribute: given for key in flags.FLAGS if (given := others.pop(key.attribute))}
+        overrides = {key.attribute: given for key in FLAG_KEYS if (given := others.pop(key.attribute))}
         selection = Selection(default=default_config, fallbacks=fallback_strategies)
         callback(config=ConfigOptions(config_file, selection, overrides), **others)
 

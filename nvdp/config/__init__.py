@@ -1,1 +1,1 @@
-"""Text to frozen settings."""
+"""This package turns the text of a config into frozen settings. It does no I/O."""

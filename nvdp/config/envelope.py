@@ -1,30 +1,42 @@
-"""Finding the config in what a user supplied: a plain file, a ConfigMap or its folder, or chart values."""
+"""Users hand over whatever holds their settings: a config, a ConfigMap or its folder, values or a release.
+
+This module finds the configs in any of those, and picks the one that a node uses.
+"""
 
 import re
 from typing import NamedTuple
 
-from nvdp.config import document, keys
-from nvdp.config.document import Mapping, Scalar, Sequence, Value
+from nvdp.config import chart_values, releases, syntax
+from nvdp.config.chart_values import ChartValues, Variable
+from nvdp.config.document import Mapping, Scalar, Value, entries, get, items, text_at
 from nvdp.config.fields import Field, Report
+from nvdp.config.settings import SECTIONS
+from nvdp.config.value_types import list_of, one_of
 from nvdp.model import EMPTY
-from nvdp.support.errors import InputError, quoted
+from nvdp.support.errors import InputError, one_line, quoted
+from nvdp.support.reasons import Reason, ReasonType
 
-FALLBACKS = ("named", "single", "empty")
-# Chart values that the charts turn into variables, by the attribute of Flags that they set.
-_CHART_FLAGS = {
-    "mig_strategy": ("migStrategy", "mig.strategy"),
-    "fail_on_init_error": ("failOnInitError",),
-    "pass_device_specs": ("compatWithCPUManager",),
-    "list_strategies": ("deviceListStrategy",),
-    "id_strategy": ("deviceIDStrategy",),
-    "driver_root": ("nvidiaDriverRoot",),
-    "dev_root": ("nvidiaDevRoot",),
-    "discovery": ("deviceDiscoveryStrategy",),
-    "gdrcopy": ("gdrcopyEnabled",),
-    "gds": ("gdsEnabled",),
-    "mofed": ("mofedEnabled",),
-    "default_gpu_name": ("defaultGpuName",),
-}
+NO_SUCH_KEY = ReasonType(
+    "NoSuchConfigKey",
+    "{where}: {role} names {key}, which is no key; {keys}",
+    "The node's label or the default config names a key that the ConfigMap lacks. nvdp never falls back "
+    "from a wrong name. Correct the name, or add the key.",
+)
+NO_KEY_CHOSEN = ReasonType(
+    "NoConfigChosen",
+    "{where}: nothing says which config to use ({keys}); "
+    'name one with --default-config, call one "default", or label the node',
+    "The ConfigMap has several keys or none, the node has no label, and no fallback strategy applies.",
+)
+NO_CONFIG_FOUND = ReasonType(
+    "NoConfigFound",
+    "{where}: {problem}",
+    "The file holds Kubernetes objects or chart values, but not one clear set of configs. Give the "
+    "ConfigMap, the values or the release that has them.",
+)
+
+FALLBACKS = list_of(one_of("named", "single", "empty"), empty_is_unset=True)
+_MOST_KEYS_SHOWN = 20
 
 
 class Selection(NamedTuple):
@@ -39,19 +51,21 @@ class Choices(NamedTuple):
     file: str
     configs: dict[str, Value | bytes]  # a plain file has the one key ""
     selection: Selection = Selection()
-    flags: dict[str, tuple[str, Value]] = EMPTY
+    variables: dict[str, Variable] = EMPTY  # those that a chart sets, by the key's attribute
+    warnings: tuple[Reason, ...] = ()
 
     def pick(self, selection: Selection) -> str | None:
         """The key to use, or None for the default config."""
         if "" in self.configs:
             return ""
-        present = f"the keys are {', '.join(map(quoted, self.configs))}" if self.configs else "there is none"
         default = selection.default or self.selection.default
         for wanted, role in ((selection.label, "the node's label"), (default, "the default config")):
             if wanted in self.configs:
                 return wanted
             if wanted:
-                raise InputError(f"{self.file}: {role} names {quoted(wanted)}, which is no key; {present}")
+                raise InputError(
+                    NO_SUCH_KEY(where=self.file, role=role, key=quoted(wanted), keys=self._keys())
+                )
         for fallback in selection.fallbacks or self.selection.fallbacks or ("named", "single"):
             if fallback == "named" and "default" in self.configs:
                 return "default"
@@ -59,8 +73,7 @@ class Choices(NamedTuple):
                 return next(iter(self.configs))
             if fallback == "empty":
                 return None
-        fix = 'name one with --default-config, call one "default", or label the node'
-        raise InputError(f"{self.file}: nothing says which config to use ({present}); {fix}")
+        raise InputError(NO_KEY_CHOSEN(where=self.file, keys=self._keys()))
 
     def depends_on_label(self, selection: Selection) -> bool:
         try:
@@ -68,15 +81,24 @@ class Choices(NamedTuple):
         except InputError:
             return bool(self.configs)
 
-    def open(self, key: str | None, report: Report) -> Field:
+    def open(self, key: str | None, report: Report, budget: syntax.Budget | None = None) -> Field:
         """The document under `key`."""
-        file, config = self.file, self.configs.get(key, b"") if key is not None else b""
+        config = Scalar(1, None) if key is None else self.configs.get(key, b"")
         if isinstance(config, bytes):
-            file = f"{file}/{key}"
-            config = _only(document.parse(document.decode(config, file), file), file)
-        elif key and isinstance(config, Scalar):
-            config = _only(document.parse(config.text or "", file, config.line + config.block), file)
-        return Field(config, file, report)
+            file = f"{self.file}/{one_line(key or '')}"
+            documents = syntax.parse(syntax.decode(config, file), file, budget=budget)
+            return Field(syntax.only_document(documents, file), file, report)
+        return Field(syntax.embedded(config, self.file, budget) if key else config, self.file, report)
+
+    def describe(self, key: str | None) -> str:
+        if key is None:
+            return "a node with no config"
+        return f"the key {quoted(key)}" if key else "this config"
+
+    def _keys(self) -> str:
+        shown = [quoted(key) for key in list(self.configs)[:_MOST_KEYS_SHOWN]]
+        more = " and more" if len(self.configs) > len(shown) else ""
+        return f"the keys are {', '.join(shown)}{more}" if shown else "there is none"
 
 
 def of_folder(path: str, files: dict[str, bytes]) -> Choices:
@@ -84,80 +106,68 @@ def of_folder(path: str, files: dict[str, bytes]) -> Choices:
 
 
 def of_file(path: str, data: bytes) -> Choices:
-    documents = document.parse(document.decode(data, path), path)
-    objects = [item for doc in documents for item in _items(doc) if _text(_get(item, "kind"))]
-    if objects:
-        return _of_config_map(path, objects)
-    root = _only(documents, path)
-    return _of_values(path, root) or Choices(path, {"": root})
+    documents = syntax.parse(syntax.decode(data, path), path)
+    # `kubectl get -o yaml` wraps several objects in a List.
+    unwrapped = (item for document in documents for item in items(get(document, "items")) or [document])
+    if objects := [item for item in unwrapped if text_at(item, "kind")]:
+        return _of_objects(path, objects)
+    root = syntax.only_document(documents, path)
+    values = chart_values.find(path, root)
+    return _of_values(path, values, []) if values else Choices(path, {"": root})
 
 
-def _of_config_map(path: str, objects: list[Value]) -> Choices:
-    maps = [item for item in objects if (_text(_get(item, "kind")) or "").lower() == "configmap"]
-    if len(maps) > 1:
-        maps = [item for item in maps if _holds_config(_get(item, "data"))] or maps
-    if len(maps) != 1:
-        found = ", ".join(quoted(_text(_get(item, "metadata.name")) or "") for item in maps)
-        problem = f"several ConfigMaps ({found})" if maps else "Kubernetes objects, but no ConfigMap"
-        raise InputError(f"{path}:{objects[0].line}: found {problem}; give the plugin's ConfigMap alone")
-    return Choices(path, _configs(path, _get(maps[0], "data")))
+def _of_objects(path: str, objects: list[Value]) -> Choices:
+    config_maps = [item for item in objects if text_at(item, "kind").lower() == "configmap"]
+    if values := releases.values_of(path, objects, config_maps):
+        return _of_values(path, values, config_maps)
+    if len(config_maps) > 1:
+        config_maps = list(filter(_holds_config, config_maps)) or config_maps
+    if len(config_maps) == 1:
+        return Choices(path, _configs(path, get(config_maps[0], "data")))
+    names = ", ".join(quoted(text_at(item, "metadata.name")) for item in config_maps[:_MOST_KEYS_SHOWN])
+    found = f"several ConfigMaps ({names})" if config_maps else "Kubernetes objects, but no ConfigMap"
+    problem = f"found {found}; give the plugin's ConfigMap alone"
+    if not config_maps:
+        problem += ", or its chart's values, HelmRelease or Application"
+    raise InputError(NO_CONFIG_FOUND(where=f"{path}:{objects[0].line}", problem=problem))
 
 
-def _holds_config(data: Value | None) -> bool:
-    top_key = rf"(?im)^\W*({'|'.join(keys.TOP[1:])})\W*:|^\W*version\W*v1\b"
-    entries = data.entries if isinstance(data, Mapping) else ()
-    return any(re.search(top_key, (_text(entry.value) or "")[:4096]) for entry in entries)
+def _holds_config(config_map: Value) -> bool:
+    sections = "|".join(section for section in SECTIONS if section != "version")
+    top_key = rf"(?im)^\W{{0,40}}({sections})\W*:|^\W{{0,40}}version\W*v1\b"
+    return any(re.search(top_key, text_at(entry.value)[:4096]) for entry in entries(get(config_map, "data")))
 
 
-def _of_values(path: str, root: Value) -> Choices | None:
-    if any(_get(root, key) for key in ("version", "flags", "sharing")):
-        return None
-    config = _get(root, "devicePlugin.config") or _get(root, "config")
-    if not isinstance(config, Mapping):
-        return None
-    configs = _configs(path, _get(config, "map") or _get(config, "data"))
-    if not configs and (name := _text(_get(config, "name"))):
-        problem = f"these values only point to the ConfigMap {quoted(name)}; give that ConfigMap instead"
-        raise InputError(f"{path}:{config.line}: {problem}")
-    listed = _get(config, "fallbackStrategies")
-    fallbacks = tuple(_text(item) or "" for item in listed.items) if isinstance(listed, Sequence) else None
-    flags = {
-        attribute: (key, value)
-        for attribute, spellings in _CHART_FLAGS.items()
-        for key in spellings
-        if (value := _get(root, key))
-    }
-    selection = Selection(None, _text(_get(config, "default")), fallbacks if configs else ("empty",))
-    return Choices(path, configs, selection, flags)
+def _of_values(path: str, values: ChartValues, config_maps: list[Value]) -> Choices:
+    """`config_maps` are those in the same file, one of which the values may name."""
+    config = values.config or Scalar(values.root.line, None)
+    configs = _configs(path, get(config, "map") or get(config, "data"))
+    if not configs and (name := text_at(config, "name")):
+        named = next((item for item in config_maps if text_at(item, "metadata.name") == name), None)
+        if named is None:
+            problem = f"these values only point to the ConfigMap {quoted(name)}; give that ConfigMap instead"
+            if values.is_operator:
+                problem += ", with the Operator's defaults: --mig-strategy=single --fallback-strategies=empty"
+            raise InputError(NO_CONFIG_FOUND(where=f"{path}:{config.line}", problem=problem))
+        configs = _configs(path, get(named, "data"))
+
+    report = Report()
+    fallbacks = Field(config, path, report, "config").at("fallbackStrategies").read(FALLBACKS)
+    if report.errors:
+        raise InputError(*report.errors)
+    selection = Selection(
+        default=text_at(config, "default") or None, fallbacks=("empty",) if values.is_operator else fallbacks
+    )
+    # With no config the chart mounts none, and so no label matters.
+    configs = configs or {"": Mapping(values.root.line, ())}
+    return Choices(path, configs, selection, values.variables(), tuple(values.warnings(path)))
 
 
 def _configs(path: str, data: Value | None) -> dict[str, Value | bytes]:
     configs: dict[str, Value | bytes] = {}
-    for line, key, value in data.entries if isinstance(data, Mapping) else ():
+    for line, key, value in entries(data):
         if key in configs or not key:
-            raise InputError(f"{path}:{line}: empty or duplicate key {quoted(key)}; name each config once")
+            problem = f"empty or duplicate key {quoted(key)}; name each config once"
+            raise InputError(NO_CONFIG_FOUND(where=f"{path}:{line}", problem=problem))
         configs[key] = value
     return configs
-
-
-def _only(documents: list[Value], file: str) -> Value:
-    if len(documents) > 1:
-        raise InputError(f"{file}:{documents[1].line}: a second document starts here; merge the two")
-    return documents[0] if documents else Scalar(1, None)
-
-
-def _items(value: Value) -> tuple[Value, ...]:
-    """`kubectl get -o yaml` wraps several objects in a List."""
-    items = _get(value, "items")
-    return items.items if isinstance(items, Sequence) else (value,)
-
-
-def _get(value: Value | None, path: str) -> Value | None:
-    for key in path.lower().split("."):
-        entries = value.entries if isinstance(value, Mapping) else ()
-        value = next((entry.value for entry in entries if entry.key.lower() == key), None)
-    return value
-
-
-def _text(value: Value | None) -> str | None:
-    return value.text if isinstance(value, Scalar) else None

@@ -1,29 +1,62 @@
-"""Typed reading of a parsed document, which gathers every problem with its file, line and key."""
+"""A field is one value of a document together with its file, line and key.
+
+Reading through fields gathers every problem of a config in one pass, so that a user can fix them all at once.
+"""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from nvdp.config.document import Mapping, Scalar, Sequence, Value, is_null
-from nvdp.config.keys import advice_for
+from nvdp.config.document import Mapping, Scalar, Sequence, Value, get, is_null
 from nvdp.support.errors import closest, one_line, quoted
+from nvdp.support.reasons import Reason, ReasonType
+
+INVALID_VALUE = ReasonType(
+    "InvalidValue",
+    "{where}: {problem}",
+    "A key, flag or variable has a value that it does not take. The message says what it takes.",
+)
+DUPLICATE_KEY = ReasonType(
+    "DuplicateKey",
+    "{where}: duplicate key {key}, first on line {first_line}; keep one",
+    "One mapping has a key twice, perhaps in another letter case. Merge the two.",
+)
+EMPTY_ENTRY = ReasonType(
+    "EmptyEntry",
+    "{where}: this entry is empty, and is ignored",
+    "A list has a dash with nothing after it. Fill it in or remove it.",
+)
 
 T = TypeVar("T")
-_MOST_PROBLEMS = 100
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True) | dict.fromkeys(
+BOOLEANS = dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "f", "n", "0"), False
 )
+AllowedKeys = dict[str, tuple[str, ...]]  # each with the words that people write in its place
 
 
 class Invalid(Exception):
     """A value is wrong. The field that was being read adds where."""
 
 
+class UnknownKey(NamedTuple):
+    where: str
+    section: str  # its path, which is "" at the top level
+    key: str
+    allowed: AllowedKeys
+
+
 @dataclass
 class Report:
-    errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    errors: list[Reason] = field(default_factory=list)
+    warnings: list[Reason] = field(default_factory=list)
+    unknown_keys: list[UnknownKey] = field(default_factory=list)  # advice.py judges these
+
+
+class Member(NamedTuple):
+    key: str
+    line: int
+    field: "Field"
 
 
 class Field(NamedTuple):
@@ -39,17 +72,17 @@ class Field(NamedTuple):
 
     @property
     def where(self) -> str:
-        return self._at(self.value.line)
+        return self._place(self.value.line)
 
-    def _at(self, line: int) -> str:
+    def _place(self, line: int) -> str:
         place = f"{self.source}:{line}" if line else self.source
         return f"{place}: {self.path}" if self.path else place
 
-    def error(self, problem: str) -> None:
-        self.report.errors.append(f"{self.where}: {problem}")
+    def error(self, reason: ReasonType, **facts: Any) -> None:
+        self.report.errors.append(reason(where=self.where, **facts))
 
-    def warn(self, problem: str) -> None:
-        self.report.warnings.append(f"{self.where}: {problem}")
+    def warn(self, reason: ReasonType, **facts: Any) -> None:
+        self.report.warnings.append(reason(where=self.where, **facts))
 
     def read(self, parse: Callable[["Field"], T]) -> T | None:
         """The parsed value, or None where it is absent or was reported as wrong."""
@@ -58,45 +91,42 @@ class Field(NamedTuple):
         try:
             return parse(self)
         except Invalid as problem:
-            self.error(str(problem))
+            self.error(INVALID_VALUE, problem=str(problem))
             return None
 
-    def read_each(self, parse: Callable[["Field"], T | None]) -> tuple[T, ...]:
-        items = self.items()
-        for item in items:
-            if is_null(item.value):
-                item.warn("this entry is empty, and is ignored")
-        return tuple(value for item in items if (value := item.read(parse)) is not None)
-
-    def entries(self) -> Iterator[tuple[str, int, "Field"]]:
-        """Each key with its line and value."""
+    def members(self) -> Iterator[Member]:
+        """A mapping's keys, each once."""
         if not isinstance(self.value, Mapping):
             if not is_null(self.value):
-                self.error(f"expected keys with values, but found {self._found()}")
+                self.error(INVALID_VALUE, problem=f"expected keys with values, but found {self._found()}")
             return
         first_lines: dict[str, int] = {}
         for line, key, value in self.value.entries:
             if key.lower() in first_lines:
-                problem = f"duplicate key {quoted(key)}, first on line {first_lines[key.lower()]}; keep one"
-                self.report.errors.append(f"{self._at(line)}: {problem}")
+                self.report.errors.append(
+                    DUPLICATE_KEY(
+                        where=self._place(line), key=quoted(key), first_line=first_lines[key.lower()]
+                    )
+                )
                 continue
             first_lines[key.lower()] = line
-            yield key, line, self._child(one_line(key[:80]), value)
+            yield Member(key, line, self._child(one_line(key[:80]), value))
 
-    def section(self, keys: Collection[str], *, strict: bool = True) -> dict[str, "Field"]:
-        """A field for each of `keys`, null where absent. Other keys are errors, or else warnings."""
-        spelling = {key.lower(): key for key in keys}
-        found = {key: self._child(key, Scalar(self.value.line, None)) for key in keys}
-        problems = self.report.errors if strict else self.report.warnings
-        for key, line, child in self.entries():
-            if known := spelling.get(key.lower()):
-                found[known] = self._child(known, child.value)
-            elif len(problems) < _MOST_PROBLEMS:
-                ignored = "" if strict else " is ignored"
-                problems.append(
-                    f"{self._at(line)}: unknown key {quoted(key)}{ignored}; {advice_for(key, keys)}"
-                )
-        return found
+    def section(self, allowed: AllowedKeys) -> dict[str, "Field"]:
+        """A field for each allowed key, null where it is absent. Other keys go to the report."""
+        spelling = {key.lower(): key for key in allowed}
+        fields = {key: self._child(key, Scalar(self.value.line, None)) for key in allowed}
+        for member in self.members():
+            if known := spelling.get(member.key.lower()):
+                fields[known] = self._child(known, member.field.value)
+            else:
+                unknown = UnknownKey(self._place(member.line), self.path, member.key, allowed)
+                self.report.unknown_keys.append(unknown)
+        return fields
+
+    def at(self, path: str) -> "Field":
+        """The field at a dotted path below this one, null if there is none."""
+        return self._child(path, get(self.value, path) or Scalar(self.value.line, None))
 
     def items(self) -> list["Field"]:
         """A list's items. A lone value counts as a list of one."""
@@ -127,7 +157,7 @@ class Field(NamedTuple):
         return number[1] if number else self.text()
 
     def boolean(self) -> bool:
-        if (value := _BOOLEANS.get(self.text().lower())) is None:
+        if (value := BOOLEANS.get(self.text().lower())) is None:
             raise Invalid(f"expected true or false, but found {self._found()}")
         return value
 
@@ -153,7 +183,12 @@ class Field(NamedTuple):
         return "a list" if isinstance(self.value, Sequence) else "a mapping"
 
 
-def require(parent: Field, section: dict[str, Field], *keys: str) -> None:
-    for key in keys:
-        if isinstance(parent.value, Mapping) and is_null(section[key].value):
-            parent.error(f'"{key}" is missing; add it')
+def read_all(fields: Iterable[Field], parse: Callable[[Field], T | None]) -> tuple[T, ...]:
+    """The entries of a list that could be read."""
+    values = []
+    for entry in fields:
+        if is_null(entry.value):
+            entry.warn(EMPTY_ENTRY)
+        elif (value := entry.read(parse)) is not None:
+            values.append(value)
+    return tuple(values)

@@ -1,4 +1,4 @@
-"""Resource names and their placeholders.
+"""This module checks resource names, and fills in their placeholders.
 
 Users write the results into quotas and pod specs, so these rules never change.
 """
@@ -40,7 +40,7 @@ def name_problem(name: str) -> str | None:
 
 def template(text: str, *placeholders: str) -> str:
     """A checked name with its domain, in which `placeholders` may stand."""
-    name = re.sub(_PLACEHOLDER, lambda found: found[0].lower(), with_domain(text))
+    name = re.sub(_PLACEHOLDER, lambda match: match[0].lower(), with_domain(text))
     for placeholder in re.findall(_PLACEHOLDER, name):
         if placeholder not in placeholders:
             allowed = ", ".join(f"{{{known}}}" for known in placeholders) or "none"
@@ -49,6 +49,13 @@ def template(text: str, *placeholders: str) -> str:
     if problem := name_problem(f"{domain}/{re.sub(_PLACEHOLDER, 'x', part)}"):
         raise Invalid(f"{quoted(text)} is not a resource name: {problem}")
     return name
+
+
+def template_pattern(*placeholders: str) -> str:
+    """What `template` takes, as a regular expression for the JSON Schema. It leaves out the lengths."""
+    placeholder = "".join(rf"|\{{{word}\}}" for word in placeholders)
+    end = f"([A-Za-z0-9]{placeholder})"
+    return rf"^({_LABEL}(\.{_LABEL})*/)?{end}(([-A-Za-z0-9_.]{placeholder})*{end})?$"
 
 
 @lru_cache(maxsize=1024)

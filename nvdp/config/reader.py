@@ -1,15 +1,30 @@
-"""One document and the overriding flags, to Settings or to every reason why not."""
+"""The reader turns one config and the flags that override it into Settings, or into every reason why not."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
-from nvdp.config import document, envelope, keys, sections
+from nvdp.config import advice, conflicts, document, envelope
 from nvdp.config.envelope import Choices, Selection
 from nvdp.config.fields import Field, Report
-from nvdp.config.flags import FLAGS
-from nvdp.config.settings import Flags, Settings
+from nvdp.config.keys import Key, Values, locate
+from nvdp.config.settings import FLAG_KEYS, KEYS, SECTIONS, Flags, Naming, Settings
+from nvdp.config.syntax import Budget
 from nvdp.support.errors import InputError
+from nvdp.support.reasons import Reason, ReasonType
+
+NOT_A_CONFIG = ReasonType(
+    "NotAConfig",
+    "{where}: no key here is one of {sections}",
+    "The file is neither a config nor chart values that nvdp knows. Check that it is the right file.",
+)
+OUTRANKED_KEY = ReasonType(
+    "OutrankedByChart",
+    "{where}: has no effect, because {source} outranks it; set it there",
+    "A chart turns some of its values into variables, and a variable outranks the config file. The GPU "
+    "Operator always sets the MIG strategy in this way, to `single` unless `mig.strategy` says otherwise.",
+)
 
 
 class Override(NamedTuple):
@@ -19,68 +34,101 @@ class Override(NamedTuple):
     text: str
 
 
-Overrides = Mapping[str, Override]  # by the attribute of Flags
+Overrides = Mapping[str, Override]  # by the key's attribute
 
 
 def read_text(text: str | bytes, overrides: Overrides | None = None, file: str = "config.yaml") -> Settings:
     choices = envelope.of_file(file, text.encode() if isinstance(text, str) else text)
-    return read(choices, choices.pick(Selection()), overrides or {})
+    return read(choices, choices.pick(Selection()), overrides or {}, lenient=True)
 
 
-def read(choices: Choices, key: str | None, overrides: Overrides) -> Settings:
-    report = Report()
-    root = choices.open(key, report)
-    top = root.section(keys.TOP, strict=False)
-    if isinstance(root.value, document.Mapping) and root.value.entries:
-        known = {entry.key.lower() for entry in root.value.entries} & set(keys.TOP)
-        if not known:
-            raise InputError(f"{root.where}: no key here is one of {', '.join(keys.TOP)}", *report.warnings)
-    top["version"].read(lambda version: version.choice("v1"))
+def read(choices: Choices, key: str | None, overrides: Overrides, *, lenient: bool = False) -> Settings:
+    """Reads the config under `key`. With `lenient`, a misspelt section is only a warning.
 
-    places = {"flags": top["flags"].section(keys.FLAGS, strict=False)}
-    places["flags.plugin"] = places["flags"]["plugin"].section(keys.PLUGIN, strict=False)
-    places["flags.gfd"] = places["flags"]["gfd"].section(keys.GFD, strict=False)
-    places["resources"] = top["resources"].section(keys.RESOURCES)
-    places["imex"] = top["imex"].section(keys.IMEX)
-    _warn_of_gfd_keys(places)
+    The other keys matter only where a name clashes: a mistake in one of them does not refuse this one.
+    """
+    result = read_all(choices, overrides, first=key, lenient=lenient)[key]
+    if isinstance(result, InputError):
+        raise result
+    return result
 
-    flags = _flags(places, choices, overrides, report)
-    naming, sharing = sections.naming(places["resources"]), sections.sharing(top["sharing"])
-    partitions = sections.partitions(top["partitioning"])
-    domains = sections.domains(places["imex"]["domains"], flags.imex_channels)
-    ignored, fatal = sections.xids(top["health"])
+
+def read_all(
+    choices: Choices, overrides: Overrides, *, first: str | None = "", lenient: bool = False
+) -> dict[str | None, Settings | InputError]:
+    """Reads every key, and the default config too if `first` is None or there is no key."""
+    keys: list[str | None] = list(choices.configs) or [None]
+    if first is None or first in keys:
+        keys = list(dict.fromkeys([first, *keys]))  # the keys share one limit on size
+    results: dict[str | None, Settings | InputError] = {}
+    budget = Budget()
+    for key in keys:
+        try:
+            results[key] = _read_one(choices, key, overrides, budget, lenient=lenient)
+        except InputError as error:
+            results[key] = error
+
+    configs = {key: result for key, result in results.items() if isinstance(result, Settings)}
+    if not any(settings.naming.aliases for settings in configs.values()):
+        return results
+    real = {key: conflicts.real_names(settings, choices.describe(key)) for key, settings in configs.items()}
+    reserved = frozenset(name for places in real.values() for name in places if "{" not in name)
+    clashes = list(conflicts.alias_clashes(configs, real))
+    for key, settings in configs.items():
+        if reasons := [clash.reason for clash in clashes if key in clash.keys]:
+            results[key] = InputError(*reasons)
+        elif settings.naming.aliases:
+            results[key] = replace(settings, naming=settings.naming._replace(reserved=reserved))
+    return results
+
+
+def _read_one(
+    choices: Choices, key: str | None, overrides: Overrides, budget: Budget, *, lenient: bool
+) -> Settings:
+    report = Report(warnings=list(choices.warnings))
+    root = choices.open(key, report, budget)
+    values = _read_values(root, choices, overrides)
+    top_keys = {entry.key.lower() for entry in document.entries(root.value)}
+    if top_keys and top_keys.isdisjoint(SECTIONS):
+        advice.judge_unknown_keys(report, lenient=True)
+        raise InputError(NOT_A_CONFIG(where=root.where, sections=SECTIONS), *report.warnings)
+    advice.judge_unknown_keys(report, lenient=lenient)
+
+    flags = Flags(**{name: values.pop(name) for name in Flags._fields if name in values})
+    naming = Naming(**{name: values.pop(name) for name in Naming._fields if name in values})
+    settings = Settings(flags, naming, **values)
+    report.errors += conflicts.contradictions(settings, root.at("health").where)
     if report.errors:
         raise InputError(*sorted(report.errors, key=_line_of))
-    return Settings(flags, naming, sharing, partitions, domains, ignored, fatal, tuple(report.warnings))
+    report.warnings += [*conflicts.unreachable_rules(naming.gpus), *conflicts.unreachable_rules(naming.mig)]
+    return replace(settings, warnings=tuple(report.warnings))
 
 
-def _flags(
-    places: dict[str, dict[str, Field]], choices: Choices, overrides: Overrides, report: Report
-) -> Flags:
-    values: dict[str, Any] = {}
-    for flag in FLAGS:
-        weakest_first = []
-        if flag.key:
-            place, _, key = flag.key.rpartition(".")
-            weakest_first.append(places[place][key])
-        if flag.attribute in choices.flags:
-            key, value = choices.flags[flag.attribute]
-            weakest_first.append(Field(value, choices.file, report, key))
-        if override := overrides.get(flag.attribute):
-            weakest_first.append(Field.of_text(override.text, override.source, report))
-        for field in weakest_first:
-            if (parsed := field.read(flag.parse)) is not None:
-                values[flag.attribute] = parsed
-    return Flags(**values)
+def _read_values(root: Field, choices: Choices, overrides: Overrides) -> Values:
+    """The file is the weakest source, then the chart's values, and then a flag or its variable."""
+    values: Values = {}
+
+    def apply(key: Key, field: Field) -> None:
+        if (value := field.read(key.type)) is not None and key.attribute:
+            values[key.attribute] = (*values.get(key.attribute, ()), *value) if key.adds else value
+
+    places = {}
+    for key, field in locate(root, KEYS):
+        apply(key, field)
+        places[key.attribute] = field
+    in_file = dict(values)
+    for key in FLAG_KEYS:
+        if variable := choices.variables.get(key.attribute):
+            apply(key, Field(variable.value, choices.file, root.report, variable.source))
+            written = in_file.get(key.attribute)
+            # Many files spell out the defaults, and mean nothing by it.
+            if written and not key.adds and written not in (key.default, values.get(key.attribute)):
+                places[key.attribute].warn(OUTRANKED_KEY, source=variable.source)
+        if override := overrides.get(key.attribute):
+            apply(key, Field.of_text(override.text, override.source, root.report))
+    return values
 
 
-def _warn_of_gfd_keys(places: dict[str, dict[str, Field]]) -> None:
-    unused = [field for key, field in places["flags.gfd"].items() if key != "noTimestamp"]
-    for field in (places["flags"]["useNodeFeatureAPI"], *unused):
-        if not document.is_null(field.value):
-            field.warn("only GPU Feature Discovery reads this; nvdp writes its labels to --labels-file")
-
-
-def _line_of(problem: str) -> int:
-    found = re.search(r":(\d{1,9}): ", problem)
-    return int(found[1]) if found else 0
+def _line_of(error: Reason) -> int:
+    line = re.search(r":(\d{1,9})(: |$)", error.facts["where"])
+    return int(line[1]) if line else 0

@@ -1,14 +1,16 @@
-"""The two ways a config points at hardware: a pattern over names, and a device's own address."""
+"""A config points at hardware in two ways: by a pattern over names, or by a device's own address."""
 
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from nvdp.config.fields import Invalid
 from nvdp.model import Unit
 from nvdp.support.errors import quoted
 
-_HIGHEST_INDEX = 255
+HIGHEST_INDEX = 255
+LONGEST_PATTERN = 256  # NVML allows a product name 96 characters
 
 
 def _fold(text: str) -> str:
@@ -16,18 +18,8 @@ def _fold(text: str) -> str:
 
 
 def glob(pattern: str, text: str) -> bool:
-    """Whole-text match in which only * is special. Never backtracks, whatever the pattern."""
-    first, *rest = pattern.split("*")
-    if not rest:
-        return pattern == text
-    if not text.startswith(first):
-        return False
-    at = len(first)
-    for piece in rest[:-1]:
-        if (at := text.find(piece, at)) < 0:
-            return False
-        at += len(piece)
-    return text[at:].endswith(rest[-1])
+    """A match of the whole text in which only * is special, since product names may hold brackets."""
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 @lru_cache(maxsize=4096)
@@ -75,14 +67,14 @@ class Address:
 
 def pci_address(text: str) -> str | None:
     """As sysfs spells it: lower case, with a domain of at least four digits."""
-    found = re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
-    return f"{int(found[1] or '0', 16):04x}:{found[2]}" if found else None
+    match = re.fullmatch(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
+    return f"{int(match[1] or '0', 16):04x}:{match[2]}" if match else None
 
 
 def _address(text: str) -> Address | None:
     if re.fullmatch(r"[0-9]{1,9}(:[0-9]{1,9})?", text):
         numbers = [int(number) for number in text.split(":")]
-        if max(numbers) > _HIGHEST_INDEX:
+        if max(numbers) > HIGHEST_INDEX:
             raise Invalid(f'{text} is too high for an index; a pattern for that model is "*{text}*"')
         return Address(":".join(map(str, numbers)))
     if re.fullmatch(r"(gpu|mig)-(gpu-)?[0-9a-f][0-9a-f/-]*", text.lower()):
@@ -92,14 +84,16 @@ def _address(text: str) -> Address | None:
 
 
 def address(text: str) -> Address:
-    if found := _address(text):
-        return found
+    if parsed := _address(text):
+        return parsed
     raise Invalid(f"{quoted(text)} is not an index (0, or 0:1 for a slice), a UUID or a PCI address")
 
 
 def pattern(text: str) -> Pattern:
     if not text:
         raise Invalid('the pattern is empty; "*" matches everything')
+    if len(text) > LONGEST_PATTERN:
+        raise Invalid(f"the pattern has {len(text)} characters; shorten it to {LONGEST_PATTERN}")
     return Pattern(text)
 
 

@@ -52,7 +52,6 @@ FORMS = {
     "among documents": f"kind: Namespace\n---\n{OTHER_MAP}---\n{CONFIG_MAP}",
     "kubectl list": json.dumps({"kind": "List", "items": [yaml.safe_load(CONFIG_MAP)]}),
     "chart values": f"config:\n  default: b\n  map:\n    a: 'version: v1'\n    b: {block(6)}",
-    "operator values": f"devicePlugin:\n  config:\n    name: x\n    data:\n      any: {block(8)}",
 }
 
 
@@ -61,6 +60,13 @@ def test_form_is_read_as_meant(form):
     settings = reader.read_text(FORMS[form])
     assert (settings, settings.warnings) == (reader.read_text(PLAIN), ())
     assert (settings.flags.mig_strategy, settings.sharing[0].replicas) == ("mixed", 10)
+
+
+def test_operator_values_give_the_config_and_the_device_specs_that_the_operator_passes():
+    config = f"  config:\n    name: x\n    default: any\n    data:\n      any: {block(8)}"
+    settings = reader.read_text(f"mig: {{strategy: mixed}}\ndevicePlugin:\n{config}")
+    expected = reader.read_text(PLAIN.replace("flags:", "flags:\n  plugin: {passDeviceSpecs: true}"))
+    assert (settings, settings.warnings) == (expected, ())
 
 
 @pytest.mark.parametrize("text", ["", "# nothing yet\n", "{}", "version: v1", "flags:\nsharing:\n"])

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.config import keys, reader
+from nvdp.config import reader
+from nvdp.config.settings import SECTIONS
 from nvdp.hardware import catalog
 from nvdp.planning.plan import check
 from nvdp.support.errors import InputError
@@ -102,7 +103,7 @@ VALUES = st.recursive(
 )
 
 
-@given(st.dictionaries(st.sampled_from(keys.TOP), VALUES))
+@given(st.dictionaries(st.sampled_from(SECTIONS), VALUES))
 def test_any_document_is_read_or_refused_in_single_lines(config):
     try:
         check(settings_of(config), catalog.load("workstation"))

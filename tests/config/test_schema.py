@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from nvdp.config import keys
-from nvdp.config.flags import FLAGS
+from nvdp.config.settings import FLAG_KEYS, KEYS
 from nvdp.support.errors import InputError
 from tests import PROJECT
 from tests.support.configs import settings_of
@@ -15,46 +15,43 @@ from tests.support.configs import settings_of
 SCHEMA = json.loads((PROJECT / "api/config.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 EVERY_KEY = yaml.safe_load((PROJECT / "tests/fixtures/every-key.yaml").read_text())
-SECTIONS = {
-    "": keys.TOP,
-    "flags": keys.FLAGS,
-    "flags.plugin": keys.PLUGIN,
-    "flags.gfd": keys.GFD,
-    "resources": keys.RESOURCES,
-    "resources.gpus": keys.NAMING_RULE,
-    "resources.mig": keys.NAMING_RULE,
-    "sharing": keys.SHARING,
-    "sharing.timeSlicing": keys.STRATEGY,
-    "sharing.mps.resources": keys.SHARING_RULE,
-    "partitioning": keys.PARTITIONING,
-    "imex": keys.IMEX,
-    "imex.domains": keys.DOMAIN,
-    "health": keys.HEALTH,
-}
 
 
 def properties(schema):
-    if "$ref" in schema:
-        return properties(SCHEMA["$defs"][schema["$ref"].rpartition("/")[2]])
-    return properties(schema["items"]) if "items" in schema else schema["properties"]
+    """The keys of a mapping, or of a list's entries."""
+    for form in schema.get("anyOf", ()):
+        if keys_of_form := properties(form):
+            return keys_of_form
+    return properties(schema["items"]) if "items" in schema else schema.get("properties", {})
 
 
-@pytest.mark.parametrize("path", SECTIONS)
-def test_schema_has_the_readers_keys(path):
-    found = properties(SCHEMA)
-    for key in filter(None, path.split(".")):
-        found = properties(found[key])
-    assert set(found) == set(SECTIONS[path])
+def paths_in(schema):
+    for name, inner in properties(schema).items():
+        yield name
+        yield from (f"{name}.{path}" for path in paths_in(inner))
 
 
-def test_every_flag_key_takes_effect_or_is_warned_about():
-    plain = {f"flags.{key}" for key in keys.FLAGS} - {"flags.plugin", "flags.gfd", "flags.useNodeFeatureAPI"}
-    assert plain | {f"flags.plugin.{key}" for key in keys.PLUGIN} <= {flag.key for flag in FLAGS}
-    read, defaults = settings_of(EVERY_KEY).flags, settings_of({}).flags
-    unchanged = [
-        f.key for f in FLAGS if f.key and getattr(read, f.attribute) == getattr(defaults, f.attribute)
-    ]
-    assert unchanged == []
+def test_schema_has_the_readers_keys():
+    declared = {path.replace("[]", "") for path, _ in keys.walk(KEYS)}
+    sections = {path.rpartition(".")[0] for path in declared} - {""}
+    assert set(paths_in(SCHEMA)) == declared | sections
+    assert "sharing.mps.resources.rename" in declared
+
+
+def test_every_flag_key_takes_effect():
+    read = settings_of(EVERY_KEY)
+    values = read.flags._asdict() | read.naming._asdict()
+    assert [key.path for key in FLAG_KEYS if key.path and values[key.attribute] == key.default] == []
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in KEYS if key.path.startswith("flags.")], ids=lambda key: key.path
+)
+def test_key_under_flags_has_a_flag_or_is_warned_about(key):
+    config = True
+    for name in reversed(key.path.split(".")):
+        config = {name: config}
+    assert key.flag or [warning.code for warning in settings_of(config).warnings] == ["FeatureDiscoveryKey"]
 
 
 def changed(value, replacement):

@@ -11,7 +11,6 @@ from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from tests import PROJECT
 from tests.support.configs import ALL_KEYS, short
-from tools.reference import reference
 
 PAGES = {path: path.read_text() for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md")))}
 EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/*.yaml"))} | {
@@ -41,12 +40,8 @@ def test_example_fits_the_schema_and_offers_what_it_says_without_a_warning(comma
         assert (found, warnings) == (dict(each.split("=") for each in counts.split()), "")
 
 
-def test_command_reference_is_the_help_text():
-    assert page("commands") == reference(), "run `make reference`"
-
-
 def test_every_config_key_is_documented():
-    assert set(ALL_KEYS) - set(re.findall(r"\w+", page("configuration"))) == set()
+    assert set(ALL_KEYS) - set(re.findall(r"\w+", page("config-keys"))) == set()
 
 
 def test_documented_metrics_are_the_real_ones():

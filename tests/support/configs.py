@@ -5,13 +5,14 @@ import time
 from dataclasses import replace
 
 from nvdp.config import keys, reader
+from nvdp.config.settings import KEYS
 from nvdp.hardware import catalog
 from nvdp.model import Layout
 from nvdp.planning import geometry, placement
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
 
-ALL_KEYS = sorted({key for value in vars(keys).values() if isinstance(value, tuple) for key in value})
+ALL_KEYS = sorted({name for path, _ in keys.walk(KEYS) for name in path.replace("[]", "").split(".")})
 
 
 def named(**patterns):
