@@ -1,11 +1,18 @@
-"""The values that pass between the layers: what the node has, who holds it, and the plan for it."""
+"""These are the values that pass between the layers: what the node has, who holds it, and the plan for it.
+
+They live in one module so that every layer can name them without importing another. The small driver
+process imports it too, so it must import nothing heavy.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from itertools import count, islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
+
+from nvdp.support.reasons import Reason
 
 EMPTY: Any = MappingProxyType({})  # a default that every value can share
 DEFAULT_DOMAIN = "nvidia.com/"
@@ -15,8 +22,10 @@ BASE_ANNOTATION = "nvdp.local/alias-base-"  # starts the key under which a token
 
 
 class Notice(NamedTuple):
+    """Something to tell the operator."""
+
     level: str  # "info" or "warning"
-    text: str
+    text: Reason
 
 
 @dataclass(frozen=True)
@@ -27,9 +36,9 @@ class MigProfile:
     id: int
     slices: int
     memory_mib: int
-    most: int
-    size: int
-    starts: tuple[int, ...]
+    most: int  # how many fit on one GPU
+    size: int  # in memory slots
+    starts: tuple[int, ...]  # the slots at which an instance may begin
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,18 @@ class Unit:
         return self.gpu.uuid if self.gpu else self.uuid
 
     @property
+    def driver_index(self) -> str:
+        """The index that the driver and the container toolkit know it by now."""
+        if self.gpu is None or self.gpu.driver_index is None:
+            return self.index
+        return f"{self.gpu.driver_index}:{self.slice.index}" if self.slice else str(self.gpu.driver_index)
+
+    @property
+    def profile(self) -> str:
+        """Empty unless it is a slice."""
+        return self.slice.profile if self.slice else ""
+
+    @property
     def runs_work(self) -> bool:
         """False for a GPU in MIG mode: its slices do."""
         return bool(self.slice or not (self.gpu and self.gpu.mig))
@@ -165,6 +186,18 @@ def as_uuid(digits: str) -> str:
 
 def uuid_of(device_id: str) -> str:
     return device_id.partition("::")[0]
+
+
+def token_number(device_id: str) -> int | None:
+    """Which of an alias's tokens this is, or None for any other device ID."""
+    return _number(device_id.removeprefix(TOKEN_PREFIX)) if device_id.startswith(TOKEN_PREFIX) else None
+
+
+def _number(text: str) -> int | None:
+    """Only the one spelling that nvdp writes counts, or two IDs could mean one device."""
+    if len(text) < 10 and text.isascii() and text.isdigit() and (text[0] != "0" or text == "0"):
+        return int(text)
+    return None
 
 
 class Claim(NamedTuple):
@@ -212,18 +245,19 @@ class Offer(NamedTuple):
     one_per_request: bool = False
     renamed: bool = False
     state: State = State.OFFERED
-    reason: str = ""
-    holders: tuple[Claim, ...] = ()
-    blockers: tuple[Claim, ...] = ()
+    reason: Reason = Reason("")
+    holders: tuple[Claim, ...] = ()  # every claim on this hardware
+    blockers: tuple[Claim, ...] = ()  # the holders that have it in another form
 
     def device_id(self, replica: int) -> str:
         return f"{self.unit.uuid}::{replica}" if self.replicas > 1 else self.unit.uuid
 
     def has(self, device_id: str) -> bool:
-        number = device_id.partition("::")[2] or "0"
-        if not (number.isascii() and number.isdigit() and len(number) < 10):
-            return False
-        return int(number) < self.replicas and device_id == self.device_id(int(number))
+        if self.replicas == 1:
+            return device_id == self.unit.uuid
+        uuid, _, suffix = device_id.partition("::")
+        replica = _number(suffix)
+        return uuid == self.unit.uuid and replica is not None and replica < self.replicas
 
 
 class Device(NamedTuple):
@@ -234,21 +268,44 @@ class Device(NamedTuple):
     numa: tuple[int, ...] = ()
 
 
+class Tokens(NamedTuple):
+    """An alias's devices, as numbers, so that a plan costs the same however many there are."""
+
+    capacity: int = 0
+    healthy_below: int = 0  # every lower number is healthy
+    healthy_above: frozenset[int] = frozenset()  # and so are these, which pods hold
+
+    @property
+    def healthy(self) -> int:
+        return self.healthy_below + len(self.healthy_above)
+
+    def devices(self) -> Iterator[Device]:
+        for number in (*range(self.healthy_below), *sorted(self.healthy_above)):
+            yield Device(f"{TOKEN_PREFIX}{number}", True)
+        unused = (number for number in count(self.healthy_below) if number not in self.healthy_above)
+        for number in islice(unused, self.capacity - self.healthy):
+            yield Device(f"{TOKEN_PREFIX}{number}", False)
+
+
 @dataclass(frozen=True)
 class Resource:
+    """One name that is registered with the kubelet."""
+
     name: str
     offers: tuple[Offer, ...] = ()
     readmitted: tuple[Device, ...] = ()  # held in an old form; listed for a restarted kubelet only
     contested: bool = False  # another plugin serves this name
-    base: str | None = None  # set for an alias, whose devices are tokens
+    base: str | None = None  # set for an alias, which has tokens and no offers
+    tokens: Tokens = field(default_factory=Tokens)
 
     @property
     def capacity(self) -> int:
-        return sum(offer.replicas for offer in self.offers)
+        return self.tokens.capacity + sum(offer.replicas for offer in self.offers)
 
     @property
     def healthy(self) -> int:
-        return sum(offer.replicas for offer in self.offers if offer.state is State.OFFERED)
+        offered = (offer for offer in self.offers if offer.state is State.OFFERED)
+        return self.tokens.healthy + sum(offer.replicas for offer in offered)
 
     @cached_property
     def by_uuid(self) -> dict[str, Offer]:
@@ -257,14 +314,19 @@ class Resource:
     @cached_property
     def listing(self) -> object:
         """Equal for two resources exactly when their device lists are, and far cheaper to compare."""
-        forms = [(o.unit.uuid, o.replicas, o.state is State.OFFERED, o.unit.numa) for o in self.offers]
-        return forms, self.readmitted
+        forms = [
+            (offer.unit.uuid, offer.replicas, offer.state is State.OFFERED, offer.unit.numa)
+            for offer in self.offers
+        ]
+        return forms, self.readmitted, self.tokens
 
     def devices(self) -> Iterator[Device]:
-        readmitted = {device.id for device in self.readmitted}
         yield from self.readmitted
+        yield from self.tokens.devices()
+        readmitted = {device.id for device in self.readmitted}
         for offer in self.offers:
-            healthy, numa = offer.state is State.OFFERED, offer.unit.numa
+            healthy = offer.state is State.OFFERED
+            numa = offer.unit.numa
             for device_id in map(offer.device_id, range(offer.replicas)):
                 if device_id not in readmitted:
                     yield Device(device_id, healthy, numa)
@@ -288,6 +350,8 @@ class Delivery(NamedTuple):
 
 
 class Placed(NamedTuple):
+    """A GPU instance at its place in the GPU's memory."""
+
     profile: MigProfile
     start: int
 
@@ -327,6 +391,8 @@ class MpsDaemon:
 
 
 class Plan(NamedTuple):
+    """Everything that should be true of the node now."""
+
     node: Node = Node()
     offers: tuple[Offer, ...] = ()
     resources: dict[str, Resource] = EMPTY
@@ -334,7 +400,11 @@ class Plan(NamedTuple):
     mig_changes: tuple[MigChange, ...] = ()  # safe to make now
     resets_needed: tuple[Gpu, ...] = ()
     mps_daemons: dict[str, MpsDaemon] = EMPTY
-    released: frozenset[str] = frozenset()  # GPUs that nvdp must not hold open
+    released: frozenset[str] = frozenset()  # GPUs that have nothing to offer until they are reset
     old_claims: tuple[Claim, ...] = ()  # on forms that the config no longer has
     notices: tuple[Notice, ...] = ()
-    errors: tuple[str, ...] = ()  # why this config does not fit this node
+    errors: tuple[Reason, ...] = ()  # why this config does not fit this node
+    token_claims: tuple[Claim, ...] = ()  # on the tokens of every alias, offered or not
+    unoffered_aliases: tuple[Reason, ...] = ()
+    cordons: dict[str, str] = EMPTY  # the operator's text, by GPU UUID
+    skipped: dict[str, Reason] = EMPTY  # `Node.skipped`, with codes

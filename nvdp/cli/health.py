@@ -1,21 +1,23 @@
-"""`nvdp health clear`"""
+"""`nvdp health clear` lets an operator put a repaired GPU back on offer without waiting for evidence."""
 
-from nvdp.cli import arguments
+from pathlib import Path
+
+import click
+
+from nvdp.cli import options
 from nvdp.daemon import control
 
 
-def parser() -> arguments.Parser:
-    text = "Tell the running daemon to forget a GPU's faults. One that still holds comes back at once."
-    parser = arguments.Parser("health", text, "clear GPU")
-    parser.add_argument("action", choices=["clear"], metavar="clear", help="the one action")
-    parser.add_argument("gpu", metavar="GPU", help="an index, a UUID, a PCI address, or all")
-    parser.state_dir_flag()
-    return parser
-
-
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    cleared = control.ask(found.state_dir, {"command": "clear", "gpu": found.gpu})["cleared"]
-    print(
-        "\n".join(f"{uuid}: cleared {why}" for uuid, why in cleared.items()) or "There was no fault to clear."
-    )
+@options.command(
+    "Tell the daemon to forget a GPU's faults. If a fault is still there, the GPU is withdrawn again. "
+    "GPU is an index, a UUID, a PCI address, or all."
+)
+@click.argument("action", type=click.Choice(["clear"]), metavar="clear")
+@click.argument("gpu")
+@options.state_dir
+def command(action: str, gpu: str, state_dir: Path) -> None:
+    cleared = control.ask(state_dir, control.Clear(gpu))["cleared"]
+    for uuid, fault in cleared.items():
+        print(f"{uuid}: cleared {fault}")
+    if not cleared:
+        print("There was no fault to clear.")

@@ -29,7 +29,7 @@ COMMANDS = {
     "cordon": "take one GPU out of service",
     "uncordon": "put a cordoned GPU back in service",
     "release": "close the driver for a while, so that a GPU can be reset",
-    "handover": "show which pods a hand-over waits for",
+    "handover": "stop waiting for a pod that is gone, or a process of the host",
     "usage": "show the cluster's GPU use by model and namespace",
     "quota": "print a namespace's GPU quota as a manifest",
     "mps-daemon": "run the MPS control daemons that the plugin needs",

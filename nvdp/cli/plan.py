@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from nvdp.cli import nodes, options
+from nvdp.cli import nodes, options, render
 from nvdp.config.settings import Settings
 from nvdp.hardware import ctk
 from nvdp.hardware.runtime import RuntimeFiles
@@ -41,15 +41,15 @@ def command(
     after = settled_plan(settings, node, machine)
     nodes.tell(after.notices)
     document = status.describe_plan(after)
-    sections = [status.plan_tables(document)]
+    sections = [render.plan_tables(document)]
     before = plan(Facts(old_settings, partitioning.foreseen(old_settings, node)[0])) if old_settings else None
     document["migLayouts"] = changes.describe_layouts(before.node if before else node, after.node)
     if document["migLayouts"]:
-        sections.append(changes.layouts_table(document["migLayouts"]))
+        sections.append(render.layouts_table(document["migLayouts"]))
     if before:
         busy = None if node_name else _with_holders(kubelet, settings, node)
         document["changes"] = changes.describe_changes(before, after, busy)
-        sections.append(changes.changes_table(document["changes"]))
+        sections.append(render.changes_table(document["changes"]))
     print(json.dumps(document, indent=2) if output == "json" else "\n\n".join(sections))
 
 
@@ -74,10 +74,10 @@ def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
 def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:
     from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
 
-    look = KubeletReader(kubelet).look()
-    if look.blind_spot:
-        options.warn(look.blind_spot)
-    if look.listing is None and look.checkpoint is None:
+    snapshot = KubeletReader(kubelet).read()
+    if snapshot.blind_spot:
+        options.warn(snapshot.blind_spot)
+    if snapshot.listing is None and snapshot.checkpoint is None:
         return None
-    holders = allocation_state.holders(allocation_state.observe(None, look), {}, {})
+    holders = allocation_state.holders(allocation_state.observe(None, snapshot), {}, {})
     return plan(Facts(settings, node, holders=holders._replace(others=OtherPlugins())))

@@ -1,11 +1,15 @@
-"""`nvdp serve`"""
+"""`nvdp serve` runs the daemon, and turns signals into its requests to stop and to reload."""
 
 import logging
 import signal
+from contextlib import suppress
+from pathlib import Path
 
-from nvdp.cli import arguments, nodes
+import click
+
+from nvdp.cli import nodes, options
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.options import NODE_LABEL, Options
+from nvdp.daemon.options import FENCE_SECONDS, NODE_LABEL, Options
 from nvdp.hardware import catalog, cdi
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import logs
@@ -14,46 +18,74 @@ from nvdp.support.errors import NvdpError
 from nvdp.support.threads import Workers
 
 log = logging.getLogger(__name__)
+TERMINATION_LOG = Path("/dev/termination-log")
 
 
-def parser() -> arguments.Parser:
-    parser = arguments.Parser("serve", "Run the device plugin. SIGHUP reads the config again.")
-    parser.config_flags()
-    parser.flag("--node-name", "this node; with it, the node's label picks one of several configs")
-    parser.flag("--node-label", "that label", default=NODE_LABEL)
-    parser.kubelet_flags()
-    parser.state_dir_flag()
-    parser.flag("--metrics-address", "HOST:PORT for /metrics, /healthz and /readyz; off unless given")
-    parser.flag("--labels-file", "write node labels here for Node Feature Discovery", arguments.path)
-    text = "exists while a MIG mode change needs a reset (default: reboot-required in the state folder)"
-    parser.flag("--reboot-marker-file", text, arguments.path)
-    parser.flag("--cdi-dir", "where CDI specs are written", arguments.path, cdi.DYNAMIC_DIR)
-    parser.flag("--node", nodes.NODE_HELP)
-    parser.log_flags()
-    return parser
-
-
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    logs.set_up(found.log_format, found.log_level)
-    options = Options(
-        KubeletPaths.of(found.kubelet_socket, found.pod_resources_socket),
-        found.state_dir,
-        found.config_file,
-        arguments.selection_of(found),
-        found.overrides,
-        found.node_name or None,
-        found.node_label,
-        found.metrics_address,
-        found.labels_file,
-        found.reboot_marker_file,
-        found.cdi_dir,
+@options.command("Run the device plugin. SIGHUP reads the config again.")
+@options.config
+@options.flag("--node-name", "this node; with it, the node's label picks one of several configs")
+@options.flag("--node-label", "that label", default=NODE_LABEL)
+@options.switch("--fence", "set a name to 0 on the Node before a planned change takes its devices")
+@options.flag(
+    "--fence-timeout", "the seconds after which the change goes ahead", options.seconds, FENCE_SECONDS
+)
+@options.switch("--publish-status", "show the GPUs' state as Node conditions, Events and an annotation")
+@options.kubelet
+@options.state_dir
+@options.flag("--metrics-address", "HOST:PORT for /metrics, /healthz and /readyz; off unless given")
+@options.flag("--labels-file", "write node labels here for Node Feature Discovery", options.path)
+@options.flag(
+    "--reboot-marker-file",
+    "exists while a MIG mode change needs a reset (default: reboot-required in the state folder)",
+    options.path,
+)
+@options.flag("--cdi-dir", "where CDI specs are written", options.path, cdi.DYNAMIC_DIR)
+@options.flag("--node", nodes.NODE_HELP)
+@options.log
+def command(
+    config: options.ConfigOptions,
+    node_name: str | None,
+    node_label: str,
+    fence: bool,
+    fence_timeout: float,
+    publish_status: bool,
+    kubelet: KubeletPaths,
+    state_dir: Path,
+    metrics_address: str | None,
+    labels_file: Path | None,
+    reboot_marker_file: Path | None,
+    cdi_dir: Path,
+    node: str | None,
+    log_format: str,
+    log_level: str,
+) -> None:
+    if (fence or publish_status) and not node_name:
+        raise click.UsageError(f"{'--fence' if fence else '--publish-status'} needs --node-name")
+    logs.set_up(log_format, log_level)
+    daemon_options = Options(
+        kubelet=kubelet,
+        state_dir=state_dir,
+        config_path=config.file,
+        selection=config.selection,
+        overrides=config.overrides,
+        node_name=node_name or None,
+        node_label=node_label,
+        fence=fence,
+        fence_seconds=fence_timeout,
+        publish_status=publish_status,
+        metrics_address=metrics_address,
+        labels_file=labels_file,
+        reboot_marker=reboot_marker_file,
+        cdi_dir=cdi_dir,
     )
-    if found.node:
-        log.warning("serving the simulated node %s: pods get no real GPU", found.node)
     workers = Workers()
-    simulated = SimulatedNode(catalog.load(found.node), workers.wake) if found.node else None
-    daemon = Daemon(options, workers, simulated, simulated)
+    simulated = SimulatedNode(catalog.load(node), workers.wake) if node else None
+    if simulated:
+        log.warning("serving the simulated node %s: pods get no real GPU", node)
+    _run(Daemon(daemon_options, workers, simulated, simulated))
+
+
+def _run(daemon: Daemon) -> None:
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(ending, lambda *_: daemon.stop())
     signal.signal(signal.SIGHUP, lambda *_: daemon.reload())
@@ -62,4 +94,7 @@ def main(argv: list[str]) -> None:
     except NvdpError as error:
         for problem in str(error).splitlines():
             log.error("%s", problem)
+        # The kubelet makes this file in a pod, and shows its text in the container's status.
+        with suppress(OSError), TERMINATION_LOG.open("r+", errors="backslashreplace") as file:
+            file.write(f"{error}\n")
         raise SystemExit(error.exit_status) from None

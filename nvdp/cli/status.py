@@ -1,20 +1,26 @@
-"""`nvdp status`"""
+"""`nvdp status` shows the daemon's account of its node, or with --cluster what every node has published."""
 
 import json
+from pathlib import Path
 
-from nvdp.cli import arguments
+from nvdp.cli import options, render
 from nvdp.daemon import control
-from nvdp.reporting import status
 
 
-def parser() -> arguments.Parser:
-    parser = arguments.Parser("status", "Ask the running daemon what it offers, who holds it and what waits.")
-    parser.output_flag()
-    parser.state_dir_flag()
-    return parser
-
-
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    document = control.ask(found.state_dir, {"command": "status"})
-    print(json.dumps(document, indent=2) if found.output == "json" else status.status_tables(document))
+@options.command("Ask the running daemon what it offers, who holds it and what waits.")
+@options.output
+@options.state_dir
+@options.switch("--cluster", "ask the API server about every node instead; the daemons need --publish-status")
+@options.flag("--selector -l", "with --cluster, only the nodes that have these labels")
+@options.cluster
+def command(
+    output: str,
+    state_dir: Path,
+    cluster: bool,
+    selector: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+    resource: tuple[str, ...],
+) -> None:
+    document = control.ask(state_dir, control.Status())
+    print(json.dumps(document, indent=2) if output == "json" else render.status_tables(document))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nvdp.cli import arguments
+from nvdp.cli.tables import table
 from nvdp.fleet.usage import Census
-from nvdp.reporting.tables import table
 
 
 def parser() -> arguments.Parser:

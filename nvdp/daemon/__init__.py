@@ -1,1 +1,1 @@
-"""The supervisor and what wakes it."""
+"""This package builds the parts of `nvdp serve`, and runs the reconciler over them."""

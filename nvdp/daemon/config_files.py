@@ -1,4 +1,4 @@
-"""Reading the config from disk: one file, or a mounted ConfigMap's folder."""
+"""A config on disk is one file or a mounted ConfigMap's folder, and this module reads either as one value."""
 
 import stat
 from dataclasses import dataclass, field
@@ -20,6 +20,9 @@ class Source:
     def choices(self) -> Choices:
         files = {name: text.encode("latin-1", "replace") for name, text in self.files.items()}
         return envelope.of_file(self.path, files[""]) if "" in files else envelope.of_folder(self.path, files)
+
+
+OnDisk = Source | tuple[str, ...]  # the content, or why there is none
 
 
 def read(path: Path | None, *, pipes: bool = True) -> Source:

@@ -1,142 +1,164 @@
-"""Decides which config is in force: the one on disk if it is good, else the last one that was."""
+"""A bad edit must not cost a node its GPUs, so this module decides which config is in force.
+
+That is the one on disk if it is good, and else the last one that was, even from before a reboot.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
-from pathlib import Path
 from typing import NamedTuple
 
 from nvdp.config import document, reader
-from nvdp.config.envelope import Selection
 from nvdp.config.fields import Report
-from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
-from nvdp.daemon.config_files import Source
-from nvdp.daemon.config_watch import OnDisk
+from nvdp.daemon.config_files import OnDisk, Source
+from nvdp.daemon.options import Options
 from nvdp.daemon.state import StateFile
 from nvdp.model import Node
 from nvdp.planning.plan import check
 from nvdp.reporting.view import ConfigStatus
 from nvdp.support.errors import InputError
+from nvdp.support.reasons import Reason
 
 log = logging.getLogger(__name__)
 NO_LABEL = ""
 # The node's label; NO_LABEL if it has none; None while the API server has not said.
-LabelOf = Callable[[], str | None]
+ReadLabel = Callable[[], str | None]
 
 
 @dataclass(frozen=True)
 class SavedConfig:
+    """config.json"""
+
     source: Source
     key: str | None
 
+    @property
+    def hash(self) -> str:
+        """The start of `sha256sum` of the file in force."""
+        files = self.source.files
+        content = files.get(self.key or "", files.get("", ""))
+        return sha256(content.encode("latin-1", "replace")).hexdigest()[:12]
 
-class _Loaded(NamedTuple):
+
+class _Config(NamedTuple):
     saved: SavedConfig
     settings: Settings
     is_empty: bool
 
 
 class ConfigStore:
-    def __init__(
-        self,
-        path: Path | None,
-        selection: Selection,
-        overrides: Overrides,
-        state_dir: Path,
-        label_of: LabelOf,
-    ) -> None:
-        self._path, self._selection, self._overrides, self._label_of = path, selection, overrides, label_of
-        self._file = StateFile(state_dir / "config.json", SavedConfig)
-        self._good: _Loaded | None = None
-        self._tried: object = None
-        self._needs_label = False
-        self.settings: Settings | None = None
-        self.status = ConfigStatus(str(path) if path else None)
+    def __init__(self, options: Options, read: Callable[[], OnDisk], read_label: ReadLabel) -> None:
+        self.settings: Settings | None = None  # None until the node's label is known, where it matters
+        self.status = ConfigStatus(str(options.config_path) if options.config_path else None)
+        self._options = options
+        self._read = read
+        self._read_label = read_label
+        # The state folder's copy comes first: it is of this boot, and an older nvdp may have written it last.
+        self._files = (
+            StateFile(options.state_dir / "config.json", SavedConfig),
+            StateFile(options.kubelet.durable_dir / "config.json", SavedConfig, durable=True),
+        )
+        self._good = self._load_last_good() if options.config_path else None
+        self._has_served = False
+        self._depends_on_label = False
+        self._considered: object = None
 
-    def refresh(self, on_disk: OnDisk, node: Node | None) -> None:
+    def refresh(self, node: Node | None) -> None:
         """Until `node` is known a config is only provisional, since it may not fit the hardware.
-        Raises InputError if the config is bad and there has never been a good one."""
-        if self._tried != (on_disk, self._label_of() if self._needs_label else None, node is None):
-            self._try(on_disk, node)
-        if self._good and self._path:
-            self._file.save(self._good.saved)
 
-    def forget(self) -> None:
-        self._tried = None
+        Raises InputError if the config is bad and there has never been a good one.
+        """
+        on_disk = self._read()
+        label = self._read_label() if self._depends_on_label else None
+        if self._considered != (on_disk, label, node is None):
+            label = self._consider(on_disk, node)
+            self._considered = on_disk, label, node is None
+        if self._good and self._options.config_path:
+            for file in self._files:
+                file.save(self._good.saved)
 
-    def _try(self, on_disk: OnDisk, node: Node | None) -> None:
-        label, self._needs_label = None, False
+    def read_again(self) -> None:
+        self._considered = None
+
+    def problems(self) -> list[Reason]:
+        return [file.problem for file in self._files if file.problem]
+
+    def _consider(self, on_disk: OnDisk, node: Node | None) -> str | None:
+        """Gives the label that it went by."""
+        label = None
+        self._depends_on_label = False
         try:
             if not isinstance(on_disk, Source):
                 raise InputError(*on_disk)
             choices = on_disk.choices()
-            self._needs_label = choices.depends_on_label(self._selection)
-            label = self._label_of() if self._needs_label else None
-            if self._needs_label and label is None:
-                self._await_label(on_disk, node)
-            else:
-                self._adopt(
-                    self._load(SavedConfig(on_disk, choices.pick(self._selection._replace(label=label)))),
-                    node,
-                )
+            self._depends_on_label = choices.depends_on_label(self._options.selection)
+            label = self._read_label() if self._depends_on_label else None
+            if not self._depends_on_label or label is not None:
+                key = choices.pick(self._options.selection._replace(label=label))
+                self._adopt(SavedConfig(on_disk, key), node)
+            elif self._good and self._good.saved.key != "":
+                # An unreachable API server must not pass for a node without a label: stay with the same key.
+                key = self._good.saved.key
+                key = key and choices.pick(self._options.selection._replace(label=key))
+                self._adopt(SavedConfig(on_disk, key), node)
+            elif self._good:
+                self._serve(self._good, ())
         except InputError as error:
-            self._reject(error)
-        self._tried = on_disk, label, node is None
+            self._reject(error, node)
+        return label
 
-    def _await_label(self, on_disk: Source, node: Node | None) -> None:
-        """An unreachable API server must not pass for a node without a label: stay with the same key."""
-        last = self._good or self._last_good()
-        if last and last.saved.key != "":
-            key = last.saved.key
-            if key is not None:
-                key = on_disk.choices().pick(self._selection._replace(label=key))
-            self._adopt(self._load(SavedConfig(on_disk, key)), node)
-
-    def _load(self, saved: SavedConfig) -> _Loaded:
-        choices = saved.source.choices()
-        settings = reader.read(choices, saved.key, self._overrides)
-        return _Loaded(saved, settings, document.is_null(choices.open(saved.key, Report()).value))
-
-    def _adopt(self, loaded: _Loaded, node: Node | None) -> None:
+    def _adopt(self, saved: SavedConfig, node: Node | None) -> None:
         good = self._good
-        if good and loaded.is_empty and not good.is_empty and loaded.saved.key == good.saved.key:
-            raise InputError(f'{self._path}: the config is empty; for the defaults write "version: v1"')
+        config = self._parse(saved, lenient=good is None or saved.hash == good.saved.hash)
+        was_emptied = good and config.is_empty and not good.is_empty and saved.key == good.saved.key
+        if was_emptied and self._has_served:
+            path = self._options.config_path
+            raise InputError(f'{path}: the config is empty; for the defaults write "version: v1"')
         if node is not None:
-            if good is None or loaded.saved != good.saved:
-                check(loaded.settings, node)
-            if good is None or _hash(loaded.saved) != _hash(good.saved) or self.status.problems:
-                key = f", key {loaded.saved.key}" if loaded.saved.key else ""
-                log.info("config %s is in force (%s%s)", _hash(loaded.saved), self._path or "defaults", key)
-                self.status = self.status._replace(applied=self.status.applied + (good is not None))
-            self._good = loaded
-        self._serve(loaded, ())
+            if good is None or saved != good.saved:
+                check(config.settings, node)
+            if not self._has_served or saved.hash != self.status.hash or self.status.problems:
+                key = f", key {saved.key}" if saved.key else ""
+                log.info(
+                    "config %s is in force (%s%s)", saved.hash, self._options.config_path or "defaults", key
+                )
+                self.status = self.status._replace(applied=self.status.applied + self._has_served)
+            self._good = config
+            self._has_served = True
+        self._serve(config, ())
 
-    def _reject(self, error: InputError) -> None:
-        self._good = self._good or self._last_good()
-        if self._good is None:
+    def _reject(self, error: InputError, node: Node | None) -> None:
+        # While there is no GPU to serve, a provisional config can stand in for a good one.
+        if self._good is None and (node or self.settings is None):
             raise error
         if error.problems != self.status.problems:
             log.error("config rejected, keeping the last good one: %s", "; ".join(error.problems))
             self.status = self.status._replace(rejected=self.status.rejected + 1)
-        self._serve(self._good, error.problems)
+        self.status = self.status._replace(problems=error.problems)
+        if self._good:
+            self._has_served = True
+            self._serve(self._good, error.problems)
 
-    def _last_good(self) -> _Loaded | None:
-        saved = self._file.load()
-        try:
-            return self._load(saved) if saved and saved.source.path == str(self._path) else None
-        except InputError:
-            return None
-
-    def _serve(self, loaded: _Loaded, problems: tuple[str, ...]) -> None:
-        self.settings = loaded.settings
+    def _serve(self, config: _Config, problems: tuple[str, ...]) -> None:
+        self.settings = config.settings
         self.status = self.status._replace(
-            key=loaded.saved.key or None, hash=_hash(loaded.saved), problems=problems
+            key=config.saved.key or None, hash=config.saved.hash, problems=problems
         )
 
+    def _parse(self, saved: SavedConfig, *, lenient: bool) -> _Config:
+        """A misspelt section is refused only where another config can stay in force instead."""
+        choices = saved.source.choices()
+        settings = reader.read(choices, saved.key, self._options.overrides)
+        return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Report()).value))
 
-def _hash(saved: SavedConfig) -> str:
-    """The start of `sha256sum` of the file in force."""
-    files = saved.source.files
-    return sha256(files.get(saved.key or "", files.get("", "")).encode("latin-1", "replace")).hexdigest()[:12]
+    def _load_last_good(self) -> _Config | None:
+        for file in self._files:
+            saved = file.load()
+            if saved and saved.source.path == str(self._options.config_path):
+                try:
+                    return self._parse(saved, lenient=True)
+                except InputError as error:
+                    log.warning("the last good config no longer reads: %s", "; ".join(error.problems))
+        return None

@@ -1,29 +1,41 @@
-"""The daemon's life: the endless loop around the supervisor's step, and the ways in from outside."""
+"""The daemon builds the reconciler's parts, and runs a pass whenever one of them wakes it."""
 
 import fcntl
 import logging
 import os
 import time
 from contextlib import ExitStack
-from functools import partial
 
 from nvdp import __version__
-from nvdp.daemon.config_store import NO_LABEL, LabelOf
-from nvdp.daemon.control import ControlServer, Message
+from nvdp.daemon import control, requests
+from nvdp.daemon.api_features import ApiFeatures
+from nvdp.daemon.config_store import ConfigStore
+from nvdp.daemon.config_watch import ConfigWatch
+from nvdp.daemon.cordons import CordonStore
+from nvdp.daemon.fence_gate import FenceGate
+from nvdp.daemon.folder_watch import FolderWatch
+from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.options import Options
-from nvdp.daemon.reconciler import Reconciler
+from nvdp.daemon.outputs import Outputs
+from nvdp.daemon.reconciler import Parts, Reconciler
+from nvdp.daemon.state import HistoryFiles, boot_id
+from nvdp.hardware.cdi_resolver import CdiResolver
 from nvdp.hardware.client import DriverClient
 from nvdp.hardware.driver import Driver
 from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
-from nvdp.reporting import status, web
+from nvdp.kubelet.connection import KubeletConnection
+from nvdp.kubelet.plan_store import PlanStore
+from nvdp.kubelet.servicer import ServicerParts
+from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
-from nvdp.support.errors import InputError
-from nvdp.support.threads import Workers
+from nvdp.support.reasons import Reason
+from nvdp.support.threads import Workers, side_job_failure
 
 log = logging.getLogger(__name__)
-_STOP_SECONDS = 1.2
-_FOREVER = 86400.0
+_STOP_SECONDS = 0.6  # for each of the kubelet and the driver
+_API_STOP_SECONDS = 2.0
+_LOCK_POLL_SECONDS = 0.2
 
 
 class Daemon:
@@ -32,107 +44,160 @@ class Daemon:
         options: Options,
         workers: Workers,
         driver: Driver | None = None,
-        files: RuntimeFiles | None = None,
+        runtime: RuntimeFiles | None = None,
     ) -> None:
+        """`driver` and `runtime` are the real node's unless given."""
         self._options = options
+        self._workers = workers
         self._driver = driver or DriverClient(workers, options.state_dir, options.poll_seconds)
-        self._files = files or HostRuntimeFiles(options.cdi_dir)
-        self._workers, self._calls = workers, Calls()
-        self._supervisor: Reconciler | None = None
-        self._label_watch: LabelOf | None = None
-        self._stopping = self._reloading = False
-        self._turned_at = time.monotonic()
+        self._runtime = runtime or HostRuntimeFiles(options.cdi_dir)
+        self._calls = Calls()
+        self._view = View(waiting_for="another nvdp to end")
+        self._publishing_failures: list[Reason] = []
+        self._stopping = False
+        self._reloading = False
+        self._passed_at = time.monotonic()
 
     def run(self) -> None:
         """Until `stop`. Raises NvdpError."""
         log.info("nvdp %s is starting", __version__)
         with ExitStack() as stack:
+            stack.callback(self._workers.stop)
             self._serve_web(stack)
-            if not self._take_turn(stack):
-                return
-            supervisor = Reconciler(
-                self._options, self._driver, self._files, self._workers, self._calls, self._label_of
-            )
-            self._supervisor = supervisor
-            stack.callback(supervisor.stop, _STOP_SECONDS)
-            self._serve_control(stack, supervisor)
-            while not self._stopping:
-                if self._reloading:
-                    self._reloading = False
-                    supervisor.config.forget()
-                    supervisor.config_watch.hurry()
-                supervisor.step()
-                self._turned_at = time.monotonic()
-                self._workers.wait(supervisor.config_watch.due - self._turned_at)
+            if self._lock_node(stack):
+                self._serve(stack)
         log.info("stopped")
 
     def stop(self) -> None:
         self._stopping = True
-        self._workers.wake()
+        self._workers.wake("a request to stop")
 
     def reload(self) -> None:
         self._reloading = True
-        self._workers.wake()
+        self._workers.wake("a request to reload")
 
     def view(self) -> View:
-        return self._supervisor.view if self._supervisor else View(waiting_for="another nvdp to end")
+        return self._view
 
     def why_not_alive(self) -> str | None:
-        if (stalled := time.monotonic() - self._turned_at) > self._options.stall_seconds:
-            return f"the reconciler has been stuck for {stalled:.0f} s"
-        return None
+        """A sick driver is no reason: a new pod would meet the same one, and meanwhile admit nothing."""
+        stalled = time.monotonic() - self._passed_at
+        return (
+            f"the reconciler has been stuck for {stalled:.0f} s"
+            if stalled > self._options.stall_seconds
+            else None
+        )
 
-    def _take_turn(self, stack: ExitStack) -> bool:
+    def _serve(self, stack: ExitStack) -> None:
+        boot = boot_id()
+        api = ApiFeatures(self._options, self._workers, boot)
+        stack.callback(api.stop, _API_STOP_SECONDS)
+        config_watch = ConfigWatch(self._options.config_path, self._workers.wake)
+        stack.callback(config_watch.stop)
+        config = ConfigStore(self._options, config_watch.settled, api.node_label)
+        config.refresh(None)
+        stack.callback(self._driver.stop, _STOP_SECONDS)
+        if config.settings:
+            self._driver.configure(config.settings.flags)  # it is the slowest to start
+        parts, kubelet_watch = self._build_parts(stack, boot, config, api)
+        reconciler = Reconciler(parts)
+        self._serve_control(stack, parts)
+
+        causes = {"the start"}
+        while True:
+            log.debug("reconciling, woken by %s", ", ".join(sorted(causes)) or "the timer")
+            if self._stopping:
+                reconciler.begin_stop()
+            if self._reloading:
+                self._reloading = False
+                config.read_again()
+                config_watch.poll_now()
+            if not reconciler.may_exit:
+                config_watch.poll()
+                kubelet_watch.follow([self._options.kubelet.folder])
+                reconciler.reconcile()
+            if reconciler.may_exit:
+                return
+            self._show(reconciler.view, api)
+            due = min(config_watch.due, (parts.fence and parts.fence.due) or config_watch.due)
+            causes = self._workers.wait(due - time.monotonic())
+
+    def _build_parts(
+        self, stack: ExitStack, boot: str, config: ConfigStore, api: ApiFeatures
+    ) -> tuple[Parts, FolderWatch]:
+        options = self._options
+        history_files = HistoryFiles(options.state_dir, boot, options.kubelet.socket)
+        history, admitted_pods = history_files.load()
+        plans = PlanStore(history)
+        servicer_parts = ServicerParts(plans, options.kubelet.checkpoint, self._calls.record)
+        kubelet = KubeletConnection(options.kubelet, servicer_parts, self._workers, admitted_pods)
+        stack.callback(kubelet.stop, _STOP_SECONDS)
+        kubelet_watch = FolderWatch(kubelet.on_file_event)
+        stack.callback(kubelet_watch.stop)
+        cdi = CdiResolver(self._runtime, self._workers)
+        stack.callback(cdi.stop)
+        parts = Parts(
+            driver=self._driver,
+            kubelet=kubelet,
+            kubelet_paths=options.kubelet,
+            config=config,
+            plans=plans,
+            health=HealthTracker(options.state_dir, boot, options.hold_down_seconds),
+            cordons=CordonStore(options.kubelet.durable_dir),
+            history=history_files,
+            outputs=Outputs(options),
+            runtime=self._runtime,
+            cdi_names=cdi.names,
+            fence=FenceGate(api.fence, options.fence_seconds) if options.fence else None,
+            other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures],
+        )
+        return parts, kubelet_watch
+
+    def _show(self, view: View, api: ApiFeatures) -> None:
+        view = view._replace(warnings=(*view.warnings, *api.problems()), api_errors=api.error_counts())
+        self._view = view
+        self._passed_at = time.monotonic()
+        self._calls.keep(view.plan.resources if view.plan else ())
+        try:
+            api.publish(view)
+            self._publishing_failures = []
+        except Exception as error:
+            self._publishing_failures = [side_job_failure("status", error)]
+
+    def _lock_node(self, stack: ExitStack) -> bool:
         """Two daemons on one kubelet would each think a GPU theirs, so the later one waits."""
         try:
             folder = os.open(self._options.kubelet.folder, os.O_RDONLY)
         except OSError:
             return True
         stack.callback(os.close, folder)
-        said = False
+        has_warned = False
         while not self._stopping:
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             except BlockingIOError:
-                if not said:
+                if not has_warned:
                     log.warning("another nvdp still serves this node's GPUs; waiting for it to end")
-                said, self._turned_at = True, time.monotonic()
-                self._workers.wait(0.2)
+                has_warned = True
+                self._passed_at = time.monotonic()
+                self._workers.wait(_LOCK_POLL_SECONDS)
         return False
-
-    def _label_of(self) -> str | None:
-        """The API client is loaded, and the API server asked, only once a config depends on the label."""
-        if self._options.node_name is None:
-            return NO_LABEL
-        if self._label_watch is None:
-            from nvdp.cluster.node_label import NodeLabel
-
-            self._label_watch = NodeLabel(
-                self._options.node_name, self._options.node_label, self._workers
-            ).value
-        return self._label_watch()
 
     def _serve_web(self, stack: ExitStack) -> None:
         if self._options.metrics_address:
-            server = web.listen(self._options.metrics_address, self.view, self._calls, self.why_not_alive)
-            stack.callback(web.close, server)
-            self._workers.start("web", partial(server.serve_forever, _FOREVER))
+            sources = web.Sources(self.view, self._calls, self.why_not_alive)
+            server = web.WebServer(self._options.metrics_address, sources)
+            stack.callback(server.close)
+            self._workers.start_side_job("metrics", server.serve)
 
-    def _serve_control(self, stack: ExitStack, supervisor: Reconciler) -> None:
-        def answer(request: Message) -> Message:
-            if request.get("command") == "status":
-                return status.describe(self.view())
-            if request.get("command") != "clear":
-                raise InputError("the daemon does not know this request; use the nvdp of its own version")
-            cleared = supervisor.medic.clear(str(request.get("gpu")))
-            self._workers.wake()
-            return {"cleared": cleared}
+    def _serve_control(self, stack: ExitStack, parts: Parts) -> None:
+        def answer(request: control.Request) -> control.Reply:
+            reply = requests.answer(request, parts, self._view)
+            if not isinstance(request, control.Status):
+                self._workers.wake("an operator's request")
+            return reply
 
-        try:
-            server = ControlServer(self._options.state_dir, answer)
-        except OSError as error:
-            log.warning("`nvdp status` will not work: no socket in %s (%s)", self._options.state_dir, error)
-            return
+        server = control.ControlServer(self._options.state_dir, answer)
         stack.callback(server.close)
-        self._workers.start("control", server.serve)
+        self._workers.start_side_job("control", server.serve)

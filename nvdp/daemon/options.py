@@ -1,27 +1,31 @@
-"""The daemon's own settings: those that hold for its whole life, unlike the config."""
+"""These settings hold for the daemon's whole life, unlike those of the config, which can be edited."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from nvdp.config.envelope import Selection
 from nvdp.config.reader import Overrides
 from nvdp.hardware.cdi import DYNAMIC_DIR
 from nvdp.hardware.client import POLL_SECONDS
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.model import EMPTY
 from nvdp.planning.health import HOLD_DOWN_SECONDS
 
 NODE_LABEL = "nvidia.com/device-plugin.config"
+FENCE_SECONDS = 15
 
 
-class Options(NamedTuple):
+@dataclass(frozen=True)
+class Options:
     kubelet: KubeletPaths
     state_dir: Path
     config_path: Path | None = None
-    selection: Selection = Selection()
-    overrides: Overrides = EMPTY
+    selection: Selection = field(default_factory=Selection)
+    overrides: Overrides = field(default_factory=dict)
     node_name: str | None = None
     node_label: str = NODE_LABEL
+    fence: bool = False
+    fence_seconds: float = FENCE_SECONDS
+    publish_status: bool = False
     metrics_address: str | None = None
     labels_file: Path | None = None
     reboot_marker: Path | None = None

@@ -1,163 +1,288 @@
-"""One step: take the latest inputs, compute one plan, and bring the outside in line with it."""
+"""The reconciler observes its parts, computes one plan, and brings the outside in line with it.
 
+It is level-triggered: each pass starts from what is wanted and what is, and nothing that an earlier pass
+decided waits in a queue. It starts no thread and opens no socket, so it can be tested alone.
+"""
+
+import logging
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from nvdp.config.settings import Settings
-from nvdp.daemon.config_store import ConfigStore, LabelOf
-from nvdp.daemon.config_watch import ConfigWatch
+from nvdp.config.settings import Flags, Settings
+from nvdp.daemon.config_store import ConfigStore
+from nvdp.daemon.cordons import CordonStore
+from nvdp.daemon.fence_gate import FenceGate, losing_devices
 from nvdp.daemon.health_tracker import HealthTracker
-from nvdp.daemon.options import Options
 from nvdp.daemon.outputs import Outputs
-from nvdp.daemon.planner import Planner
-from nvdp.daemon.state import SavedForms, StateFile, boot_id
-from nvdp.daemon.watch import FolderWatch
-from nvdp.hardware.cdi_resolver import CdiResolver
+from nvdp.daemon.state import HistoryFiles
 from nvdp.hardware.driver import Driver, DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import RuntimeFiles
-from nvdp.kubelet.manager import PluginManager
+from nvdp.kubelet.connection import Kubelet
+from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
-from nvdp.kubelet.watcher import KubeletReader, KubeletWatcher
-from nvdp.model import Event, Notice, Plan, State
+from nvdp.model import Event, Node, Notice, Plan, State
 from nvdp.mps import files as mps_files
-from nvdp.planning import allocation_state, imex
+from nvdp.planning import allocation_state, imex, partitioning
 from nvdp.planning.allocation_state import AllocationState
-from nvdp.planning.facts import Facts
+from nvdp.planning.facts import Cdi, Facts, Mps
 from nvdp.reporting import logs
-from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
-from nvdp.support.threads import Workers
+from nvdp.support.reasons import Reason, ReasonType
+from nvdp.support.threads import side_job_failure
 
+log = logging.getLogger(__name__)
+
+DRIVER_UNAVAILABLE = ReasonType(
+    "DriverUnavailable",
+    "waiting for the driver: {problem}",
+    "NVML does not answer, so no GPU is offered. Set `runtimeClassName: nvidia` or `nvidiaDriverRoot`, and "
+    "check that `nvidia-smi` works on the host.",
+)
+NO_GPUS = ReasonType(
+    "NoGpus",
+    "the driver shows no usable GPU; waiting for one",
+    "This is normal on a node without GPUs. On any other, check `nvidia-smi -L` and the kernel's log.",
+)
+KUBELET_UNAVAILABLE = ReasonType(
+    "KubeletUnavailable",
+    "waiting for the kubelet at {socket}",
+    "nvdp registers as soon as the kubelet listens. If the kubelet is running, check the chart's "
+    "`kubelet.devicePluginsDir`.",
+)
+POD_RESOURCES_UNAVAILABLE = ReasonType(
+    "PodResourcesUnavailable",
+    "{problem}; until then a GPU that was held cannot change form",
+    "Idle and unchanged GPUs are served, but nvdp cannot see a pod end. Check the chart's `kubelet.root`.",
+)
 _REWRITE_SECONDS = 0.75
 
 
+@dataclass(frozen=True)
+class Parts:
+    driver: Driver
+    kubelet: Kubelet
+    kubelet_paths: KubeletPaths
+    config: ConfigStore
+    plans: PlanStore
+    health: HealthTracker
+    cordons: CordonStore
+    history: HistoryFiles
+    outputs: Outputs
+    runtime: RuntimeFiles
+    cdi_names: Callable[[Flags, Node], Cdi | None]
+    fence: FenceGate | None = None
+    other_warnings: Callable[[], list[Reason]] = list  # those of the jobs that run beside the reconciler
+    clock: Callable[[], float] = time.monotonic
+
+
+class Intent(NamedTuple):
+    """The inputs through which nvdp itself withdraws devices. A change of them waits for the fence."""
+
+    settings: Settings
+    cordons: dict[str, str]
+    mig_retries_until: float  # failed layouts that were due by this time are tried again
+
+
 class Reconciler:
-    def __init__(
-        self,
-        options: Options,
-        driver: Driver,
-        machine: RuntimeFiles,
-        workers: Workers,
-        calls: Calls,
-        label_of: LabelOf,
-    ) -> None:
-        self._options, self._machine, self._workers, self._calls = options, machine, workers, calls
-        self.config_watch = ConfigWatch(options.config_path, workers.wake)
-        self.config = ConfigStore(
-            options.config_path, options.selection, options.overrides, options.state_dir, label_of
-        )
-        self.config.refresh(self.config_watch.settled, None)
-        self.medic = HealthTracker(options.state_dir, options.hold_down_seconds)
-        self.monitor = driver
+    def __init__(self, parts: Parts) -> None:
         self.view = View(waiting_for="the first plan")
+        self.may_exit = False
+        self._parts = parts
+        self._intent: Intent | None = None
+        self._is_stopping = False
+        self._unjudged_events: list[Event] = []
+        self._rewritten_at = -_REWRITE_SECONDS
+        self._warnings: list[Reason] = []
+        self._log = logs.Once()
 
-        self._forms_file = StateFile(options.state_dir / "served.json", SavedForms)
-        self._no_forms = SavedForms(boot_id(), str(options.kubelet.socket))
-        saved = self._forms_file.load()
-        desk = PlanStore()
-        self._planner = Planner(
-            desk, saved.forms if saved and replace(saved, forms={}) == self._no_forms else {}
-        )
-        self._fleet = PluginManager(options.kubelet, desk, calls.record, workers)
-        self._lookout = KubeletWatcher(KubeletReader(options.kubelet, self._fleet.own_names), workers)
-        self._kubelet_watch = FolderWatch(self._on_kubelet_event)
-        self._cdi, self._outputs, self._once = CdiResolver(machine, workers), Outputs(options), logs.Once()
-        self._events: list[Event] = []
-        self._rewritten_at = 0.0
+    def begin_stop(self) -> None:
+        """From now on each pass works towards `may_exit`, and takes no other change."""
+        self._is_stopping = True
+        self.may_exit = self._parts.fence is None or self.view.plan is None
 
-    def step(self) -> None:
-        self.config_watch.poll()
-        self._kubelet_watch.follow([self._options.kubelet.folder])
-        sight, events = self.monitor.take()
-        self._events += events
-        self.config.refresh(self.config_watch.settled, sight.inventory.node if sight.inventory else None)
-        settings, book = self.config.settings, self._lookout.book
-        if settings:
-            self.monitor.configure(settings.flags)
-        if settings is None or sight.inventory is None or book is None:
-            waiting_for = (
-                "the driver and the kubelet to answer"
-                if settings
-                else "the API server to give the node's label"
-            )
-            self.view = View(config=self.config.status, waiting_for=waiting_for)
+    def reconcile(self) -> None:
+        """Raises NvdpError only for a bad config or a missing driver at start."""
+        parts = self._parts
+        self._warnings = []
+        snapshot, events = parts.driver.take()
+        self._unjudged_events += events
+        inventory = snapshot.inventory
+        # With no GPU to be seen every config would fit, so none can become the last good one.
+        parts.config.refresh(inventory.node if inventory and inventory.node.gpus else None)
+        settings = parts.config.settings
+        state = parts.kubelet.allocation_state()
+        if settings and self._intent is None:
+            parts.driver.configure(settings.flags)
+        if settings is None or inventory is None or state is None:
+            self._report_waiting(settings)
             return
-        if sight.problem and self.view.plan is None and settings.flags.fail_on_init_error:
-            raise MachineError(f"{sight.problem}. To wait for the driver instead, set failOnInitError: false")
-
-        facts = self._facts(settings, sight, sight.inventory)
-        plan = self._planner.replan(facts, book)
-
-        self._forms_file.save(replace(self._no_forms, forms=self._planner.forms))
-        self._fleet.apply(plan.resources)
-        if plan.mig_changes:
-            self.monitor.repartition(plan.mig_changes[0])
-        self._follow_holders(plan, book)
-        self._calls.keep(plan.resources)
-        unwritten = self._outputs.write(plan, settings.flags)
-        self._once.say(
-            *self._notices(sight, book), *sight.inventory.notices, *logs.notices_of(plan), *unwritten
-        )
-        self.view = View(
-            plan,
-            self.config.status,
-            self._fleet.registered(),
-            facts.faults,
-            sight.inventory.unmonitored,
-            self.medic.xid_counts,
-            sight.problem,
-        )
-
-    def _facts(self, settings: Settings, sight: DriverSnapshot, survey: GpuInventory) -> Facts:
-        events, self._events = self._events, []
-        flags = settings.flags
-        return Facts(
-            settings,
-            survey.node,
-            faults=self.medic.step(settings, survey, events),
-            changing=sight.changing,
-            setbacks=sight.mig_failures,
-            missing_channels=self._machine.missing_channels(
-                flags, imex.channels_wanted(settings), create=True
-            ),
-            cdi=self._cdi.names(flags, survey.node),
-            mps=replace(mps_files.read_report(mps_files.root(flags)), at=0.0),
-            # Only a setback makes time matter. Without it equal facts stay equal, and need no new plan.
-            now=time.monotonic() if sight.mig_failures else 0.0,
-        )
-
-    def _follow_holders(self, plan: Plan, book: AllocationState) -> None:
-        self._lookout.set_eager(bool(plan.old_claims) or any(o.state is State.WAITING for o in plan.offers))
-        # Only a look since the last time can have made the kubelet forget a pod.
-        due = book.look.at > self._rewritten_at + _REWRITE_SECONDS
-        if due and allocation_state.wants_rewrite(plan, book) and self._fleet.resend_one():
-            self._rewritten_at = time.monotonic()
-
-    def _notices(self, sight: DriverSnapshot, book: AllocationState) -> Iterator[Notice]:
-        if sight.problem:
-            yield Notice("warning", f"waiting for the driver: {sight.problem}")
-        elif sight.inventory and not sight.inventory.node.gpus:
-            yield Notice("warning", "the driver shows no usable GPU; waiting for one")
-        if book.look.kubelet is None and self._options.kubelet.registers:
-            yield Notice("warning", f"waiting for the kubelet at {self._options.kubelet.socket}")
-        elif book.look.blind_spot:
-            yield Notice(
-                "warning", f"{book.look.blind_spot}; until then a GPU that was held cannot change form"
+        if snapshot.problem and self.view.plan is None and settings.flags.fail_on_init_error:
+            raise MachineError(
+                f"{snapshot.problem}. To wait for the driver instead, set failOnInitError: false"
             )
 
-    def _on_kubelet_event(self, kind: str, name: str) -> None:
-        kubelet = self._options.kubelet
-        if name.endswith(".sock") or name == kubelet.socket.name:
-            self._fleet.poke()
-        if name.endswith(".sock") or name == kubelet.checkpoint.name:
-            self._lookout.poke()
+        wanted = Intent(settings, parts.cordons.reasons, self._mig_retries_due(snapshot))
+        intent, facts, plan = self._plan(wanted, snapshot, inventory, state)
+        self._apply(plan, intent.settings.flags, snapshot, state)
+        self._report(plan, facts, snapshot, inventory, state)
 
-    def stop(self, seconds: float) -> None:
-        self._lookout.stop()
-        self._cdi.stop()
-        self._fleet.stop(seconds / 2)
-        self.monitor.stop(seconds / 2)
-        self.config_watch.stop()
-        self._kubelet_watch.stop()
+    def _mig_retries_due(self, snapshot: DriverSnapshot) -> float:
+        now = self._parts.clock()
+        retry_times = map(partitioning.retry_at, snapshot.mig_failures.values())
+        return max((at for at in retry_times if at <= now), default=0.0)
+
+    def _plan(
+        self, wanted: Intent, snapshot: DriverSnapshot, inventory: GpuInventory, state: AllocationState
+    ) -> tuple[Intent, Facts, Plan]:
+        """Faults count at once. What is wanted counts once the fence allows."""
+        parts = self._parts
+        intent = self._intent if self._intent and parts.fence else wanted
+        faults = parts.health.update(intent.settings, inventory, self._unjudged_events, parts.clock())
+        self._unjudged_events = []
+        pids = inventory.processes if snapshot.released_until is None else None
+
+        def replan(intent: Intent) -> tuple[Intent, Facts, Plan]:
+            self._intent = intent
+            facts = self._facts(intent, snapshot, inventory.node, faults)
+            with self._side_job("cdi"):
+                facts = facts._replace(cdi=parts.cdi_names(intent.settings.flags, inventory.node))
+            return intent, facts, parts.plans.replan(facts, state, pids)
+
+        intent, facts, plan = replan(intent)
+        if parts.fence is None:
+            return intent, facts, plan
+        is_changed = wanted != intent or wanted.settings is not intent.settings
+        losing = frozenset[str]()
+        if self._is_stopping:
+            losing = losing_devices(plan, Plan())
+        elif is_changed:
+            next_facts = self._facts(wanted, snapshot, inventory.node, faults)
+            if facts.cdi and next_facts.cdi:
+                next_facts = next_facts._replace(cdi=facts.cdi)
+            losing = losing_devices(plan, parts.plans.preview(next_facts))
+        is_allowed = parts.fence.may_withdraw(losing, parts.clock())
+        if self._is_stopping:
+            self.may_exit = is_allowed
+        elif is_changed and is_allowed:
+            return replan(wanted)
+        return intent, facts, plan
+
+    def _facts(self, intent: Intent, snapshot: DriverSnapshot, node: Node, faults: dict[str, str]) -> Facts:
+        flags = intent.settings.flags
+        channels = imex.channels_wanted(intent.settings)
+        missing_channels = dict.fromkeys(channels, "nvdp cannot check it")
+        mps = Mps()
+        with self._side_job("imex"):
+            missing_channels = self._parts.runtime.missing_channels(flags, channels, create=True)
+        with self._side_job("mps"):
+            # Without its time, an unchanged report gives equal facts, which need no new plan.
+            mps = replace(mps_files.read_report(mps_files.root(flags)), at=0.0)
+        return Facts(
+            intent.settings,
+            node,
+            faults=faults,
+            changing=snapshot.changing,
+            setbacks=snapshot.mig_failures,
+            missing_channels=missing_channels,
+            cdi=Cdi() if flags.uses_cdi else None,
+            mps=mps,
+            now=intent.mig_retries_until,
+            cordons=intent.cordons,
+        )
+
+    def _apply(self, plan: Plan, flags: Flags, snapshot: DriverSnapshot, state: AllocationState) -> None:
+        parts = self._parts
+        # First, so that a crash cannot leave the kubelet with devices that no record shows.
+        with self._side_job("state"):
+            self._warnings += parts.history.save(parts.plans.history, state.admitted)
+        with self._side_job("registration"):
+            parts.kubelet.serve(plan.resources)
+        if parts.fence:
+            with self._side_job("fence"):
+                served = Plan() if self.may_exit else plan
+                parts.fence.write_counts(served, parts.kubelet.delivered(), parts.plans.holders.claims)
+        with self._side_job("driver"):
+            parts.driver.configure(flags)
+            if plan.mig_changes and not (snapshot.changing or snapshot.released_until or self._is_stopping):
+                parts.driver.repartition(plan.mig_changes[0])
+        with self._side_job("outputs"):
+            self._warnings += parts.outputs.write(plan, flags)
+        self._follow_holders(plan, state)
+
+    def _follow_holders(self, plan: Plan, state: AllocationState) -> None:
+        parts = self._parts
+        is_fenced = bool(parts.fence and parts.fence.due)
+        is_waiting = bool(plan.old_claims) or any(offer.state is State.WAITING for offer in plan.offers)
+        wants_rewrite = allocation_state.wants_rewrite(plan, state)
+        parts.kubelet.poll_fast(is_waiting or is_fenced or wants_rewrite)
+        # Only a reading since the last time can have made the kubelet forget a pod.
+        if state.snapshot.at < self._rewritten_at + _REWRITE_SECONDS:
+            return
+        waits_for_processes = any(claim in parts.plans.holders.processes for claim in plan.old_claims)
+        if waits_for_processes:
+            parts.driver.poll_now()
+        if (wants_rewrite and parts.kubelet.rewrite_checkpoint()) or waits_for_processes:
+            self._rewritten_at = parts.clock()
+
+    def _report_waiting(self, settings: Settings | None) -> None:
+        waiting_for = (
+            "the driver and the kubelet to answer" if settings else "the API server to give the node's label"
+        )
+        warnings = tuple(self._parts.other_warnings())
+        self._log.say(*(Notice("warning", warning) for warning in warnings))
+        self.view = View(config=self._parts.config.status, waiting_for=waiting_for, warnings=warnings)
+
+    def _report(
+        self,
+        plan: Plan,
+        facts: Facts,
+        snapshot: DriverSnapshot,
+        inventory: GpuInventory,
+        state: AllocationState,
+    ) -> None:
+        parts = self._parts
+        unsaved = (parts.health.file.problem, parts.cordons.save(), *parts.config.problems())
+        warnings = (*self._outages(snapshot, inventory, state), *self._warnings, *filter(None, unsaved))
+        notices = [Notice("warning", warning) for warning in (*warnings, *parts.other_warnings())]
+        notices += inventory.notices
+        self._log.say(*notices, *logs.notices_of(plan))
+        if log.isEnabledFor(logging.DEBUG) and plan is not self.view.plan:
+            for change in logs.changes_between(self.view.plan or Plan(), plan):
+                log.debug("plan: %s", change)
+        self.view = View(
+            plan=plan,
+            config=parts.config.status,
+            registered=frozenset(parts.kubelet.delivered()),
+            faults=facts.faults,
+            unmonitored=inventory.unmonitored,
+            xid_counts=parts.health.xid_counts,
+            driver_problem=snapshot.problem,
+            warnings=tuple(notice.text for notice in notices if notice.level == "warning"),
+            released_until=snapshot.released_until,
+            fence=parts.fence.status if parts.fence else None,
+        )
+
+    def _outages(
+        self, snapshot: DriverSnapshot, inventory: GpuInventory, state: AllocationState
+    ) -> Iterator[Reason]:
+        paths = self._parts.kubelet_paths
+        if snapshot.problem:
+            yield DRIVER_UNAVAILABLE(problem=snapshot.problem)
+        elif not inventory.node.gpus:
+            yield NO_GPUS()
+        if state.snapshot.kubelet is None and paths.registers:
+            yield KUBELET_UNAVAILABLE(socket=str(paths.socket))
+        elif state.snapshot.blind_spot:
+            yield POD_RESOURCES_UNAVAILABLE(problem=state.snapshot.blind_spot)
+
+    @contextmanager
+    def _side_job(self, name: str) -> Iterator[None]:
+        """A failure in here becomes a warning of this pass, and the next pass tries again."""
+        try:
+            yield
+        except Exception as error:
+            self._warnings.append(side_job_failure(name, error))

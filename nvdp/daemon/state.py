@@ -1,63 +1,113 @@
-"""The state folder. Losing it costs a warning, never the node."""
+"""The daemon stores what it must not forget at a restart. Losing a file costs a warning, never the node."""
 
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
+from nvdp.kubelet.plan_store import History
+from nvdp.model import Claim
+from nvdp.planning.allocation_state import AdmittedPod
 from nvdp.planning.facts import ServedAs
-from nvdp.planning.health import Record
+from nvdp.planning.processes import DeviceUse
 from nvdp.support import stored
 from nvdp.support.files import read_text, replace_file
+from nvdp.support.reasons import Reason, ReasonType
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 VERSION = 1
+
+STATE_NOT_SAVED = ReasonType(
+    "StateNotSaved",
+    "cannot write {path} ({error}): {loss} would forget it; {fix}",
+    "nvdp serves on, and tries the write again on each pass. Until it succeeds, what the file holds is kept "
+    "only in memory.",
+)
 
 
 def boot_id() -> str:
     return (read_text(Path("/proc/sys/kernel/random/boot_id")) or "").strip()
 
 
-@dataclass(frozen=True)
-class SavedHealth:
-    boot: str
-    records: dict[str, Record] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class SavedForms:
-    boot: str
-    kubelet: str
-    forms: dict[str, ServedAs] = field(default_factory=dict)
-
-
 class StateFile(Generic[T]):
-    def __init__(self, path: Path, kind: type[T]) -> None:
-        self._path, self._kind = path, kind
-        self._saved: Any = None
-        self._failing = False
+    """A durable one lies beside the kubelet's socket, and outlives a reboot."""
+
+    def __init__(self, path: Path, kind: type[T], *, durable: bool = False) -> None:
+        self.problem: Reason | None = None  # why the last write failed
+        self._path = path
+        self._kind = kind
+        self._durable = durable
+        self._saved: T | None = None
 
     def load(self) -> T | None:
         try:
-            self._saved = loaded = stored.decode(self._kind, self._path.read_bytes(), VERSION)
+            self._saved = stored.decode(self._kind, self._path.read_bytes(), VERSION)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
             log.warning("cannot read %s, so starting without it: %s", self._path, error)
             return None
-        return loaded
+        return self._saved
 
     def save(self, record: T) -> None:
         """Cheap when nothing has changed. A failed write is tried again at the next call."""
+        self.problem = None
         if record == self._saved:
             return
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            replace_file(self._path, stored.encode(record, VERSION), 0o600)
-            self._saved, self._failing = record, False
+            replace_file(self._path, stored.encode(record, VERSION), 0o600, durable=self._durable)
+            self._saved = record
         except OSError as error:
-            if not self._failing:
-                fix = "a restart would forget it; give --state-dir a writable folder with room"
-                log.warning("cannot write %s (%s): %s", self._path, error.strerror, fix)
-            self._failing = True
+            loss = "a reboot" if self._durable else "a restart"
+            fix = (
+                "make room in that folder"
+                if self._durable
+                else "give --state-dir a writable folder with room"
+            )
+            self.problem = STATE_NOT_SAVED(path=str(self._path), error=error.strerror, loss=loss, fix=fix)
+
+
+@dataclass(frozen=True)
+class SavedServing:
+    """served.json"""
+
+    boot: str
+    kubelet: str  # its socket
+    forms: dict[str, ServedAs] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SavedHolders:
+    """holders.json"""
+
+    boot: str
+    kubelet: str
+    pods: dict[str, AdmittedPod] = field(default_factory=dict)
+    uses: dict[str, DeviceUse] = field(default_factory=dict)
+    overridden: frozenset[Claim] = frozenset()
+
+
+class HistoryFiles:
+    """What nvdp knows of holders counts only within one boot, and for one kubelet."""
+
+    def __init__(self, state_dir: Path, boot: str, kubelet_socket: Path) -> None:
+        self._boot = boot
+        self._kubelet = str(kubelet_socket)
+        self._serving = StateFile(state_dir / "served.json", SavedServing)
+        self._holders = StateFile(state_dir / "holders.json", SavedHolders)
+
+    def load(self) -> tuple[History, dict[str, AdmittedPod]]:
+        serving = self._serving.load()
+        if serving is None or (serving.boot, serving.kubelet) != (self._boot, self._kubelet):
+            serving = SavedServing(self._boot, self._kubelet)
+        holders = self._holders.load()
+        if holders is None or (holders.boot, holders.kubelet) != (self._boot, self._kubelet):
+            holders = SavedHolders(self._boot, self._kubelet)
+        return History(serving.forms, holders.uses, holders.overridden), holders.pods
+
+    def save(self, history: History, pods: dict[str, AdmittedPod]) -> list[Reason]:
+        self._serving.save(SavedServing(self._boot, self._kubelet, history.served))
+        self._holders.save(SavedHolders(self._boot, self._kubelet, pods, history.uses, history.overridden))
+        return [file.problem for file in (self._serving, self._holders) if file.problem]

@@ -12,6 +12,7 @@ from nvdp.hardware.session import Session
 from nvdp.model import Event, Gpu, MigChange, MigProfile, Node, Notice, Reading
 from nvdp.planning.facts import MigFailure, Outcome
 from nvdp.support.errors import MachineError
+from nvdp.support.reasons import Reason
 
 _DISPLAY_ONLY = ("DGX Display", "NVIDIA DGX Display")
 _INTEGRATED = ("(nvgpu)", "NVIDIA Thor")
@@ -77,7 +78,9 @@ class GpuBackend:
             for index, why in problems.items()
             if index not in self._known
         }
-        notices = [Notice("warning", f"GPU {index} is not offered: {why}") for index, why in skipped.items()]
+        notices = [
+            Notice("warning", Reason(f"GPU {index} is not offered: {why}")) for index, why in skipped.items()
+        ]
         skipped |= {
             str(gpu.index): "it only drives a display" for gpu in gpus if gpu.product in _DISPLAY_ONLY
         }
@@ -95,7 +98,8 @@ class GpuBackend:
         unmonitored = [each.gpu for each in session.attached.values() if not each.monitored]
         notices += [notice for each in session.attached.values() for notice in each.notices]
         notices += [
-            Notice("warning", f"{gpu} sends no XID events; it is offered unmonitored") for gpu in unmonitored
+            Notice("warning", Reason(f"{gpu} sends no XID events; it is offered unmonitored"))
+            for gpu in unmonitored
         ]
         return GpuInventory(node, readings, frozenset(gpu.uuid for gpu in unmonitored), tuple(notices))
 

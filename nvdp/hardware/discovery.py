@@ -8,6 +8,7 @@ from nvdp.config.settings import Flags
 from nvdp.hardware import host, nvml
 from nvdp.model import Gpu, Notice, as_uuid
 from nvdp.support.errors import one_line
+from nvdp.support.reasons import Reason
 
 _NUMA_WORDS = 16
 _MODES = {"0x0300": "graphics", "0x0302": "compute"}
@@ -21,7 +22,9 @@ def describe(handle: nvml.Handle, index: int, flags: Flags, notices: list[Notice
         except nvml.Failure as failure:
             if failure.gone:
                 raise
-            notices.append(Notice("warning", f"GPU {index}: {failure}; carrying on without that answer"))
+            notices.append(
+                Notice("warning", Reason(f"GPU {index}: {failure}; carrying on without that answer"))
+            )
             return None
 
     pci_info, minor = optional("DeviceGetPciInfo"), optional("DeviceGetMinorNumber")
@@ -32,7 +35,7 @@ def describe(handle: nvml.Handle, index: int, flags: Flags, notices: list[Notice
     numa = _numa_nodes(mask or (), pci)
     if mask is None or not numa:
         found = f"sysfs says node {numa[0]}" if numa else "it is offered without topology"
-        notices.append(Notice("info", f"GPU {index}: the driver gives no NUMA affinity; {found}"))
+        notices.append(Notice("info", Reason(f"GPU {index}: the driver gives no NUMA affinity; {found}")))
     return Gpu(
         uuid=nvml.call("DeviceGetUUID", handle),
         index=index,

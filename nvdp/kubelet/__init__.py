@@ -1,1 +1,1 @@
-"""Everything that talks to the kubelet: servers, registration and its records of who holds what."""
+"""This package talks to the kubelet: it serves and registers each resource, and reads who holds what."""

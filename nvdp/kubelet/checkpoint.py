@@ -1,17 +1,35 @@
-"""The kubelet's own record of its bookings. The format is internal, so any surprise means "unreadable"."""
+"""The checkpoint is the kubelet's own record of its allocations, and the only one with init containers.
 
-import base64
-import json
+Its format is internal to the kubelet, so any surprise means "unreadable", never "empty".
+"""
+
 import re
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from google.protobuf.message import DecodeError
 
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
-from nvdp.model import Claim
+from nvdp.model import BASE_ANNOTATION, Claim
 from nvdp.planning.allocation_state import Checkpoint
 from nvdp.support.files import identity
+
+
+class _Entry(msgspec.Struct):
+    pod_uid: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    # By NUMA node, or a flat list on old kubelets.
+    device_ids: dict[str, list[str]] | list[str] | None = msgspec.field(name="DeviceIDs")
+    response: bytes | None = msgspec.field(name="AllocResp", default=None)
+
+
+class _Data(msgspec.Struct):
+    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries")
+
+
+class _File(msgspec.Struct):
+    data: _Data = msgspec.field(name="Data")
 
 
 def read(path: Path, before: Checkpoint | None = None) -> Checkpoint | None:
@@ -21,28 +39,45 @@ def read(path: Path, before: Checkpoint | None = None) -> Checkpoint | None:
     if before and before.version == version and before.claims is not None:
         return before
     try:
-        entries = json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ()
-        return Checkpoint(version, tuple(claim for entry in entries for claim in _claims(entry)))
-    except (OSError, ValueError, LookupError, TypeError, DecodeError):
+        return Checkpoint(version, parse(path.read_bytes()))
+    except OSError:
         return Checkpoint(version, None)
 
 
-def _claims(entry: Any) -> list[Claim]:
-    by_numa = entry["DeviceIDs"] or []  # a flat list on old kubelets
-    ids = [i for ids in by_numa.values() for i in ids] if isinstance(by_numa, dict) else by_numa
-    answer = api.ContainerAllocateResponse.FromString(base64.b64decode(entry.get("AllocResp") or ""))
-    mps, holder = "CUDA_MPS_PIPE_DIRECTORY" in answer.envs, f"the pod with UID {entry['PodUID']}"
-    channels = _channels(answer)
-    return [
-        Claim(str(entry["ResourceName"]), str(i), holder, str(entry["ContainerName"]), False, mps, channels)
-        for i in ids
-    ]
+def parse(content: bytes) -> tuple[Claim, ...] | None:
+    try:
+        entries = msgspec.json.decode(content, type=_File).data.entries or ()
+        return tuple(claim for entry in entries for claim in _claims(entry))
+    except (ValueError, RecursionError, DecodeError):
+        return None
 
 
-def _channels(answer: api.ContainerAllocateResponse) -> tuple[int, ...]:
+def _claims(entry: _Entry) -> list[Claim]:
+    device_ids = entry.device_ids or []
+    if isinstance(device_ids, dict):
+        # A device that is near several NUMA nodes stands under each.
+        device_ids = list(dict.fromkeys(device_id for near in device_ids.values() for device_id in near))
+    response = api.ContainerAllocateResponse.FromString(entry.response or b"")
+    bases = [base for key, base in response.annotations.items() if key.startswith(BASE_ANNOTATION)]
+    claim = Claim(
+        resource=entry.resource,
+        device_id="",
+        holder=f"the pod with UID {entry.pod_uid}",
+        container=entry.container,
+        mps="CUDA_MPS_PIPE_DIRECTORY" in response.envs,
+        channels=_channels(response),
+        pod_uid=entry.pod_uid,
+        base=bases[0] if bases else None,
+    )
+    return [claim._replace(device_id=device_id) for device_id in sorted(device_ids)]
+
+
+def _channels(response: api.ContainerAllocateResponse) -> tuple[int, ...]:
     """IMEX channels, in each of the ways that one can be handed over."""
-    paths = [mount.container_path for mount in answer.mounts] + [d.container_path for d in answer.devices]
-    names = [device.name for device in answer.cdi_devices] + list(answer.annotations.values())
-    found = re.findall(r"(?:/imex/|imex-channels/channel|/imex-channel=)(\d{1,9})", " ".join(paths + names))
-    found += re.findall(r"\d{1,9}", answer.envs.get("NVIDIA_IMEX_CHANNELS", ""))
-    return tuple(sorted(set(map(int, found))))
+    names = [mount.container_path for mount in response.mounts]
+    names += [device.container_path for device in response.devices]
+    names += [device.name for device in response.cdi_devices]
+    names += response.annotations.values()
+    numbers = re.findall(r"(?:/imex/|imex-channels/channel|/imex-channel=)(\d{1,9})", " ".join(names))
+    numbers += re.findall(r"\d{1,9}", response.envs.get("NVIDIA_IMEX_CHANNELS", ""))
+    return tuple(sorted(set(map(int, numbers))))

@@ -1,65 +1,72 @@
-"""One endpoint for each resource of the plan."""
+"""The kubelet takes one plugin for each resource name, so the manager keeps a server for each name."""
 
 import time
 from contextlib import suppress
 
 from nvdp.kubelet.paths import OWN_SOCKETS, KubeletPaths
-from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.server import PluginServer
-from nvdp.kubelet.servicer import OnCall
+from nvdp.kubelet.servicer import ServicerParts
 from nvdp.model import Resource
 from nvdp.support.sockets import is_listening
 from nvdp.support.threads import Workers
 
-_ECHO_SECONDS = 3.0
+_OWN_NAME_SECONDS = 3.0  # for this long, a list that the kubelet still has may be nvdp's last
 
 
 class PluginManager:
-    def __init__(self, paths: KubeletPaths, desk: PlanStore, on_call: OnCall, workers: Workers) -> None:
-        self._paths, self._desk, self._on_call, self._workers = paths, desk, on_call, workers
-        # Replaced, never changed: other threads read them.
+    def __init__(self, paths: KubeletPaths, parts: ServicerParts, workers: Workers) -> None:
+        self._paths = paths
+        self._parts = parts
+        self._workers = workers
+        # These three are replaced, never changed, because other threads read them.
         self._serving: dict[str, PluginServer] = {}
         self._retiring: dict[str, PluginServer] = {}
-        self._spoke_at: dict[str, float] = {}
+        self._last_registered: dict[str, float] = {}
         self._remove_dead_sockets()
 
-    def apply(self, resources: dict[str, Resource]) -> None:
+    def serve(self, resources: dict[str, Resource]) -> None:
         now = time.monotonic()
-        recent = {name: at for name, at in self._spoke_at.items() if now - at < _ECHO_SECONDS}
-        self._spoke_at = recent | dict.fromkeys(self.registered(), now)
-        retiring = {name: old for name, old in self._retiring.items() if old.thread.is_alive()}
+        recent = {name: at for name, at in self._last_registered.items() if now - at < _OWN_NAME_SECONDS}
+        self._last_registered = recent | dict.fromkeys(self.registered(), now)
+
+        retiring = {name: server for name, server in self._retiring.items() if server.thread.is_alive()}
         for name in self._serving.keys() - resources.keys():
             retiring[name] = self._serving[name]
             retiring[name].close(retire=True)
-        serving = {}
+        self._retiring = retiring
+        self._serving = {name: server for name, server in self._serving.items() if name in resources}
         for name, resource in resources.items():
-            serving[name] = self._serving.get(name) or PluginServer(
-                resource, self._paths, self._desk, self._on_call, self._workers, self._retiring.get(name)
-            )
-            serving[name].update(resource)
-        self._serving, self._retiring = serving, retiring
+            if name in self._serving:
+                self._serving[name].update(resource)
+            else:
+                server = PluginServer(resource, self._paths, self._parts, self._workers, retiring.get(name))
+                self._serving = self._serving | {name: server}
 
     def registered(self) -> frozenset[str]:
-        return frozenset(name for name, endpoint in self._serving.items() if endpoint.registered)
+        return frozenset(name for name, server in self._serving.items() if server.registered)
+
+    def delivered(self) -> dict[str, Resource]:
+        """Each resource as the kubelet was last told of it."""
+        return {name: resource for name, server in self._serving.items() if (resource := server.delivered)}
 
     def own_names(self) -> frozenset[str]:
-        """The names under which the kubelet has, or just had, a list of ours."""
-        return self.registered().union(self._spoke_at)
+        """The names under which the kubelet has, or just had, a list of nvdp's."""
+        return self.registered().union(self._last_registered)
 
     def resend_one(self) -> bool:
         """Any list makes the kubelet write its checkpoint."""
-        return any(endpoint.resend() for endpoint in self._serving.values())
+        return any(server.resend() for server in self._serving.values())
 
-    def poke(self) -> None:
-        for endpoint in self._serving.values():
-            endpoint.poke()
+    def wake(self) -> None:
+        for server in self._serving.values():
+            server.wake()
 
     def stop(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        for endpoint in self._serving.values():
-            endpoint.close(retire=False)
-        for endpoint in (*self._serving.values(), *self._retiring.values()):
-            endpoint.thread.join(max(deadline - time.monotonic(), 0))
+        for server in self._serving.values():
+            server.close(retire=False)
+        for server in (*self._serving.values(), *self._retiring.values()):
+            server.thread.join(max(deadline - time.monotonic(), 0))
         self._remove_dead_sockets()
 
     def _remove_dead_sockets(self) -> None:

@@ -1,4 +1,4 @@
-"""Where the kubelet's sockets and checkpoint are, and what nvdp calls its own sockets."""
+"""The kubelet's sockets and checkpoint lie in one folder, and nvdp's own sockets must lie there too."""
 
 import os
 import re
@@ -23,9 +23,8 @@ class KubeletPaths(NamedTuple):
     def of(cls, socket: str, pod_resources: str | None = None) -> "KubeletPaths":
         """An empty `socket` means serving in the usual folder without registering, as for stock."""
         path = Path(socket or DEFAULT_SOCKET).absolute()
-        paths = cls(
-            path, Path(pod_resources or path.parents[0].parent / "pod-resources/kubelet.sock"), bool(socket)
-        )
+        usual_pod_resources = path.parent.parent / "pod-resources/kubelet.sock"
+        paths = cls(path, Path(pod_resources or usual_pod_resources), registers=bool(socket))
         if len(os.fsencode(paths.fresh_socket(""))) > _LONGEST_PATH:
             raise InputError(f"--kubelet-socket: {path.parent} is too long a path for sockets; use a shorter")
         return paths
@@ -38,9 +37,18 @@ class KubeletPaths(NamedTuple):
     def checkpoint(self) -> Path:
         return self.folder / "kubelet_internal_checkpoint"
 
-    def kubelet(self) -> object | None:
+    @property
+    def durable_dir(self) -> Path:
+        """For what must outlive a reboot. A starting kubelet deletes sockets, but leaves folders alone."""
+        return self.folder / "nvdp"
+
+    def kubelet_run(self) -> str | None:
         """Tells one run of the kubelet from the next. None while none listens."""
-        return identity(self.socket) if is_listening(self.socket) else None
+        return self.socket_identity() if is_listening(self.socket) else None
+
+    def socket_identity(self) -> str | None:
+        version = identity(self.socket)
+        return None if version is None else "-".join(map(str, version))
 
     def fresh_socket(self, resource: str) -> Path:
         # The kubelet never redials, and newer ones refuse a path they have seen.

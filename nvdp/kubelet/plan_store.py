@@ -1,31 +1,99 @@
-"""Where Allocate and a new plan meet. One lock makes each see the other whole."""
+"""The plan in force lives here, because Allocate and a new plan must each see the other whole.
+
+One lock orders the two. A device that Allocate has just given away is a pending allocation to the next
+plan, and a device that a plan has just withdrawn is refused by the next Allocate.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from nvdp.model import Claim, Plan
-from nvdp.planning import allocation, allocation_state
+from nvdp.model import Claim, Plan, State
+from nvdp.planning import allocation, allocation_state, handover, processes
+from nvdp.planning.allocation_state import AllocationState, PendingAllocations
+from nvdp.planning.facts import Facts, Holders, ServedAs
+from nvdp.planning.plan import plan
+from nvdp.planning.processes import DeviceUse
+
+
+@dataclass(frozen=True)
+class History:
+    """What one plan leaves for the next. A restart of nvdp keeps it."""
+
+    served: dict[str, ServedAs] = field(default_factory=dict)
+    uses: dict[str, DeviceUse] = field(default_factory=dict)
+    overridden: frozenset[Claim] = frozenset()  # claims that an operator has said not to wait for
 
 
 class PlanStore:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, history: History | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.plan = Plan()
-        self._grants: dict[Claim, float] = {}
-        self._lock, self._clock = threading.Lock(), clock
+        self.holders = Holders()
+        self.history = history or History()
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._pending: PendingAllocations = {}
+        self._planned_from: object = None
 
     def allocate(self, resource: str, requests: Iterable[Sequence[str]]) -> list[allocation.Allocation]:
         with self._lock:
             answers = [allocation.allocate(self.plan, resource, device_ids) for device_ids in requests]
             now = self._clock()
-            self._grants.update((claim, now) for answer in answers for claim in answer.claims)
+            for answer in answers:
+                self._pending.update(dict.fromkeys(answer.claims, now))
         return answers
 
     def replan(
-        self, book: allocation_state.AllocationState, compute: Callable[[dict[Claim, float]], Plan]
+        self, facts: Facts, state: AllocationState, pids: Mapping[str, frozenset[int]] | None = None
     ) -> Plan:
-        """`compute` gets the grants that the book lacks. It must be pure: admission waits for it."""
+        """Gives the very same Plan while nothing has changed. `pids` is None while the driver cannot say.
+
+        It does no I/O, since admission waits for it.
+        """
         with self._lock:
-            self._grants = allocation_state.unsettled(self._grants, book)
-            self.plan = compute(self._grants)
+            self._pending = allocation_state.still_pending(self._pending, state)
+            holders = allocation_state.holders(state, self._pending, self.history.served)
+            overridden = self.history.overridden.intersection(holders.claims)
+            claims = tuple(claim for claim in holders.claims if claim not in overridden)
+            uses = self.history.uses
+            if pids is not None and state.complete:
+                uses = processes.track(uses, claims, pids, self._clock())
+            lingering = processes.lingering(uses)
+            self.holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
+
+            facts = facts._replace(holders=self.holders)
+            served = self.history.served
+            # Settings that differ only in their warnings or line numbers are equal, so compare identity.
+            inputs = facts, id(facts.settings), state.complete
+            if inputs != self._planned_from:
+                self.plan = plan(facts)
+                self._planned_from = inputs
+                served = handover.served_after(self.plan.offers, self.holders, complete=state.complete)
+            self.history = History(served, uses, overridden)
             return self.plan
+
+    def preview(self, facts: Facts) -> Plan:
+        """The plan that these facts would give with today's holders."""
+        return plan(facts._replace(holders=self.holders))
+
+    def override(self, gpus: set[str]) -> tuple[list[Claim], list[Claim]]:
+        """Stop waiting for what holds these GPUs, unless the kubelet lists it as running.
+
+        Gives the claims that no longer count, and those that still do.
+        """
+        with self._lock:
+            waiting = [
+                offer
+                for offer in self.plan.offers
+                if offer.unit.parent in gpus and offer.state is State.WAITING
+            ]
+            claims = sorted(
+                {claim for offer in waiting for claim in offer.holders}, key=lambda claim: claim.key
+            )
+            running = [claim for claim in claims if claim.listed or claim in self._pending]
+            dropped = [claim for claim in claims if claim not in running]
+            uuids = {unit.uuid for unit in self.plan.node.units() if unit.parent in gpus} if dropped else ()
+            uses = {uuid: use for uuid, use in self.history.uses.items() if uuid not in uuids}
+            self.history = History(self.history.served, uses, self.history.overridden.union(dropped))
+            return dropped, running

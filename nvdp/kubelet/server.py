@@ -1,26 +1,36 @@
-"""Keeps one resource name registered: one bind-register-watch attempt, inside a retry loop."""
+"""The kubelet never dials a plugin again, so each resource name needs a thread that keeps it registered.
+
+That is one attempt to bind, register and stay watched, inside one retry loop.
+"""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
-from nvdp.kubelet import rpc
+from nvdp.kubelet import transport
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.kubelet.plan_store import PlanStore
-from nvdp.kubelet.servicer import OPTIONS, DevicePluginServicer, OnCall
+from nvdp.kubelet.servicer import DevicePluginServicer, ServicerParts, options_for
+from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
-from nvdp.support.files import identity
 from nvdp.support.threads import Workers, pause
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.5
-_WATCH_SECONDS = 5.0  # the supervisor pokes far more often
+_FIRST_RETRY_SECONDS = 0.005  # the kubelet's socket appears a moment before it listens
+_LONGEST_RETRY_SECONDS = 0.5
+_CHECK_SECONDS = 60.0  # each pass of the reconciler checks too
 _REGISTER_SECONDS = 12.0  # the kubelet dials back within the call, for up to 10 s
 # On older kubelets the end of an old stream closes whichever connection has that name by then.
-_HANDOFF_SECONDS = 0.1
+_STREAM_END_SECONDS = 0.1
+
+
+class _Binding(NamedTuple):
+    socket: Path
+    kubelet_run: str | None
 
 
 class PluginServer:
@@ -28,40 +38,55 @@ class PluginServer:
         self,
         resource: Resource,
         paths: KubeletPaths,
-        desk: PlanStore,
-        on_call: OnCall,
+        parts: ServicerParts,
         workers: Workers,
         predecessor: "PluginServer | None" = None,
     ) -> None:
-        self._resource, self._paths, self._desk, self._on_call = resource, paths, desk, on_call
-        self._workers, self._predecessor = workers, predecessor
-        self._lock, self._poke = threading.Lock(), threading.Event()
-        self._service: DevicePluginServicer | None = None
-        self._is_intact: Callable[[], bool] = lambda: True
-        self._closing = self._displaced = False
-        self.thread = workers.start(resource.name, self._run)
+        self._resource = resource
+        self._paths = paths
+        self._parts = parts
+        self._workers = workers
+        self._predecessor = predecessor
+        self._lock = threading.Lock()
+        self._woken = threading.Event()
+        self._servicer: DevicePluginServicer | None = None
+        self._binding: _Binding | None = None
+        self._closing = False
+        self._must_register_again = False
+        self.thread = workers.start_side_job(resource.name, self._run)
 
     @property
     def registered(self) -> bool:
         """A Register that succeeded proves nothing: only the kubelet's stream does."""
-        service = self._service
-        return service is not None and service.streams_open > 0
+        servicer = self._servicer
+        return servicer is not None and servicer.streams_open > 0
+
+    @property
+    def delivered(self) -> Resource | None:
+        """The resource as the kubelet has it now."""
+        servicer = self._servicer
+        return servicer.delivered if servicer and servicer.streams_open else None
 
     def update(self, resource: Resource) -> None:
         with self._lock:
-            before, self._resource = self._resource, resource
+            before = self._resource
+            self._resource = resource
+            # The kubelet reads the options once, and a name that another plugin had is that plugin's still.
+            if (before.base is None) != (resource.base is None) or (
+                before.contested and not resource.contested
+            ):
+                self._must_register_again = True
             # While another plugin has the name, any list of ours would overwrite that plugin's.
-            if self._service and not resource.contested and resource.listing != before.listing:
-                self._service.send(resource)
-            self._displaced |= before.contested and not resource.contested
-        if before.contested != resource.contested or not self._is_intact():
-            self.poke()
+            elif self._servicer and not resource.contested and resource.listing != before.listing:
+                self._servicer.send(resource)
+        if self._must_register_again or before.contested != resource.contested or not self._is_bound():
+            self.wake()
 
     def resend(self) -> bool:
         with self._lock:
-            if self._service is None or not self.registered or self._resource.contested:
+            if self._servicer is None or not self.registered or self._resource.contested:
                 return False
-            self._service.send(self._resource)
+            self._servicer.send(self._resource)
             return True
 
     def close(self, *, retire: bool) -> None:
@@ -70,81 +95,93 @@ class PluginServer:
             self._closing = True
             if retire:
                 self._resource = Resource(self._resource.name)
-            if self._service:
-                self._service.send(self._resource, last=True)
-        self.poke()
+            if self._servicer:
+                self._servicer.send(self._resource, last=True)
+        self.wake()
 
-    def poke(self) -> None:
-        self._poke.set()
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _is_bound(self) -> bool:
+        """False once a restarting kubelet has deleted the socket, or has made a new one of its own."""
+        binding = self._binding
+        if binding is None:
+            return True
+        return binding.socket.exists() and binding.kubelet_run in (None, self._paths.socket_identity())
 
     def _run(self) -> None:
         if self._predecessor:
             self._predecessor.thread.join()
             self._predecessor = None
-            time.sleep(_HANDOFF_SECONDS)
-        delay, reported = 0.0, None
+            time.sleep(_STREAM_END_SECONDS)
+        delay = 0.0
+        reported = None
         while not self._closing:
-            # The kubelet's socket appears a moment before it listens, so start with short waits.
-            delay = min(max(2 * delay, 0.005), _POLL_SECONDS)
-            kubelet = self._paths.kubelet()
-            if self._resource.contested or (self._paths.registers and kubelet is None):
-                if self._poke.wait(delay):
-                    self._poke.clear()
+            delay = min(max(2 * delay, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
+            kubelet_run = self._paths.kubelet_run()
+            if self._resource.contested or (self._paths.registers and kubelet_run is None):
+                if self._woken.wait(delay):
+                    self._woken.clear()
                     delay = 0.0
                 continue
             try:
-                self._attempt(kubelet)
-                delay, reported = 0.0, None
-                time.sleep(_HANDOFF_SECONDS if self._paths.kubelet() == kubelet and not self._closing else 0)
+                self._serve_once(kubelet_run)
             except (grpc.RpcError, RuntimeError, TimeoutError) as error:
                 problem = self._explain(error)
-                if problem != reported and self._paths.kubelet() == kubelet:
+                if problem != reported and self._paths.kubelet_run() == kubelet_run:
                     log.warning("%s: cannot register, and will keep trying: %s", self._resource.name, problem)
                     reported = problem
                 time.sleep(delay)
+                continue
+            delay = 0.0
+            reported = None
+            if self._paths.kubelet_run() == kubelet_run and not self._closing:
+                time.sleep(_STREAM_END_SECONDS)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, RuntimeError):
             return f"cannot make a socket in {self._paths.folder}; mount it writable and run as root"
         return f"the kubelet says: {error.details()}" if isinstance(error, grpc.RpcError) else str(error)
 
-    def _attempt(self, kubelet: object) -> None:
-        name, path = self._resource.name, self._paths.fresh_socket(self._resource.name)
-
-        def on_streams() -> None:
-            self.poke()
-            self._workers.wake()
-
+    def _serve_once(self, kubelet_run: str | None) -> None:
+        name = self._resource.name
+        socket = self._paths.fresh_socket(name)
         with self._lock:
-            service = self._service = DevicePluginServicer(
-                self._resource, self._desk, self._on_call, on_streams
-            )
-            self._displaced = False
-        server = rpc.serve(path, rpc.DEVICE_PLUGIN, service.method)
-        self._is_intact = lambda: (
-            path.exists() and (kubelet is None or identity(self._paths.socket) == kubelet)
-        )
+            servicer = DevicePluginServicer(self._resource, self._parts, self._on_stream_change)
+            self._servicer = servicer
+            self._must_register_again = False
+        server = transport.serve(socket, servicer, api_grpc.add_DevicePluginServicer_to_server)
+        self._binding = _Binding(socket, kubelet_run)
         try:
             if self._paths.registers:
-                self._register(path.name, service)
-                log.info("%s: registered on %s", name, path.name)
-            while not (self._closing or self._displaced) and self._is_intact():
-                if self._paths.registers and not service.streams_open:
+                self._register(socket, servicer)
+                log.info("%s: registered on %s", name, socket.name)
+            while not (self._closing or self._must_register_again) and self._is_bound():
+                if self._paths.registers and not servicer.streams_open:
                     break
-                pause(self._poke, _WATCH_SECONDS)
+                pause(self._woken, _CHECK_SECONDS)
             if not self._closing:
                 log.info("%s: the kubelet's stream or the socket is gone; registering again", name)
         finally:
-            self._is_intact = lambda: True
+            self._binding = None
             server.stop(1.0 if self._closing else None).wait()
-            path.unlink(missing_ok=True)
+            socket.unlink(missing_ok=True)
 
-    def _register(self, socket_name: str, service: DevicePluginServicer) -> None:
-        with rpc.dial(self._paths.socket) as channel:
-            fields = {"version": "v1beta1", "endpoint": socket_name, "resource_name": self._resource.name}
-            rpc.call(channel, rpc.REGISTRATION, "Register", _REGISTER_SECONDS, options=OPTIONS, **fields)
+    def _on_stream_change(self) -> None:
+        self.wake()
+        self._workers.wake("the kubelet's stream")
+
+    def _register(self, socket: Path, servicer: DevicePluginServicer) -> None:
+        request = api.RegisterRequest(
+            version="v1beta1",
+            endpoint=socket.name,
+            resource_name=self._resource.name,
+            options=options_for(self._resource),
+        )
+        with transport.dial(self._paths.socket) as channel:
+            api_grpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
         deadline = time.monotonic() + _REGISTER_SECONDS
-        while not service.streams_opened and not self._closing and self._is_intact():
+        while not servicer.was_watched and not self._closing and self._is_bound():
             if time.monotonic() > deadline:
                 raise TimeoutError("the kubelet accepted it but never asked for its devices")
-            pause(self._poke, _POLL_SECONDS)
+            pause(self._woken, _LONGEST_RETRY_SECONDS)

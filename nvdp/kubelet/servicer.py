@@ -1,119 +1,194 @@
-"""The five DevicePlugin calls of one resource. They read the plan and never touch the driver."""
+"""The kubelet makes five calls to a device plugin, and admits no other pod during two of them.
+
+So the answers come from the plan in force, and never wait for the driver.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 import grpc
 
+from nvdp.kubelet import checkpoint, transport
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
-from nvdp.planning.allocation import BadRequest, Withheld
+from nvdp.planning.allocation import Allocation, BadRequest, Withheld
 from nvdp.planning.preference import prefer
+from nvdp.planning.tokens import count_mismatch
 
 log = logging.getLogger(__name__)
-OnCall = Callable[[str, str, str, float], None]  # resource, method, status code, seconds
-OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+RecordCall = Callable[[str, str, str, float], None]  # resource, method, status code, seconds
+_MOST_STREAMS = transport.THREADS // 2  # the kubelet opens one, and Allocate needs a thread too
 
 
-class DevicePluginServicer:
+class ServicerParts(NamedTuple):
+    """What the servicers of all resources share."""
+
+    plans: PlanStore
+    checkpoint: Path
+    record_call: RecordCall
+
+
+def options_for(resource: Resource) -> api.DevicePluginOptions:
+    """PreStartContainer keeps a container from starting while nvdp is down, so only an alias asks for it."""
+    is_alias = resource.base is not None
+    return api.DevicePluginOptions(
+        pre_start_required=is_alias, get_preferred_allocation_available=not is_alias
+    )
+
+
+class DevicePluginServicer(api_grpc.DevicePluginServicer):
     """Lives as long as one socket does."""
 
     def __init__(
-        self, resource: Resource, desk: PlanStore, on_call: OnCall, on_streams: Callable[[], None]
+        self, resource: Resource, parts: ServicerParts, on_stream_change: Callable[[], None]
     ) -> None:
-        self._name, self._desk, self._on_call, self._on_streams = resource.name, desk, on_call, on_streams
+        self.options = options_for(resource)
+        self.streams_open = 0
+        self.was_watched = False
+        self.delivered: Resource | None = None  # whose list the kubelet was last sent
+        self._name = resource.name
+        self._parts = parts
+        self._on_stream_change = on_stream_change
         self._changed = threading.Condition()
-        self._resource, self._revision, self._last = resource, 0, False
-        self.streams_opened = self.streams_open = 0
+        self._resource = resource
+        self._revision = 0
+        self._is_last = False
 
     def send(self, resource: Resource, *, last: bool = False) -> None:
         with self._changed:
-            self._resource, self._last = resource, last
+            self._resource = resource
+            self._is_last = self._is_last or last
             self._revision += 1
             self._changed.notify_all()
 
-    def method(self, name: str) -> Callable[..., Any]:
-        if name == "ListAndWatch":
-            return self._list_and_watch
-        answers: dict[str, Callable[[Any], Any]] = {
-            "GetDevicePluginOptions": lambda _: OPTIONS,
-            "GetPreferredAllocation": self._prefer,
-            "Allocate": self._allocate,
-            "PreStartContainer": lambda _: api.PreStartContainerResponse(),
-        }
-        answer = answers[name]
+    def GetDevicePluginOptions(
+        self, request: api.Empty, context: grpc.ServicerContext
+    ) -> api.DevicePluginOptions:
+        self._record("GetDevicePluginOptions", time.perf_counter())
+        return self.options
 
-        def timed(request: Any, context: grpc.ServicerContext) -> Any:
-            began, code = time.perf_counter(), "UNKNOWN"
-            try:
-                response, code = answer(request), "OK"
-                return response
-            except (BadRequest, Withheld) as refusal:
-                code = "INVALID_ARGUMENT" if isinstance(refusal, BadRequest) else "FAILED_PRECONDITION"
-                log.warning("refused an allocation: %s", refusal)
-                context.abort(grpc.StatusCode[code], str(refusal))
-            finally:
-                self._on_call(self._name, name, code, time.perf_counter() - began)
-
-        return timed
-
-    def _prefer(self, request: api.PreferredAllocationRequest) -> api.PreferredAllocationResponse:
+    def GetPreferredAllocation(
+        self, request: api.PreferredAllocationRequest, context: grpc.ServicerContext
+    ) -> api.PreferredAllocationResponse:
+        began = time.perf_counter()
+        chosen = [
+            prefer(
+                self._parts.plans.plan,
+                self._name,
+                container.available_deviceIDs[:],
+                container.must_include_deviceIDs[:],
+                container.allocation_size,
+            )
+            for container in request.container_requests
+        ]
         response = api.PreferredAllocationResponse()
-        for each in request.container_requests:
-            offered = each.available_deviceIDs, each.must_include_deviceIDs, each.allocation_size
-            response.container_responses.add(deviceIDs=prefer(self._desk.plan, self._name, *offered))
+        for device_ids in chosen:
+            response.container_responses.add(deviceIDs=device_ids)
+        self._record("GetPreferredAllocation", began, chosen)
         return response
 
-    def _allocate(self, request: api.AllocateRequest) -> api.AllocateResponse:
+    def Allocate(self, request: api.AllocateRequest, context: grpc.ServicerContext) -> api.AllocateResponse:
+        began = time.perf_counter()
+        requests = [container.devices_ids[:] for container in request.container_requests]
+        try:
+            allocations = self._parts.plans.allocate(self._name, requests)
+        except (BadRequest, Withheld) as refusal:
+            log.warning("refused an allocation: %s", refusal)
+            is_bad = isinstance(refusal, BadRequest)
+            code = grpc.StatusCode.INVALID_ARGUMENT if is_bad else grpc.StatusCode.FAILED_PRECONDITION
+            self._refuse("Allocate", began, context, code, str(refusal))
         response = api.AllocateResponse()
-        for answer in self._desk.allocate(self._name, [r.devices_ids[:] for r in request.container_requests]):
-            each = response.container_responses.add(envs=answer.envs, annotations=answer.annotations)
-            for inside, outside in answer.mounts.items():
-                each.mounts.add(container_path=inside, host_path=outside)
-            for inside, outside in answer.devices.items():
-                each.devices.add(container_path=inside, host_path=outside, permissions="rw")
-            for name in answer.cdi_devices:
-                each.cdi_devices.add(name=name)
+        for allocation in allocations:
+            _fill(response.container_responses.add(), allocation)
+        self._record("Allocate", began, requests)
         return response
 
-    def _list_and_watch(
-        self, _: api.Empty, context: grpc.ServicerContext
+    def PreStartContainer(
+        self, request: api.PreStartContainerRequest, context: grpc.ServicerContext
+    ) -> api.PreStartContainerResponse:
+        """Without a readable checkpoint the container starts: a restart must never fail for nvdp's doubts."""
+        began = time.perf_counter()
+        record = checkpoint.read(self._parts.checkpoint) if self.options.pre_start_required else None
+        if record and (mismatch := count_mismatch(record.claims or (), self._name, request.devices_ids)):
+            log.warning("kept a container from starting: %s", mismatch)
+            # An older write may have landed last. A list makes the kubelet write again, before it retries.
+            with self._changed:
+                self.send(self._resource)
+            self._refuse("PreStartContainer", began, context, grpc.StatusCode.FAILED_PRECONDITION, mismatch)
+        self._record("PreStartContainer", began, request.devices_ids)
+        return api.PreStartContainerResponse()
+
+    def ListAndWatch(
+        self, request: api.Empty, context: grpc.ServicerContext
     ) -> Iterator[api.ListAndWatchResponse]:
-        ended, sent, last = False, -1, False
+        log.debug("%s: the kubelet called ListAndWatch", self._name)
+        has_ended = False
 
         def end() -> None:
-            nonlocal ended
+            nonlocal has_ended
             with self._changed:
-                ended = True
+                has_ended = True
                 self.streams_open -= 1
                 self._changed.notify_all()
-            self._on_streams()
+            self._on_stream_change()
 
         with self._changed:
+            if self.streams_open >= _MOST_STREAMS:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many ListAndWatch streams are open")
             self.streams_open += 1
-            self.streams_opened += 1
+            self.was_watched = True
         if not context.add_callback(end):
             end()
-        self._on_streams()
-        while not last:
+        sent_revision = -1
+        was_last = False
+        while not was_last:
             with self._changed:
-                while not ended and self._revision == sent:
+                while not has_ended and self._revision == sent_revision:
                     self._changed.wait()
-                resource, sent, last = self._resource, self._revision, self._last
-            if ended:
+                resource = self._resource
+                sent_revision = self._revision
+                was_last = self._is_last
+            if has_ended:
                 return
             yield _device_list(resource)
+            if self.delivered is not resource:
+                self.delivered = resource
+                self._on_stream_change()
+
+    def _record(self, method: str, began: float, devices: object = "", code: str = "OK") -> None:
+        self._parts.record_call(self._name, method, code, time.perf_counter() - began)
+        log.debug("%s: the kubelet called %s: %s %s", self._name, method, code, devices)
+
+    def _refuse(
+        self, method: str, began: float, context: grpc.ServicerContext, code: grpc.StatusCode, why: str
+    ) -> NoReturn:
+        self._record(method, began, code=code.name)
+        context.abort(code, str(why))
+
+
+def _fill(response: api.ContainerAllocateResponse, allocation: Allocation) -> None:
+    response.envs.update(allocation.envs)
+    if allocation.annotations:
+        response.annotations.update(allocation.annotations)
+    for container_path, host_path in allocation.mounts.items():
+        response.mounts.add(container_path=container_path, host_path=host_path)
+    for container_path, host_path in allocation.devices.items():
+        response.devices.add(container_path=container_path, host_path=host_path, permissions="rw")
+    for name in allocation.cdi_devices:
+        response.cdi_devices.add(name=name)
 
 
 def _device_list(resource: Resource) -> api.ListAndWatchResponse:
     response = api.ListAndWatchResponse()
     add = response.devices.add
-    for device_id, healthy, numa in resource.devices():
-        device = add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
-        for node in numa:
-            device.topology.nodes.add(ID=node)
+    for device in resource.devices():
+        entry = add(ID=device.id, health="Healthy" if device.healthy else "Unhealthy")
+        for numa_node in device.numa:
+            entry.topology.nodes.add(ID=numa_node)
     return response

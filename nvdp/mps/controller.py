@@ -13,6 +13,7 @@ from nvdp.mps.control import Control
 from nvdp.planning.facts import Mps
 from nvdp.reporting.logs import Once
 from nvdp.support.errors import MachineError
+from nvdp.support.reasons import Reason
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class MpsController:
             self._report()
         if not self._running and not orders:
             self._report()
-        self._once.say(*(Notice("warning", f"{name}: {why}") for name, why in self._problems.items()))
+        self._once.say(*(Notice("warning", Reason(f"{name}: {why}")) for name, why in self._problems.items()))
 
     def _retire(self, name: str, *, force: bool) -> None:
         control = self._control(name)

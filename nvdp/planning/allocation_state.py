@@ -1,32 +1,42 @@
-"""What nvdp believes about who holds what, from sources that are each wrong in their own way.
+"""No single source says who holds a device, so this module combines four.
 
-- The kubelet's checkpoint has every booking, init containers too, but is not rewritten when a pod ends.
+- The kubelet's checkpoint has every allocation, init containers too, but is not rewritten when a pod ends.
 - PodResources names the pods, but omits init containers and is empty just after a kubelet restart.
-- A grant, nvdp's own note of an Allocate, covers the moment before either knows of it.
+- A pending allocation, nvdp's note of an Allocate call, covers the moment before either knows of it.
+- nvdp's own record of admitted pods outlasts a checkpoint that is damaged or lost.
 
 A device is held if any of them says so. A dead pod leaves the checkpoint because a PodResources call
 makes the kubelet forget it, and the next device list makes the kubelet write the file.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
-from nvdp.model import EMPTY, Claim, Plan
+from nvdp.model import Claim, Plan
 from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 
-GRANT_SECONDS = 10.0
+PENDING_SECONDS = 10.0
 _OVERTAKE_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
 _RESTART_SECONDS = 60.0
-_RIVAL_RETURN_SECONDS = 5.0
+_OTHER_PLUGIN_RETURN_SECONDS = 5.0
+_UNREADABLE_SECONDS = 10.0  # a device list mends a damaged checkpoint well within this
+_LONGEST_ADMISSION_SECONDS = 60.0
+
+PendingAllocations = dict[Claim, float]  # with the time of the Allocate call
 
 
 class Checkpoint(NamedTuple):
     version: object
-    claims: tuple[Claim, ...] | None  # None: there, but unreadable
+    claims: tuple[Claim, ...] | None  # None: the file is there, but unreadable
 
 
 class Listing(NamedTuple):
+    """The answer of PodResources."""
+
     pods: frozenset[str] = frozenset()
     claims: tuple[Claim, ...] = ()
 
@@ -35,131 +45,299 @@ class KubeletSnapshot(NamedTuple):
     """One reading of the kubelet. The listing is taken before the checkpoint."""
 
     at: float
-    kubelet: object | None = None  # differs from one run of the kubelet to the next; None while it is down
+    kubelet: str | None = None  # differs from one run of the kubelet to the next; None while it is down
     checkpoint: Checkpoint | None = None
     listing: Listing | None = None
     blind_spot: str = ""
     others: OtherPlugins = OtherPlugins()
 
+    @property
+    def recorded(self) -> tuple[Claim, ...] | None:
+        return self.checkpoint.claims if self.checkpoint else None
 
-class Restart(NamedTuple):
+
+@dataclass(frozen=True)
+class AdmittedPod:
+    """nvdp's own record of a pod that the checkpoint has shown. It is stored, by the pod's UID."""
+
+    claims: tuple[Claim, ...]
+    first_seen: float
+    name: str | None = (
+        None  # PodResources never ties a name to a pod whose init containers alone have devices
+    )
+    listed_by: str | None = None  # the last run of the kubelet that listed the pod
+    recorded_by: str | None = None  # the last run that is known to have had its allocations
+    ended: bool = False  # kubelets before 1.32 keep their last pod in the checkpoint, dead or not
+    forgotten: bool = False  # the kubelet came back without its allocations
+
+
+class KubeletRestart(NamedTuple):
     at: float
     awaited: frozenset[str]  # the pods that ran before
     back_at: float = inf  # when all of them were listed again
-    admitted_at: float = inf  # when a pod with devices was; the kubelet admits its pods in one batch
+    admitted_at: float = inf  # when the API server's pods were; the kubelet admits those in one batch
 
 
-class AllocationState(NamedTuple):
-    look: KubeletSnapshot
-    opened_at: float
-    first_seen: dict[Claim, float] = EMPTY
+@dataclass(frozen=True)
+class AllocationState:
+    snapshot: KubeletSnapshot
+    started_at: float
+    admitted: dict[str, AdmittedPod] = field(default_factory=dict)
+    first_seen: dict[Claim, float] = field(default_factory=dict)
+    pods: dict[str, float] = field(default_factory=dict)  # with the time when each was first listed
     written_after: float = -inf  # the checkpoint is known to be newer than this
-    pods: frozenset[str] = frozenset()
-    restart: Restart | None = None
-
-    @property
-    def recorded(self) -> tuple[Claim, ...] | None:
-        return self.look.checkpoint.claims if self.look.checkpoint else None
+    unreadable_since: float = inf
+    restart: KubeletRestart | None = None
 
     @property
     def complete(self) -> bool:
         """Whether a device that no source shows is really idle."""
-        listed = self.look.listing is not None
-        if self.recorded is not None:
+        snapshot = self.snapshot
+        if snapshot.recorded is not None:
             # An earlier plugin's last Allocate may not have reached the file yet.
-            settled = listed and self.look.at - self.opened_at >= _SETTLE_SECONDS
+            settled = snapshot.listing is not None and snapshot.at - self.started_at >= _SETTLE_SECONDS
             return self.written_after > -inf or settled
-        if self.restart is None:
-            return listed
-        return listed and self.look.checkpoint is None and not self.restart.awaited
+        if snapshot.listing is None:
+            return False
+        if snapshot.checkpoint is None:
+            return self.restart is None or not self.restart.awaited
+        # A file that stays unreadable has a format that nvdp does not know, and waiting cannot help.
+        return self.restart is None and snapshot.at - self.unreadable_since >= _UNREADABLE_SECONDS
 
 
-def observe(book: AllocationState | None, look: KubeletSnapshot) -> AllocationState:
-    """The book after one more look."""
-    before = book or AllocationState(look, look.at)
-    restart = _restart(book, look)
-    if restart and look.at - restart.at < _RIVAL_RETURN_SECONDS and not look.others.sockets:
-        look = look._replace(others=before.look.others)  # a starting kubelet deletes every socket
-    rewritten = look.checkpoint and (
-        not before.look.checkpoint or look.checkpoint.version != before.look.checkpoint.version
-    )
-    after = AllocationState(
-        look,
-        before.opened_at,
-        written_after=before.look.at if rewritten else before.written_after,
-        pods=look.listing.pods if look.listing and not restart else before.pods,
+def observe(
+    state: AllocationState | None, snapshot: KubeletSnapshot, stored: Mapping[str, AdmittedPod] | None = None
+) -> AllocationState:
+    """The state after one more snapshot. `stored` is an earlier process's record, for the first."""
+    before = state or AllocationState(snapshot, snapshot.at, dict(stored or {}))
+    restart = _restart_at_start(before) if state is None else _restart(before, snapshot)
+    just_restarted = restart and snapshot.at - restart.at < _OTHER_PLUGIN_RETURN_SECONDS
+    if just_restarted and not snapshot.others.sockets:
+        snapshot = snapshot._replace(others=before.snapshot.others)  # a starting kubelet deletes every socket
+
+    is_unreadable = snapshot.checkpoint is not None and snapshot.recorded is None
+    after = replace(
+        before,
+        snapshot=snapshot,
+        written_after=before.snapshot.at if _is_rewritten(before, snapshot) else before.written_after,
+        unreadable_since=min(before.unreadable_since, snapshot.at) if is_unreadable else inf,
+        pods=_pods(before, snapshot, restart),
         restart=restart,
     )
-    claims = (*(look.listing.claims if look.listing else ()), *(after.recorded or ()))
-    first_seen = {claim: before.first_seen.get(claim, look.at) for claim in claims}
-    return after._replace(first_seen=first_seen if after.complete else before.first_seen | first_seen)
+    after = replace(after, admitted=_admitted_pods(before, after))
+
+    claims = [*(snapshot.listing.claims if snapshot.listing else ())]
+    claims += [claim for pod in after.admitted.values() if not pod.ended for claim in pod.claims]
+    first_seen = {claim: before.first_seen.get(claim, snapshot.at) for claim in claims}
+    return replace(after, first_seen=first_seen if after.complete else before.first_seen | first_seen)
 
 
-def _restart(book: AllocationState | None, look: KubeletSnapshot) -> Restart | None:
-    if book is None:
-        return None if look.listing and look.listing.pods else Restart(look.at, frozenset())
-    restart = book.restart
-    if look.kubelet is None or look.kubelet != book.look.kubelet:
-        restart = Restart(look.at, book.pods)
-    if restart and look.listing and look.listing.pods and look.listing.pods >= restart.awaited:
-        restart = restart._replace(back_at=min(restart.back_at, look.at))
-    if restart and look.listing and look.listing.claims:
-        restart = restart._replace(admitted_at=min(restart.admitted_at, look.at))
-    if restart and look.at < min(restart.at + _RESTART_SECONDS, restart.back_at + _SETTLE_SECONDS):
+def _is_rewritten(before: AllocationState, snapshot: KubeletSnapshot) -> bool:
+    earlier = before.snapshot.checkpoint
+    if snapshot.checkpoint is None:
+        return False
+    return earlier is None or snapshot.checkpoint.version != earlier.version
+
+
+def _pods(
+    before: AllocationState, snapshot: KubeletSnapshot, restart: KubeletRestart | None
+) -> dict[str, float]:
+    if snapshot.listing is None:
+        return before.pods
+    listed = {name: before.pods.get(name, snapshot.at) for name in snapshot.listing.pods}
+    return before.pods | listed if restart else listed
+
+
+def _restart_at_start(state: AllocationState) -> KubeletRestart | None:
+    snapshot = state.snapshot
+    of_earlier_run = [pod for pod in state.admitted.values() if pod.listed_by != snapshot.kubelet]
+    if snapshot.listing and snapshot.listing.pods and not of_earlier_run:
+        return None
+    return KubeletRestart(snapshot.at, frozenset(pod.name for pod in of_earlier_run if pod.name))
+
+
+def _restart(before: AllocationState, snapshot: KubeletSnapshot) -> KubeletRestart | None:
+    restart = before.restart
+    if snapshot.kubelet is None or snapshot.kubelet != before.snapshot.kubelet:
+        awaited = frozenset(before.pods) | (restart.awaited if restart else frozenset())
+        restart = KubeletRestart(snapshot.at, awaited)
+    if restart is None:
+        return None
+    listing = snapshot.listing or Listing()
+    if _awaits_holders(before.admitted, snapshot):
         return restart
-    return None
+    if listing.pods and listing.pods >= restart.awaited:
+        restart = restart._replace(back_at=min(restart.back_at, snapshot.at))
+    # Static pods come back at once, and the others only when the API server answers.
+    of_static_pods = {claim.key for claim in snapshot.recorded or () if _is_static(claim.pod_uid)}
+    if any(claim.key not in of_static_pods for claim in listing.claims):
+        restart = restart._replace(admitted_at=min(restart.admitted_at, snapshot.at))
+    ends_at = restart.at + _RESTART_SECONDS
+    if restart.admitted_at < inf:
+        ends_at = max(ends_at, restart.admitted_at + _SETTLE_SECONDS)
+    return restart if snapshot.at < min(ends_at, restart.back_at + _SETTLE_SECONDS) else None
 
 
-def unsettled(grants: dict[Claim, float], book: AllocationState) -> dict[Claim, float]:
-    """The grants that the kubelet has neither recorded nor had ample time to."""
-    if not grants:
-        return {}
-    known_until = book.written_after
-    if book.recorded is None:
-        known_until = book.look.at if book.complete else -inf
-    sightings: dict[tuple[str, str], list[tuple[Claim, float]]] = {}
-    for claim, seen in book.first_seen.items():
-        sightings.setdefault(claim[:2], []).append((claim, seen))
-
-    def is_recorded(grant: Claim, at: float) -> bool:
-        # Checkpoint writes can land out of order, so an older one may yet replace a fresh record.
-        lasted = book.look.at >= at + _OVERTAKE_SECONDS
-        return any(seen >= at and (claim.listed or lasted) for claim, seen in sightings.get(grant[:2], ()))
-
-    return {g: at for g, at in grants.items() if known_until < at + GRANT_SECONDS and not is_recorded(g, at)}
+def _is_static(pod_uid: str) -> bool:
+    """A static pod's UID is a hash of its manifest, where any other's is a UUID with dashes."""
+    return bool(pod_uid) and "-" not in pod_uid
 
 
-def holders(book: AllocationState, grants: dict[Claim, float], forms: dict[str, ServedAs]) -> Holders:
-    merged: dict[tuple[str, str], Claim] = {}
-    for claim in sorted(book.first_seen, key=lambda claim: not claim.listed):
-        first = merged.setdefault(claim[:2], claim)
-        if first.mps is None:
-            merged[claim[:2]] = first._replace(mps=claim.mps, channels=claim.channels)
-    # Not knowing is never idle: whatever was on offer may have been taken.
-    presumed = [
-        Claim(form.resource, form.device_id, "a pod that may have taken it", mps=form.mps)
-        for form in (() if book.complete else forms.values())
-    ]
-    unrecorded = [c for c in (*grants, *presumed) if c[:2] not in merged or merged[c[:2]].mps != c.mps]
-    unreadable = book.look.checkpoint is not None and book.recorded is None
-    return Holders(
-        claims=(*merged.values(), *unrecorded),
-        forms=forms,
-        unknown=unreadable and not book.complete and not forms,
-        blind_spot=book.look.blind_spot or ("the kubelet's checkpoint is unreadable" if unreadable else ""),
-        readmitting=_readmitting(book),
-        others=book.look.others,
+def _awaits_holders(admitted: Mapping[str, AdmittedPod], snapshot: KubeletSnapshot) -> bool:
+    """Whether the checkpoint has a pod that an earlier run of the kubelet listed, and this one has not."""
+    if snapshot.listing is None:
+        return False
+    recorded = {claim.pod_uid for claim in snapshot.recorded or ()}
+    return any(
+        uid in recorded and pod.listed_by != snapshot.kubelet and pod.name not in snapshot.listing.pods
+        for uid, pod in admitted.items()
+        if pod.name
     )
 
 
-def _readmitting(book: AllocationState) -> frozenset[tuple[str, str]]:
-    restart = book.restart
-    if restart is None or book.look.at >= restart.admitted_at + _SETTLE_SECONDS:
+def _admitted_pods(before: AllocationState, after: AllocationState) -> dict[str, AdmittedPod]:
+    snapshot = after.snapshot
+    if snapshot.recorded is None:
+        return {uid: _with_presence(pod, after) for uid, pod in before.admitted.items()}
+
+    claims_by_uid: dict[str, list[Claim]] = defaultdict(list)
+    for claim in snapshot.recorded:
+        claims_by_uid[claim.pod_uid].append(claim)
+    listed = snapshot.listing.claims if snapshot.listing else ()
+    names = {(claim.key, claim.container): claim.holder for claim in listed}
+    # The listing is the older reading, so a name in it may belong to the pod before.
+    taken_names = {pod.name for pod in before.admitted.values()}
+    is_own_write = snapshot.kubelet == before.snapshot.kubelet and _is_rewritten(before, snapshot)
+
+    admitted = {}
+    for uid, claims in claims_by_uid.items():
+        pod = before.admitted.get(uid) or AdmittedPod((), snapshot.at)
+        pod = replace(pod, claims=tuple(claims), forgotten=False)
+        name = next(filter(None, (names.get((claim.key, claim.container)) for claim in claims)), None)
+        if name and pod.name is None and (uid in before.admitted or name not in taken_names):
+            pod = replace(pod, name=name)
+        if snapshot.kubelet and (name or is_own_write or uid not in before.admitted):
+            pod = replace(pod, recorded_by=snapshot.kubelet)
+        admitted[uid] = _with_presence(pod, after)
+    for uid, pod in before.admitted.items():
+        if uid not in admitted and _is_forgotten(pod, after):
+            admitted[uid] = replace(_with_presence(pod, after), forgotten=True)
+    return admitted
+
+
+def _with_presence(pod: AdmittedPod, state: AllocationState) -> AdmittedPod:
+    """A pod has ended once the very kubelet process that listed it lists it no more."""
+    snapshot = state.snapshot
+    if snapshot.listing is None or snapshot.kubelet is None:
+        return pod
+    if pod.name:
+        may_be_listed = pod.name in snapshot.listing.pods
+    else:
+        earliest = pod.first_seen - _LONGEST_ADMISSION_SECONDS
+        may_be_listed = any(state.pods[name] >= earliest for name in snapshot.listing.pods)
+    if may_be_listed:
+        return replace(pod, listed_by=snapshot.kubelet, ended=False)
+    return replace(pod, ended=pod.ended or pod.listed_by == snapshot.kubelet)
+
+
+def _is_forgotten(pod: AdmittedPod, state: AllocationState) -> bool:
+    """Whether a pod that has left the checkpoint may still run, because the kubelet lost that file."""
+    snapshot = state.snapshot
+    if pod.ended or pod.recorded_by == snapshot.kubelet:
+        return False
+    if snapshot.listing is None:
+        return state.restart is not None or (pod.forgotten and pod.name is not None)
+    if pod.name in snapshot.listing.pods:
+        # With devices, it is a new pod of the same name.
+        return not any(claim.holder == pod.name for claim in snapshot.listing.claims)
+    has_ended = pod.name is not None and pod.listed_by == snapshot.kubelet
+    return state.restart is not None and not has_ended
+
+
+def still_pending(pending: PendingAllocations, state: AllocationState) -> PendingAllocations:
+    """The allocations that the kubelet has neither recorded nor had ample time to."""
+    if not pending:
+        return {}
+    known_until = state.written_after
+    if state.snapshot.recorded is None:
+        known_until = state.snapshot.at if state.complete else -inf
+    listed_at: dict[tuple[str, str], float] = {}
+    recorded_at: dict[tuple[str, str], float] = {}
+    for claim, seen in state.first_seen.items():
+        times = listed_at if claim.listed else recorded_at
+        times[claim.key] = max(seen, times.get(claim.key, -inf))
+
+    def is_known(claim: Claim, at: float) -> bool:
+        # Checkpoint writes can land out of order, so an older one may yet replace a fresh record.
+        has_lasted = state.snapshot.at >= at + _OVERTAKE_SECONDS
+        return listed_at.get(claim.key, -inf) >= at or (has_lasted and recorded_at.get(claim.key, -inf) >= at)
+
+    return {
+        claim: at
+        for claim, at in pending.items()
+        if known_until < at + PENDING_SECONDS and not is_known(claim, at)
+    }
+
+
+def holders(state: AllocationState, pending: PendingAllocations, served: dict[str, ServedAs]) -> Holders:
+    known = _merged_claims(state)
+    # Not knowing is never idle: whatever was on offer may have been taken.
+    presumed = [
+        Claim(last.resource, last.device_id, "a pod that may have taken it", mps=last.mps)
+        for last in (() if state.complete else served.values())
+    ]
+    unrecorded = [
+        claim
+        for claim in (*pending, *presumed)
+        if claim.key not in known or known[claim.key].mps != claim.mps
+    ]
+    is_unreadable = state.unreadable_since < inf
+    return Holders(
+        claims=(*known.values(), *unrecorded),
+        forms=served,
+        unknown=is_unreadable and not state.complete and not served,
+        blind_spot=state.snapshot.blind_spot
+        or ("the kubelet's checkpoint is unreadable" if is_unreadable else ""),
+        readmitting=_readmitting(state),
+        others=state.snapshot.others,
+    )
+
+
+def _merged_claims(state: AllocationState) -> dict[tuple[str, str], Claim]:
+    """One claim for each device: the pod's name from PodResources, and the rest from the checkpoint."""
+    merged = {claim.key: claim for claim in reversed(state.first_seen) if claim.listed}
+    for claim in state.first_seen:
+        if claim.listed:
+            continue
+        pod = state.admitted.get(claim.pod_uid)
+        known = merged.get(claim.key)
+        if known is None:
+            holder = pod.name if pod and pod.name else claim.holder
+            merged[claim.key] = claim._replace(holder=holder, forgotten=bool(pod and pod.forgotten))
+        elif known.mps is None:
+            merged[claim.key] = claim._replace(holder=known.holder, container=known.container, listed=True)
+    return dict(sorted(merged.items()))
+
+
+def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
+    restart = state.restart
+    if restart is None or state.snapshot.at >= restart.admitted_at + _SETTLE_SECONDS:
         return frozenset()
-    return frozenset(claim[:2] for claim, seen in book.first_seen.items() if seen <= restart.at)
+    forgotten = {claim for pod in state.admitted.values() if pod.forgotten for claim in pod.claims}
+    return frozenset(
+        claim.key for claim, seen in state.first_seen.items() if seen <= restart.at and claim not in forgotten
+    )
 
 
-def wants_rewrite(plan: Plan, book: AllocationState) -> bool:
-    """Whether something waits on a record that a fresh checkpoint might drop."""
-    can_help = book.look.listing is not None and book.look.checkpoint is not None
-    return can_help and any(not claim.listed for claim in plan.old_claims)
+def wants_rewrite(plan: Plan, state: AllocationState) -> bool:
+    """Whether a fresh checkpoint could mend a damaged one, or drop a dead pod that something waits for."""
+    snapshot = state.snapshot
+    if snapshot.listing is None:
+        return False
+    if snapshot.recorded is None:
+        return bool(plan.old_claims) or not state.complete
+    if state.restart and _awaits_holders(state.admitted, snapshot):
+        return True
+    recorded = {claim.key for claim in snapshot.recorded}
+    # A pending allocation has no UID, and it too ends only with a newer checkpoint.
+    return any(not claim.listed and (claim.key in recorded or not claim.pod_uid) for claim in plan.old_claims)

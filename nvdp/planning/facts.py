@@ -1,4 +1,7 @@
-"""What plan() needs to know. The defaults describe an idle, healthy node that lacks nothing."""
+"""plan() does no I/O, so everything that it needs to know comes to it as these values.
+
+The defaults describe an idle, healthy node that lacks nothing.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -28,11 +31,12 @@ class OtherPlugins(NamedTuple):
 
 class Holders(NamedTuple):
     claims: tuple[Claim, ...] = ()
-    forms: dict[str, ServedAs] = EMPTY
+    forms: dict[str, ServedAs] = EMPTY  # how each unit was last served, by its UUID
     unknown: bool = False  # anything may be held, in any form
     blind_spot: str = ""  # why nvdp cannot see pods end, and the cure
     readmitting: frozenset[tuple[str, str]] = frozenset()  # the devices that a restarted kubelet checks again
     others: OtherPlugins = OtherPlugins()
+    processes: dict[Claim, frozenset[int]] = EMPTY  # for claims that only running processes still stand for
 
 
 class Outcome(StrEnum):
@@ -74,7 +78,7 @@ class Facts(NamedTuple):
     faults: dict[str, str] = EMPTY  # reasons by GPU or slice UUID
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
-    setbacks: dict[str, MigFailure] = EMPTY
+    setbacks: dict[str, MigFailure] = EMPTY  # by GPU UUID; the field keeps its released name
     missing_channels: dict[int, str] = EMPTY
     cdi: Cdi | None = None
     mps: Mps | None = None

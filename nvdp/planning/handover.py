@@ -1,7 +1,7 @@
-"""The rule that keeps a GPU from being booked twice.
+"""This module holds the rule that keeps a GPU from being booked twice.
 
-The kubelet books by resource name and device ID alone. A unit that is renamed, shared or cut up
-looks free to it while a pod still has it, so a new form is offered only once no pod holds an old one.
+The kubelet books by resource name and device ID alone. A unit that is renamed, shared or cut up looks free
+to it while a pod still has it, so a new form is offered only once no pod holds an old one.
 """
 
 import re
@@ -12,6 +12,33 @@ from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Node, Offer, State, Unit, 
 from nvdp.planning.draft import Draft
 from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 from nvdp.planning.sharing import is_mps
+from nvdp.support.reasons import Reason, ReasonType
+
+HELD_BY_POD = ReasonType(
+    "HeldByPod",
+    "held by {holders}{note}",
+    "A pod holds the GPU under an older name or kind of sharing. Wait for that pod, or end it. If the pod is "
+    "already gone, `nvdp handover GPU` ends the wait.",
+)
+HELD_BY_PROCESS = ReasonType(
+    "HeldByProcess",
+    "the pod of {holders} is gone, but the driver still lists the processes {pids}; "
+    "if they are the host's, run `nvdp handover` for this GPU",
+    "A pod that was force-deleted runs on until its grace period ends. nvdp waits for its processes, for an "
+    "hour at most. `nvdp handover GPU` ends the wait at once.",
+)
+HOLDERS_UNKNOWN = ReasonType(
+    "HoldersUnknown",
+    "cannot tell if a pod holds it; {cause}",
+    "nvdp has no record of its own, and cannot read the kubelet's. The kubelet writes its checkpoint again "
+    "within seconds. If this lasts, check that the pod has the kubelet's folders mounted.",
+)
+OTHER_PLUGIN = ReasonType(
+    "OtherPlugin",
+    "another device plugin still serves {what}; remove that plugin from this node",
+    "Two plugins would give one GPU to two pods, so nvdp waits until the other has stopped.",
+)
+_MOST_NAMED_HOLDERS = 3
 
 
 class Held(NamedTuple):
@@ -28,18 +55,19 @@ def place(holders: Holders, node: Node, offers: list[Offer]) -> dict[str, list[H
     units = {unit.uuid: unit for unit in (*node.units(), *(offer.unit for offer in offers))}
     held: dict[str, list[Held]] = defaultdict(list)
     for claim in holders.claims:
-        for uuid in (_hardware_id(claim.device_id), *(Unit.channel(n).uuid for n in claim.channels)):
+        channels = (Unit.channel(number).uuid for number in claim.channels)
+        for uuid in (_hardware_id(claim.device_id), *channels):
             if unit := units.get(uuid):
                 held[unit.parent].append(Held(claim, uuid, unit.gpu_instance, unit))
-            elif form := holders.forms.get(uuid):
-                held[form.parent].append(Held(claim, uuid, form.gpu_instance, None))
+            elif last := holders.forms.get(uuid):
+                held[last.parent].append(Held(claim, uuid, last.gpu_instance, None))
     return held
 
 
 def _hardware_id(device_id: str) -> str:
     # Some plugins number replicas with "-3" where the stock one has "::3".
-    found = re.match(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(?=-\d+$)", device_id)
-    return found[0] if found else uuid_of(device_id)
+    match = re.match(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(?=-\d+$)", device_id)
+    return match[0] if match else uuid_of(device_id)
 
 
 def _overlaps(held: Held, unit: Unit) -> bool:
@@ -50,69 +78,94 @@ def _overlaps(held: Held, unit: Unit) -> bool:
 
 
 def _fits(claim: Claim, offer: Offer) -> bool:
+    if claim.forgotten and offer.replicas == 1:
+        return False  # the kubelet would give it to a second pod, even under the same name
     same_device = claim.resource == offer.resource and offer.has(claim.device_id)
     return same_device and claim.mps in (None, is_mps(offer))
 
 
 def attach_holders(draft: Draft, held: dict[str, list[Held]]) -> None:
     for position, offer in enumerate(draft.offers):
-        claims = [each.claim for each in held.get(offer.unit.parent, ()) if _overlaps(each, offer.unit)]
+        on_the_gpu = held.get(offer.unit.parent, ())
+        claims = tuple(placed.claim for placed in on_the_gpu if _overlaps(placed, offer.unit))
         if claims:
             blockers = tuple(claim for claim in claims if not _fits(claim, offer))
-            draft.offers[position] = offer._replace(holders=tuple(claims), blockers=blockers)
+            draft.offers[position] = offer._replace(holders=claims, blockers=blockers)
 
 
 def wait_for_holders(draft: Draft, holders: Holders) -> None:
     if holders.unknown:
-        draft.withhold(State.WAITING, lambda _: f"cannot tell if a pod holds it; {holders.blind_spot}")
+        draft.withhold(State.WAITING, lambda _: HOLDERS_UNKNOWN(cause=holders.blind_spot))
     draft.withhold(State.WAITING, lambda offer: held_by(offer.blockers, holders) if offer.blockers else None)
 
 
-def held_by(claims: tuple[Claim, ...], holders: Holders) -> str:
-    who = sorted({f"{claim.holder} as {claim.resource}" for claim in claims})
-    text = "held by " + ", ".join(who[:3]) + (f" and {len(who) - 3} more" if len(who) > 3 else "")
-    return f"{text}; {holders.blind_spot}" if holders.blind_spot else text
+def held_by(claims: tuple[Claim, ...], holders: Holders) -> Reason:
+    names = sorted({f"{claim.holder} as {claim.resource}" for claim in claims})
+    if len(names) > _MOST_NAMED_HOLDERS:
+        more = len(names) - _MOST_NAMED_HOLDERS
+        names = names[:_MOST_NAMED_HOLDERS]
+        names[-1] += f" and {more} more"
+    if all(claim in holders.processes for claim in claims):
+        pids = sorted({pid for claim in claims for pid in holders.processes[claim]})
+        return HELD_BY_PROCESS(holders=names, pids=pids)
+    note = holders.blind_spot
+    if any(claim.forgotten for claim in claims):
+        note = "the kubelet has lost its record of that"
+    return HELD_BY_POD(holders=names, note=f"; {note}" if note else "")
 
 
 def old_claims(offers: list[Offer], held: dict[str, list[Held]]) -> list[Held]:
     """The claims that no offer accounts for, and those on a GPU that waits for them to end."""
-    current = {c for o in offers if o.state is not State.WAITING for c in o.holders if c not in o.blockers}
-    return [each for claims in held.values() for each in claims if each.claim not in current]
+    current: set[Claim] = set()
+    for offer in offers:
+        if offer.state is not State.WAITING:
+            current |= set(offer.holders).difference(offer.blockers)
+    return [placed for on_a_gpu in held.values() for placed in on_a_gpu if placed.claim not in current]
 
 
 def readmitted(old: list[Held], faults: dict[str, str]) -> dict[str, dict[str, Device]]:
-    """Held devices by resource. A restarted kubelet fails a pod with a stopped container, such as a
-    finished init container, unless that container's devices are listed as healthy."""
+    """Held devices by resource, to be listed as healthy for a restarted kubelet.
+
+    It would otherwise fail a pod with a stopped container that had them, such as a finished init container.
+    """
     devices: dict[str, dict[str, Device]] = defaultdict(dict)
-    for claim, uuid, _, unit in old:
-        if unit and uuid == uuid_of(claim.device_id) and not faults.keys() & {uuid, unit.parent}:
-            devices[claim.resource][claim.device_id] = Device(claim.device_id, True, unit.numa)
+    for held in old:
+        device_id = held.claim.device_id
+        if (
+            held.unit
+            and held.uuid == uuid_of(device_id)
+            and not faults.keys() & {held.uuid, held.unit.parent}
+        ):
+            devices[held.claim.resource][device_id] = Device(device_id, True, held.unit.numa)
     return devices
 
 
-def forms_after(offers: tuple[Offer, ...], holders: Holders, *, complete: bool) -> dict[str, ServedAs]:
+def served_after(offers: tuple[Offer, ...], holders: Holders, *, complete: bool) -> dict[str, ServedAs]:
     """What to remember for the next plan. An old form is forgotten only once it is known to be idle."""
     claimed = {uuid_of(claim.device_id) for claim in holders.claims}
-    forms = {uuid: form for uuid, form in holders.forms.items() if not complete or uuid in claimed}
+    served = {uuid: last for uuid, last in holders.forms.items() if not complete or uuid in claimed}
     for offer in offers:
         if offer.resource and offer.state is State.OFFERED:
-            unit, highest = offer.unit, offer.device_id(offer.replicas - 1)
-            forms[unit.uuid] = ServedAs(
-                offer.resource, highest, unit.parent, unit.gpu_instance, is_mps(offer)
+            served[offer.unit.uuid] = ServedAs(
+                resource=offer.resource,
+                device_id=offer.device_id(offer.replicas - 1),
+                parent=offer.unit.parent,
+                gpu_instance=offer.unit.gpu_instance,
+                mps=is_mps(offer),
             )
-    return forms
+    return served
 
 
 class Conflicts(NamedTuple):
     names: frozenset[str]  # resource names that another plugin serves
-    gpus: dict[str, str]  # the reason to wait, by UUID
+    gpus: dict[str, Reason]  # the reason to wait, by UUID
 
 
-def rivals(others: OtherPlugins, node: Node) -> Conflicts:
-    stock = {
-        DEFAULT_DOMAIN + found[1]: socket
+def conflicts(others: OtherPlugins, node: Node) -> Conflicts:
+    stock_names = {
+        DEFAULT_DOMAIN + match[1]
         for socket in others.sockets
-        if (found := re.fullmatch(r"nvidia-((?:gpu|mig-).*)\.sock", socket))
+        if (match := re.fullmatch(r"nvidia-((?:gpu|mig-).*)\.sock", socket))
     }
     parents = {unit.uuid: unit.parent for unit in node.units()}
     serving = {
@@ -122,11 +175,7 @@ def rivals(others: OtherPlugins, node: Node) -> Conflicts:
         if uuid in parents
     }
     # Where the kubelet does not say what the stock plugin serves, it serves everything.
-    for name in stock.keys() - others.advertised.keys():
+    for name in sorted(stock_names - others.advertised.keys()):
         serving = dict.fromkeys(parents.values(), name) | serving
-    reasons = {uuid: serves_too(f"it as {name}") for uuid, name in serving.items()}
-    return Conflicts(frozenset(stock.keys() | others.advertised.keys()), reasons)
-
-
-def serves_too(what: str) -> str:
-    return f"another device plugin still serves {what}; remove that plugin from this node"
+    reasons = {uuid: OTHER_PLUGIN(what=f"it as {name}") for uuid, name in serving.items()}
+    return Conflicts(frozenset(stock_names | others.advertised.keys()), reasons)

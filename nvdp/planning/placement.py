@@ -1,4 +1,7 @@
-"""From a layout to the place of each instance on the GPU, using only the GPU's own profiles."""
+"""A MIG instance may begin only at certain places in a GPU's memory. This module finds a place for each.
+
+It uses only the GPU's own profiles, so it works for models that nvdp has never heard of.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -34,9 +37,9 @@ def search(wanted: Sequence[MigProfile], total_slices: int) -> tuple[Placed, ...
         for start in sorted(profile.starts):
             span = ((1 << profile.size) - 1) << start
             if start > after and not used & span:
-                found = extend((*placed, Placed(profile, start)), used | span)
-                if found is not None:
-                    return found
+                complete = extend((*placed, Placed(profile, start)), used | span)
+                if complete is not None:
+                    return complete
         return None
 
     return extend((), 0)
@@ -59,11 +62,12 @@ def _instances(layout: Layout, profiles: Sequence[MigProfile]) -> list[MigProfil
 def _by_count(profiles: Sequence[MigProfile]) -> dict[int, MigProfile]:
     """For each count, the largest profile without a suffix of which exactly that many fit."""
     plain = (profile for profile in profiles if profile.name.endswith("gb"))
-    return {p.most: p for p in sorted(plain, key=lambda profile: (profile.slices, profile.memory_mib))}
+    smallest_first = sorted(plain, key=lambda profile: (profile.slices, profile.memory_mib))
+    return {profile.most: profile for profile in smallest_first}
 
 
 def _what_fits(profiles: Sequence[MigProfile]) -> str:
     counts = ", ".join(map(str, sorted(_by_count(profiles))))
-    each = ", ".join(f"{profile.most} x {profile.name}" for profile in profiles)
+    fills = ", ".join(f"{profile.most} x {profile.name}" for profile in profiles)
     slices = max(profile.slices for profile in profiles)
-    return f"what fits: a count of {counts}, or {each}, or a mix within {slices} slices and its memory"
+    return f"what fits: a count of {counts}, or {fills}, or a mix within {slices} slices and its memory"

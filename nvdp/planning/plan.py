@@ -1,132 +1,203 @@
-"""The one decision: from everything that is known to everything that should be."""
+"""This is the one decision that the daemon makes: from everything that is known to everything that should be.
+
+It is a pure function, so that `nvdp plan` can preview it and tests can explore it. Admission waits while
+it runs, so its time must not grow with the number of replicas.
+"""
 
 from collections import defaultdict
+from dataclasses import replace
 
-from nvdp.config.settings import Settings, SharingRule
-from nvdp.model import MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
-from nvdp.planning import delivery, handover, imex, mps, naming, partitioning, sharing
+from nvdp.config.settings import Settings
+from nvdp.model import Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
+from nvdp.planning import aliases, allocation, handover, imex, mps, naming, near_misses, partitioning, sharing
 from nvdp.planning.draft import Draft
 from nvdp.planning.facts import Facts
-from nvdp.support.errors import InputError
+from nvdp.support.errors import InputError, one_line
+from nvdp.support.reasons import Reason, ReasonType
 
-_KUBELET_MESSAGE_BYTES = 4 << 20
-_VALIDATED_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-")
+GPU_FAULT = ReasonType(
+    "GpuFault",
+    "{fault}",
+    "The driver reported a fault, so the GPU is not offered under any name. Running pods stay. "
+    "Most faults need a reset: run `nvdp release`, then `nvidia-smi --gpu-reset`.",
+)
+GPU_UNREADABLE = ReasonType(
+    "GpuUnreadable",
+    "{problem}",
+    "The GPU has not answered the driver since the node booted. The other GPUs are served, and this one is "
+    "offered as soon as it answers. Look for its XID in the kernel's log.",
+)
+GPU_SKIPPED = ReasonType(
+    "GpuSkipped",
+    "{problem}",
+    "The driver lists the device, but nvdp cannot or should not offer it. The message says why.",
+)
+CORDONED = ReasonType(
+    "Cordoned",
+    "cordoned: {text}",
+    "An operator took the GPU out of service. Running pods stay. `nvdp uncordon` puts it back.",
+)
 
 
 def plan(facts: Facts) -> Plan:
-    settings, node, holders = facts.settings, facts.node, facts.holders
-    draft = Draft(notices=[Notice("warning", warning) for warning in settings.warnings])
+    settings = facts.settings
+    node = facts.node
+    holders = facts.holders
+    draft = Draft(notices=[Notice("warning", Reason(warning)) for warning in settings.warnings])
 
     # What the config asks for.
-    work = partitioning.survey(draft, facts)
-    naming.name_units(draft, settings, node, work.withdrawn)
-    rules = sharing.share(draft, settings)
-    sharing.warn_of_unknown_names(draft, settings)
-    mps.check_rules(draft, rules)
+    repartitioning = partitioning.assess(draft, facts)
+    expected = _expected_offers(facts, draft.outgoing)
+    naming.name_units(draft, settings, node, repartitioning.withdrawn, expected)
+    near_misses.warn_of_near_misses(draft, settings, node)
+    sharing_rules = sharing.share(draft, settings, node, expected)
+    mps.check_rules(draft, sharing_rules, settings)
     imex.add_domains(draft, facts)
-    _refuse_oversized_lists(draft, rules, facts)
-    _warn_of_validator(draft)
-    how = delivery.delivery_for(draft, facts)
+    sharing.refuse_oversized_lists(draft, sharing_rules, settings)
+    delivery = allocation.delivery_for(draft, facts)
 
-    # What stands in its way.
+    # What stands in its way, the weightiest reason first.
     held = handover.place(holders, node, draft.offers)
-    rivals = handover.rivals(holders.others, node)
+    conflicts = handover.conflicts(holders.others, node)
     handover.attach_holders(draft, held)
-    draft.withhold(State.UNHEALTHY, lambda offer: _fault_of(offer.unit, facts.faults))
-    draft.withhold(State.WAITING, lambda offer: rivals.gpus.get(offer.unit.parent))
+    draft.withhold(State.UNHEALTHY, lambda offer: _fault_of(offer.unit, facts))
+    draft.withhold(State.CORDONED, lambda offer: _cordon_of(offer.unit, facts))
+    draft.withhold(State.WAITING, lambda offer: conflicts.gpus.get(offer.unit.parent))
     draft.withhold(
-        State.WAITING, lambda o: handover.serves_too(o.resource) if o.resource in rivals.names else None
+        State.WAITING,
+        lambda offer: (
+            handover.OTHER_PLUGIN(what=offer.resource) if offer.resource in conflicts.names else None
+        ),
     )
-    draft.withhold(State.WAITING, lambda offer: _repartition_of(offer, work, held, facts))
+    draft.withhold(State.WAITING, lambda offer: _repartition_of(offer.unit, repartitioning, held, facts))
     handover.wait_for_holders(draft, holders)
     imex.require_channels(draft, facts)
-    delivery.require_cdi(draft, facts)
-    daemons = mps.order_daemons(draft, facts)
+    allocation.require_cdi(draft, facts)
+    mps_daemons = mps.order_daemons(draft, facts)
 
-    def is_idle(change: MigChange) -> bool:
+    # What the kubelet is told.
+    outdated = handover.old_claims(draft.offers, held)
+    real = _real_resources(draft.offers, outdated, facts)
+    aliased = aliases.add_aliases(draft, real, facts)
+    resources = {
+        name: replace(resource, contested=name in conflicts.names)
+        for name, resource in sorted(aliased.resources.items())
+    }
+
+    def may_start(change: MigChange) -> bool:
         uuid = change.gpu.uuid
-        in_use = any(each.unit for each in held.get(uuid, ())) or uuid in rivals.gpus
-        return not (in_use or holders.unknown or uuid in facts.faults)
+        held_by_pod = any(claim.unit for claim in held.get(uuid, ()))
+        in_use = held_by_pod or holders.unknown or uuid in conflicts.gpus or mps.daemon_on(uuid, facts)
+        return not (in_use or uuid in facts.faults or uuid in facts.cordons)
 
-    old = handover.old_claims(draft.offers, held)
     return Plan(
         node=node,
         offers=tuple(draft.offers),
-        resources=_resources(draft.offers, old, rivals, facts),
-        delivery=how,
-        mig_changes=tuple(filter(is_idle, work.due)),
-        resets_needed=tuple(work.resets_needed),
-        mps_daemons=daemons,
-        released=_released(facts) | {gpu.uuid for gpu in work.resets_needed},
-        old_claims=tuple(each.claim for each in old),
+        resources=resources,
+        delivery=delivery,
+        mig_changes=tuple(filter(may_start, repartitioning.due)),
+        resets_needed=tuple(repartitioning.resets_needed),
+        mps_daemons=mps_daemons,
+        released=_wholly_faulty(facts) | {gpu.uuid for gpu in repartitioning.resets_needed},
+        old_claims=(*(held.claim for held in outdated), *aliased.old_claims),
         notices=tuple(dict.fromkeys(draft.notices)),
         errors=tuple(dict.fromkeys(draft.errors)),
+        token_claims=aliased.claims,
+        unoffered_aliases=aliased.unoffered,
+        cordons=facts.cordons,
+        skipped={
+            index: (GPU_UNREADABLE if index in node.unreadable else GPU_SKIPPED)(index=index, problem=problem)
+            for index, problem in node.skipped.items()
+        },
     )
 
 
 def check(settings: Settings, node: Node) -> None:
     """Raises InputError if the config does not fit this node, once its MIG layouts are in place."""
-    if errors := plan(Facts(settings, partitioning.foreseen(settings, node)[0])).errors:
+    settled, _ = partitioning.foreseen(settings, node)
+    if errors := plan(Facts(settings, settled)).errors:
         raise InputError(*errors)
 
 
-def _fault_of(unit: Unit, faults: dict[str, str]) -> str | None:
-    inner = unit.gpu.slices if unit.gpu and not unit.slice else ()
-    uuids = (unit.parent, unit.uuid, *(part.uuid for part in inner))
-    return next((faults[uuid] for uuid in uuids if uuid in faults), None)
+def _expected_offers(facts: Facts, outgoing: frozenset[str]) -> list[Offer]:
+    """What the GPUs that are unreadable, or not yet in their layout, would offer if all were well.
+
+    Rules that count or compare GPUs take these in, so that one GPU's trouble renames no other.
+    """
+    node = facts.node
+    gpus = [gpu for gpu in node.gpus if gpu.uuid in outgoing]
+    if node.gpus:
+        gpus += [_presumed_gpu(int(index), node) for index in node.unreadable if index.isdecimal()]
+    settled, _ = partitioning.foreseen(facts.settings, Node(tuple(gpus)))
+    return naming.offers_of(settled, facts.settings)
 
 
-def _released(facts: Facts) -> frozenset[str]:
-    """A GPU cannot be reset while anything has it open, so let go of one that has nothing left to offer."""
+def _presumed_gpu(index: int, node: Node) -> Gpu:
+    """An unreadable GPU is taken to be like its neighbour.
+
+    Between two models it is the one of which an odd number is left, since cards are mostly fitted in pairs.
+    """
+    products = [gpu.product for gpu in node.gpus]
+    neighbour = min(node.gpus, key=lambda gpu: (abs(gpu.index - index), products.count(gpu.product) % 2 == 0))
+    uuid = f"unreadable-{index}"
+    slices = tuple(replace(part, uuid=f"{uuid}-{part.index}") for part in neighbour.slices)
+    return replace(neighbour, uuid=uuid, index=index, pci=None, slices=slices)
+
+
+def _fault_of(unit: Unit, facts: Facts) -> Reason | None:
+    own_slices = unit.gpu.slices if unit.gpu and not unit.slice else ()
+    uuids = (unit.parent, unit.uuid, *(part.uuid for part in own_slices))
+    return next((GPU_FAULT(fault=facts.faults[uuid]) for uuid in uuids if uuid in facts.faults), None)
+
+
+def _cordon_of(unit: Unit, facts: Facts) -> Reason | None:
+    text = facts.cordons.get(unit.parent)
+    return None if text is None else CORDONED(text=one_line(text))
+
+
+def _wholly_faulty(facts: Facts) -> frozenset[str]:
     return frozenset(
         gpu.uuid
         for gpu in facts.node.gpus
-        if all(_fault_of(unit, facts.faults) for unit in Unit.slices(gpu) or [Unit.whole(gpu)])
+        if all(_fault_of(unit, facts) for unit in Unit.slices(gpu) or [Unit.whole(gpu)])
     )
 
 
 def _repartition_of(
-    offer: Offer, work: partitioning.Work, held: dict[str, list[handover.Held]], facts: Facts
-) -> str | None:
-    reason = work.withdrawn.get(offer.unit.parent)
-    claims = tuple(each.claim for each in held.get(offer.unit.parent, ()) if each.unit) if reason else ()
-    return f"{reason}; {handover.held_by(claims, facts.holders)}" if claims else reason
+    unit: Unit,
+    repartitioning: partitioning.Repartitioning,
+    held: dict[str, list[handover.Held]],
+    facts: Facts,
+) -> Reason | None:
+    """The reason of a GPU that is withdrawn for a new layout, with whatever the change waits for."""
+    reason = repartitioning.withdrawn.get(unit.parent)
+    if reason is None:
+        return None
+    if claims := tuple(claim.claim for claim in held.get(unit.parent, ()) if claim.unit):
+        wait = handover.held_by(claims, facts.holders)
+    elif daemon := mps.daemon_on(unit.parent, facts):
+        wait = mps.HELD_BY_MPS(resource=daemon)
+    else:
+        return reason
+    return Reason(f"{reason}; {wait}", reason.code, {**reason.facts, "waitsFor": str(wait)})
 
 
-def _resources(
-    offers: list[Offer], old: list[handover.Held], rivals: handover.Conflicts, facts: Facts
-) -> dict[str, Resource]:
+def _real_resources(offers: list[Offer], outdated: list[handover.Held], facts: Facts) -> dict[str, Resource]:
     by_name: dict[str, list[Offer]] = defaultdict(list)
     for offer in offers:
         if offer.resource:
             by_name[offer.resource].append(offer)
+    rechecked = [held for held in outdated if held.claim.key in facts.holders.readmitting]
+    readmitted = handover.readmitted(rechecked, facts.faults)
+    # A cordon keeps new pods away, and must not make a restarted kubelet fail the ones that are there.
+    for offer in offers:
+        if offer.state is State.CORDONED:
+            for claim in offer.holders:
+                if claim.key in facts.holders.readmitting and offer.has(claim.device_id):
+                    device = Device(claim.device_id, True, offer.unit.numa)
+                    readmitted.setdefault(claim.resource, {})[device.id] = device
     # A held name stays registered: once the kubelet forgets it, its pods' containers cannot restart.
-    names = sorted(by_name.keys() | {each.claim.resource for each in old})
-    kept = handover.readmitted([e for e in old if e.claim[:2] in facts.holders.readmitting], facts.faults)
+    names = by_name.keys() | {held.claim.resource for held in outdated}
     return {
-        name: Resource(name, tuple(by_name[name]), tuple(kept.get(name, {}).values()), name in rivals.names)
-        for name in names
+        name: Resource(name, tuple(by_name[name]), tuple(readmitted.get(name, {}).values())) for name in names
     }
-
-
-def _refuse_oversized_lists(draft: Draft, rules: dict[str, SharingRule], facts: Facts) -> None:
-    sizes: dict[str | None, int] = defaultdict(int)
-    for offer in draft.offers:
-        framing = 2 + 2 + 2 + len("Unhealthy") + (2 + 5 * len(offer.unit.numa) if offer.unit.numa else 0)
-        sizes[offer.resource] += offer.replicas * (framing + len(offer.device_id(offer.replicas - 1)))
-    places = {uuid: rule.where for uuid, rule in rules.items()}
-    places |= {Unit.channel(domain.channel).uuid: domain.where for domain in facts.settings.domains}
-    for position, offer in enumerate(draft.offers):
-        if offer.replicas > 1 and sizes[offer.resource] > _KUBELET_MESSAGE_BYTES:
-            fits = offer.replicas * _KUBELET_MESSAGE_BYTES // sizes[offer.resource]
-            problem = f"the device list of {offer.resource} would pass the kubelet's limit of 4 MiB"
-            draft.refuse(position, f"{places[offer.unit.uuid]}: {problem}; use at most {fits} replicas")
-
-
-def _warn_of_validator(draft: Draft) -> None:
-    names = {offer.resource for offer in draft.offers if offer.resource and offer.unit.gpu}
-    if names and not any(name.startswith(_VALIDATED_PREFIXES) for name in names):
-        draft.warn(
-            "no name starts with nvidia.com/gpu or nvidia.com/mig-, so the GPU Operator's validator would "
-            'fail on this node; if you run the Operator, use names such as "gpu-{model}"'
-        )

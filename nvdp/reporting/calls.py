@@ -1,4 +1,4 @@
-"""Counts and times the kubelet's calls, at a cost that admission does not notice."""
+"""The kubelet's calls are counted and timed here, because prometheus_client would slow admission down."""
 
 import threading
 from bisect import bisect_left
@@ -25,7 +25,8 @@ class Calls:
     def record(self, resource: str, method: str, code: str, seconds: float) -> None:
         with self._lock:
             if (tally := self._tallies.get((resource, method))) is None:
-                tally = self._tallies[resource, method] = Tally()
+                tally = Tally()
+                self._tallies[resource, method] = tally
             tally.codes[code] += 1
             tally.buckets[bisect_left(BUCKETS, seconds)] += 1
             tally.seconds += seconds

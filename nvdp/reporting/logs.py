@@ -1,4 +1,4 @@
-"""One line for each event, as text or JSON, and the events that a new plan amounts to."""
+"""The log has one line for each event, so a state that lasts is logged only when it begins."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from nvdp.model import Notice, Plan, State
 from nvdp.support.errors import one_line
+from nvdp.support.reasons import Reason
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +20,15 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         at = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
-        level, message = record.levelname.lower(), record.getMessage()
+        level = record.levelname.lower()
+        message = record.getMessage()
         if record.exc_info:
             message += f": {self.formatException(record.exc_info)}"
         if self._as_json:
-            return json.dumps({"time": at, "level": level, "message": message})
+            code = getattr(record, "code", "")
+            return json.dumps(
+                {"time": at, "level": level, "message": message} | ({"code": code} if code else {})
+            )
         return f"{at} {level} {one_line(message)}"
 
 
@@ -43,7 +48,8 @@ class Once:
     def say(self, *notices: Notice) -> None:
         for notice in dict.fromkeys(notices):
             if notice not in self._said:
-                log.log(logging.getLevelNamesMapping()[notice.level.upper()], "%s", notice.text)
+                level = logging.getLevelNamesMapping()[notice.level.upper()]
+                log.log(level, "%s", notice.text, extra={"code": notice.text.code})
         self._said = set(notices)
 
 
@@ -55,6 +61,27 @@ def notices_of(plan: Plan) -> Iterator[Notice]:
         if offer.state is not State.OFFERED:
             level = "warning" if offer.state in (State.UNHEALTHY, State.UNAVAILABLE) else "info"
             under = f" as {offer.resource}" if offer.resource else ""
-            yield Notice(level, f"{offer.unit} is not offered{under} ({offer.state}): {offer.reason}")
+            message = f"{offer.unit} is not offered{under} ({offer.state}): {offer.reason}"
+            yield Notice(level, Reason(message, offer.reason.code, offer.reason.facts))
     for resource in plan.resources.values():
-        yield Notice("info", f"{resource.name}: offering {resource.healthy} of {resource.capacity}")
+        yield Notice("info", Reason(f"{resource.name}: offering {resource.healthy} of {resource.capacity}"))
+
+
+def changes_between(before: Plan, after: Plan) -> Iterator[str]:
+    old = _summaries(before)
+    new = _summaries(after)
+    for subject in old | new:
+        if old.get(subject) != new.get(subject):
+            yield f"{subject}: {old.get(subject, 'absent')} -> {new.get(subject, 'absent')}"
+
+
+def _summaries(plan: Plan) -> dict[str, str]:
+    summaries = {
+        name: f"{resource.healthy} of {resource.capacity}" for name, resource in plan.resources.items()
+    }
+    for offer in plan.offers:
+        state = " ".join(filter(None, (offer.state, offer.reason.code)))
+        summaries[str(offer.unit)] = (
+            f"{offer.replicas} x {offer.resource} ({state}, {len(offer.holders)} held)"
+        )
+    return summaries

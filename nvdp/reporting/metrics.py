@@ -1,4 +1,8 @@
-"""Prometheus metrics, built from the view at each scrape, so that what is gone has no series."""
+"""This module gives the daemon's Prometheus metrics.
+
+They are built from the view at each scrape, so that a pod or a resource that is gone has no series.
+Aliases have series of their own, so that no sum over resources counts a GPU twice.
+"""
 
 import platform
 from collections import Counter
@@ -10,103 +14,228 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from nvdp import __version__
-from nvdp.model import Plan, State
+from nvdp.model import Claim, Offer, Plan, State
 from nvdp.reporting.calls import BUCKETS, Calls
+from nvdp.reporting.status import warnings_of
 from nvdp.reporting.view import View
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-Rows = Iterable[tuple[Sequence[object], float]]
+Samples = Iterable[tuple[Sequence[object], float]]  # the values of the labels, and the value
+
+_FENCE_OUTCOMES = ("drained", "timeout", "unreachable")
 
 
 def render(view: View, calls: Calls) -> bytes:
+    plan = view.plan or Plan()
+
     class Snapshot(Collector):
-        def collect(self) -> Iterable[Metric]:
-            plan = view.plan or Plan()
-            return [*_of_resources(plan, view), *_of_gpus(plan, view), *_of_daemon(view), *_of_calls(calls)]
+        def collect(self) -> Iterator[Metric]:
+            yield from _resource_metrics(plan, view)
+            yield from _alias_metrics(plan)
+            yield from _offer_metrics(plan, view)
+            yield from _gpu_metrics(plan, view)
+            yield from _daemon_metrics(view)
+            yield from _api_metrics(view)
+            yield from _call_metrics(calls)
 
     return generate_latest(Snapshot())
 
 
-def _family(name: str, text: str, labels: str, rows: Rows) -> Metric:
+def _family(name: str, description: str, labels: str, samples: Samples) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"nvdp_{name}", text, labels=labels.split())
-    for values, value in rows:
-        family.add_metric(["" if each is None else str(each) for each in values], value)
+    family = kind(f"nvdp_{name}", description, labels=labels.split())
+    for label_values, value in samples:
+        family.add_metric(["" if label is None else str(label) for label in label_values], value)
     return family
 
 
-def _of_resources(plan: Plan, view: View) -> Iterator[Metric]:
-    resources = plan.resources.values()
-    held = {claim for offer in plan.offers for claim in offer.holders} | set(plan.old_claims)
-    devices = {(c.resource, c.holder.partition("/")[0], c.device_id) for c in held if c.listed}
-    allocated = Counter((resource, namespace) for resource, namespace, _ in devices)
-    rows = (([r.name], r.capacity) for r in resources)
-    yield _family("resource_capacity", "Devices that the config gives this resource.", "resource", rows)
-    rows = (([r.name], r.healthy) for r in resources)
+def _namespace(claim: Claim) -> str:
+    return claim.holder.partition("/")[0]
+
+
+def _resource_metrics(plan: Plan, view: View) -> Iterator[Metric]:
+    real = [resource for resource in plan.resources.values() if not resource.base]
+    claims = {claim for offer in plan.offers for claim in offer.holders} | set(plan.old_claims)
+    held = {claim.key: claim for claim in claims - set(plan.token_claims) if claim.listed}
+    allocated = Counter((claim.resource, _namespace(claim)) for claim in held.values())
     yield _family(
-        "resource_healthy", "Devices that the kubelet may hand out, held or free.", "resource", rows
+        "resource_capacity",
+        "Devices that the config gives this resource.",
+        "resource",
+        (([resource.name], resource.capacity) for resource in real),
+    )
+    yield _family(
+        "resource_healthy",
+        "Devices that the kubelet may hand out, held or free.",
+        "resource",
+        (([resource.name], resource.healthy) for resource in real),
     )
     yield _family(
         "resource_allocated", "Devices that pods hold.", "resource namespace", sorted(allocated.items())
     )
-    rows = (([r.name], r.name in view.registered) for r in resources)
-    yield _family("resource_registered", "1 while the kubelet watches this resource.", "resource", rows)
+    yield _family(
+        "resource_registered",
+        "1 while the kubelet watches this resource or alias.",
+        "resource",
+        (([name], name in view.registered) for name in plan.resources),
+    )
 
 
-def _of_gpus(plan: Plan, view: View) -> Iterator[Metric]:
-    # UUID is spelt as dcgm-exporter spells it, and is the physical GPU's there too.
-    offers = [((o.unit.parent, o.unit.uuid), o) for o in plan.offers if o.unit.gpu]
-    key = "UUID device"
-    info = [((*ids, o.unit.index, o.unit.product, o.resource, o.sharing, o.state), 1) for ids, o in offers]
-    yield _family("gpu_info", "Each GPU or MIG slice.", f"{key} index product resource sharing state", info)
-    reasons = [
-        (ids, o.reason if o.state is State.UNHEALTHY else view.faults.get(o.unit.uuid)) for ids, o in offers
-    ]
-    health = [((*ids, reason), not reason) for ids, reason in reasons]
-    yield _family("gpu_healthy", "0 while a fault withdraws it.", f"{key} reason", health)
-    watched = [([gpu.uuid], gpu.uuid not in view.unmonitored) for gpu in plan.node.gpus]
-    yield _family("gpu_monitored", "0 if the driver sends no XID events for it.", "UUID", watched)
-    silent = [([index], 1) for index, why in plan.node.skipped.items() if "answer" in why]
-    yield _family("gpu_unreadable", "A GPU that has never answered, so has no known UUID.", "index", silent)
-    waiting = [((*ids, o.resource), o.state is State.WAITING) for ids, o in offers if o.resource]
-    yield _family("gpu_waiting", "1 while it waits for a hand-over.", f"{key} resource", waiting)
+def _alias_metrics(plan: Plan) -> Iterator[Metric]:
+    aliases = [resource for resource in plan.resources.values() if resource.base]
+    offered = {(reason.facts["alias"], reason.facts["base"]): False for reason in plan.unoffered_aliases}
+    offered |= {(alias.name, alias.base): alias.capacity > 0 for alias in aliases}
+    allocated = Counter(
+        (claim.resource, plan.resources[claim.resource].base or claim.base, _namespace(claim))
+        for claim in plan.token_claims
+        if claim.listed
+    )
+    yield _family(
+        "alias_capacity",
+        "Tokens of this alias: one for each device of its base.",
+        "alias base",
+        (([alias.name, alias.base], alias.capacity) for alias in aliases),
+    )
+    yield _family(
+        "alias_healthy",
+        "Tokens that the kubelet may hand out, held or free.",
+        "alias base",
+        (([alias.name, alias.base], alias.healthy) for alias in aliases),
+    )
+    yield _family("alias_allocated", "Tokens that pods hold.", "alias base namespace", allocated.items())
+    yield _family("alias_offered", "0 if this node does not offer the alias.", "alias base", offered.items())
+
+
+def _offer_metrics(plan: Plan, view: View) -> Iterator[Metric]:
+    def ids(offer: Offer) -> tuple[str, str]:
+        # UUID is spelt as dcgm-exporter spells it, and is the physical GPU's there too.
+        return offer.unit.parent, offer.unit.uuid
+
+    def fault(offer: Offer) -> str | None:
+        return offer.reason if offer.state is State.UNHEALTHY else view.faults.get(offer.unit.uuid)
+
+    offers = [offer for offer in plan.offers if offer.unit.gpu]
     holders = Counter(
-        (*ids, claim.resource, *claim.holder.split("/", 1), claim.container)
-        for ids, offer in offers
+        (*ids(offer), claim.resource, *claim.holder.split("/", 1), claim.container)
+        for offer in offers
         for claim in offer.holders
         if claim.listed
     )
-    labels = f"{key} resource namespace pod container"
     yield _family(
-        "gpu_holder", "Devices of this GPU or slice that a container holds.", labels, holders.items()
+        "gpu_info",
+        "Each GPU or MIG slice.",
+        "UUID device index product resource sharing state",
+        (
+            (
+                [
+                    *ids(offer),
+                    offer.unit.index,
+                    offer.unit.product,
+                    offer.resource,
+                    offer.sharing,
+                    offer.state,
+                ],
+                1,
+            )
+            for offer in offers
+        ),
+    )
+    yield _family(
+        "gpu_healthy",
+        "0 while a fault withdraws it.",
+        "UUID device reason",
+        (([*ids(offer), fault(offer)], not fault(offer)) for offer in offers),
+    )
+    yield _family(
+        "gpu_waiting",
+        "1 while it waits for a hand-over.",
+        "UUID device resource",
+        (([*ids(offer), offer.resource], offer.state is State.WAITING) for offer in offers if offer.resource),
+    )
+    yield _family(
+        "gpu_holder",
+        "Devices of this GPU or slice that a container holds.",
+        "UUID device resource namespace pod container",
+        holders.items(),
+    )
+
+
+def _gpu_metrics(plan: Plan, view: View) -> Iterator[Metric]:
+    gpus = plan.node.gpus
+    yield _family(
+        "gpu_monitored",
+        "0 if the driver sends no XID events for it.",
+        "UUID",
+        (([gpu.uuid], gpu.uuid not in view.unmonitored) for gpu in gpus),
+    )
+    yield _family(
+        "gpu_cordoned",
+        "1 while an operator keeps it out of service.",
+        "UUID",
+        (([gpu.uuid], gpu.uuid in plan.cordons) for gpu in gpus),
+    )
+    yield _family(
+        "gpu_unreadable",
+        "A GPU that has never answered, so has no known UUID.",
+        "index",
+        (([index], 1) for index in plan.node.unreadable),
     )
     yield _family(
         "gpu_xid_errors_total", "XID events, harmless ones too.", "UUID xid", view.xid_counts.items()
     )
-    resets = [([gpu.uuid], gpu in plan.resets_needed) for gpu in plan.node.gpus if gpu.mig is not None]
-    yield _family("gpu_reset_required", "1 while a MIG mode change waits for a reset.", "UUID", resets)
-
-
-def _of_daemon(view: View) -> Iterator[Metric]:
-    config = view.config
-    build = [([__version__, platform.python_version()], 1)]
-    yield _family("build_info", "The running version.", "version python", build)
     yield _family(
-        "driver_up", "1 while NVML answers.", "", [([], view.plan is not None and not view.driver_problem)]
+        "gpu_reset_required",
+        "1 while a MIG mode change waits for a reset.",
+        "UUID",
+        (([gpu.uuid], gpu in plan.resets_needed) for gpu in gpus if gpu.mig is not None),
     )
+
+
+def _daemon_metrics(view: View) -> Iterator[Metric]:
+    config = view.config
+    driver_up = view.plan is not None and not view.driver_problem
+    released = view.released_until is not None
+    build = [([__version__, platform.python_version()], 1)]
+    reloads = [(["applied"], config.applied), (["rejected"], config.rejected)]
+    warnings = Counter((warning.code,) for warning in warnings_of(view))
+    yield _family("build_info", "The running version.", "version python", build)
+    yield _family("driver_up", "1 while NVML answers.", "", [([], driver_up)])
+    yield _family("driver_released", "1 while `nvdp release` keeps the driver closed.", "", [([], released)])
     yield _family("config_info", "The config in force.", "hash key", [([config.hash, config.key], 1)])
     yield _family("config_stale", "1 if the file on disk is not in force.", "", [([], bool(config.problems))])
-    reloads = [(["applied"], config.applied), (["rejected"], config.rejected)]
     yield _family("config_reloads_total", "Readings of a changed config.", "result", reloads)
+    yield _family("warning", "Warnings that `nvdp status` shows now.", "code", warnings.items())
 
 
-def _of_calls(calls: Calls) -> Iterator[Metric]:
+def _api_metrics(view: View) -> Iterator[Metric]:
+    fence = view.fence
+    closed: dict[tuple[str], bool] = {}
+    outcomes: dict[tuple[str], int] = {}
+    if fence:
+        names = sorted(fence.closed.union(view.plan.resources if view.plan else ()))
+        closed = {(name,): name in fence.closed for name in names}
+        # A counter that first appears at 1 shows no increase, so each outcome starts at 0.
+        outcomes = {(outcome,): fence.outcomes.get(outcome, 0) for outcome in _FENCE_OUTCOMES}
+    yield _family("fence_closed", "1 while the fence holds this name at 0.", "resource", closed.items())
+    yield _family("fences_total", "Fences that have ended.", "outcome", outcomes.items())
+    yield _family(
+        "api_errors_total",
+        "Calls to the API server that failed.",
+        "code",
+        (([code], count) for code, count in view.api_errors.items()),
+    )
+
+
+def _call_metrics(calls: Calls) -> Iterator[Metric]:
     tallies = calls.tallies()
     counts = [((*key, code), count) for key, tally in tallies.items() for code, count in tally.codes.items()]
     yield _family("grpc_calls_total", "Calls from the kubelet.", "resource method code", counts)
-    name, text = "nvdp_grpc_call_duration_seconds", "Time spent in answering the kubelet."
-    histogram = HistogramMetricFamily(name, text, labels=["resource", "method"])
+    histogram = HistogramMetricFamily(
+        "nvdp_grpc_call_duration_seconds",
+        "Time spent in answering the kubelet.",
+        labels=["resource", "method"],
+    )
+    bounds = (*map(str, BUCKETS), "+Inf")
     for key, tally in tallies.items():
-        bounds = (*map(str, BUCKETS), "+Inf")
         histogram.add_metric(key, list(zip(bounds, accumulate(tally.buckets), strict=True)), tally.seconds)
     yield histogram

@@ -1,7 +1,8 @@
-"""/metrics, /healthz and /readyz."""
+"""This module answers /metrics, /healthz and /readyz. It stands apart from the listener to load later."""
 
+import io
+import socket
 from collections.abc import Callable
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -9,18 +10,35 @@ from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 
+_MOST_REQUEST_BYTES = 64 << 10  # room for a bearer token and a proxy's cookies
 
-class Page(BaseHTTPRequestHandler):
+
+class Pages(BaseHTTPRequestHandler):
     """Making one answers its connection."""
 
-    timeout = 10
-
     def __init__(
-        self, view: Callable[[], View], calls: Calls, why_not_alive: Callable[[], str | None], *request: Any
+        self,
+        connection: socket.socket,
+        view: Callable[[], View],
+        calls: Calls,
+        why_not_alive: Callable[[], str | None],
     ) -> None:
-        self._view, self._calls, self._why_not_alive = view, calls, why_not_alive
-        with suppress(ConnectionError):
-            super().__init__(*request)
+        self._view = view
+        self._calls = calls
+        self._why_not_alive = why_not_alive
+        no_server: Any = None
+        super().__init__(connection, ("", 0), no_server)
+
+    def handle(self) -> None:
+        # http.server's own limits allow 6 MB of headers for each connection.
+        request = b""
+        while line := self.rfile.readline(_MOST_REQUEST_BYTES - len(request)):
+            request += line
+            if not line.strip():
+                self.rfile.close()
+                self.rfile = io.BytesIO(request)
+                super().handle()
+                return
 
     def do_GET(self) -> None:
         path = self.path.partition("?")[0]

@@ -1,4 +1,4 @@
-"""The daemon's last word on everything. Reports read this, and never ask the driver or the kubelet."""
+"""Reports read the view that the last pass left, so that they never wait for the driver or the kubelet."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,6 @@ class View(NamedTuple):
         """Waiting for a holder, another plugin or a driver is no reason: a rollout must get past those."""
         if self.plan is None:
             return f"waiting for {self.waiting_for or 'the first plan'}"
-        missing = [
-            r.name for r in self.plan.resources.values() if not r.contested and r.name not in self.registered
-        ]
+        expected = [name for name, resource in self.plan.resources.items() if not resource.contested]
+        missing = [name for name in expected if name not in self.registered]
         return f"not registered with the kubelet: {', '.join(missing)}" if missing else None

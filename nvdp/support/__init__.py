@@ -1,1 +1,1 @@
-"""Small tools that know nothing of GPUs."""
+"""This package holds the small tools that know nothing of GPUs, so that every layer may use them."""

@@ -1,4 +1,4 @@
-"""The failures that a command reports as a message and an exit status, never as a traceback."""
+"""A command reports these failures as a message and an exit status, never as a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -1,4 +1,4 @@
-"""Reading files that may be absent, and writing files that others read at any moment."""
+"""nvdp reads files that may be absent, and writes files that others may read at any moment."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def read_text(path: Path) -> str | None:
         return None
 
 
-def replace_file(path: Path, text: str, mode: int = 0o644) -> bool:
+def replace_file(path: Path, text: str, mode: int = 0o644, *, durable: bool = False) -> bool:
     """Make `text` the file's content in one step. Leaves an equal file alone; says if it wrote."""
     if read_text(path) == text:
         return False
@@ -22,6 +22,9 @@ def replace_file(path: Path, text: str, mode: int = 0o644) -> bool:
         draft.unlink(missing_ok=True)
         with open(draft, "x", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(text)
+            if durable:  # else a power cut can leave the new name on an empty file
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -82,9 +82,12 @@ def test_version(command):
     assert command("--version") == (0, f"nvdp {__version__}\n", "")
 
 
-def test_demo_shows_a_rename_that_waits_and_a_recovery():
+def test_demo_shows_aliases_a_rename_that_waits_and_a_recovery():
     done = nvdp("demo")
     assert (done.returncode, done.stderr) == (0, "")
+    assert "The kubelet has nvidia.com/gpu: 8, nvidia.com/gpu-40gb: 8, nvidia.com/gpu-a100: 8" in done.stdout
+    assert "The pod new-job (gpu + gpu-a100) runs on GPU" in done.stdout
+    assert "The pod forgetful does not start" in done.stdout
     assert "held by default/train as nvidia.com/rtx4090" in done.stdout
     assert done.stdout.count("The kubelet has nvidia.com/gpu: 20, nvidia.com/gpu-ada: 10") == 2
 

@@ -2,13 +2,10 @@
 
 import errno
 import json
-import subprocess
-import sys
 
 import pytest
 
-from nvdp.daemon import health_tracker, state
-from nvdp.hardware import probe
+from nvdp.daemon import daemon, state
 from tests.support.configs import partitioned, shared
 from tests.support.gpu_node import A100, NO_DRIVER, uuid
 from tests.support.served import free_address
@@ -23,7 +20,7 @@ def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):
     served.start().expect(gpu=3)
     eventually(lambda: served.reason(1), "XID 79")
     served.stop()
-    monkeypatch.setattr(health_tracker, "boot_id", lambda: "another boot")
+    monkeypatch.setattr(daemon, "boot_id", lambda: "another boot")
     served.start().expect(gpu=6)
 
 
@@ -35,13 +32,6 @@ def test_withdrawn_gpu_returns_after_its_reset(served, gpus):
     eventually(served.reason, "XID 119, the GPU does not answer")
     gpus.gpus[0].lost = 0
     served.expect(gpu=2)
-
-
-def test_probe_whose_daemon_has_gone_ends_quietly(gpus):
-    command = [sys.executable, "-m", probe.__name__, "/", "/", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as orphan:
-        orphan.stdout.close()
-        assert orphan.stderr.read() == b""
 
 
 def test_gpu_that_is_dead_at_start_joins_later(served, gpus):
@@ -106,10 +96,10 @@ def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus):
 @pytest.mark.parametrize("text", ["", "{", '{"version": 99}', '{"version": 1, "boot": 7}', "\x00\udcff"])
 def test_corrupt_state_costs_a_warning(served, caplog, text):
     served.state.mkdir()
-    for name in ("health", "served", "config"):
+    for name in ("health", "served", "holders", "config"):
         (served.state / f"{name}.json").write_text(text, errors="surrogateescape")
     served.start({}).expect(gpu=2)
-    assert caplog.text.count("so starting without it") == 2
+    assert caplog.text.count("so starting without it") == 4
     assert json.loads((served.state / "config.json").read_text())["version"] == 1
 
 
@@ -117,7 +107,7 @@ def test_corrupt_state_costs_a_warning(served, caplog, text):
 def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
     served, gpus, caplog, monkeypatch, code
 ):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(code, "no room")
 
     with monkeypatch.context() as patch:
@@ -125,7 +115,7 @@ def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
         served.start({}).expect(gpu=2)
         gpus.xid(0, 79)
         served.expect(gpu=1)
-        steadily(lambda: caplog.text.count("cannot write"), 3, 0.3)
+        steadily(lambda: caplog.text.count("cannot write"), 5, 0.3)
     eventually((served.state / "health.json").exists)
 
 

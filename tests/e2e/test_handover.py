@@ -2,7 +2,9 @@ import signal
 
 import pytest
 
-from nvdp.kubelet import rpc
+from nvdp.kubelet import transport
+from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.kubelet.stubs.deviceplugin_pb2_grpc import DevicePluginStub
 from tests.e2e.rig import SOCKETS, Pod, allocatable, container, restart_kubelet
 from tests.support.configs import named, shared
 from tests.support.gpu_node import RTX4090, T4, uuid
@@ -80,8 +82,10 @@ def test_allocation_in_flight_holds_the_gpu(node, plugin):
     node.plug(RTX4090, T4)
     plugin.start({})
     eventually(allocatable, {"gpu": 2})
-    with rpc.dial(next(SOCKETS.glob("nvdp-gpu-*.sock"))) as channel:
-        rpc.call(channel, rpc.DEVICE_PLUGIN, "Allocate", container_requests=[{"devices_ids": [uuid(0)]}])
+    with transport.dial(next(SOCKETS.glob("nvdp-gpu-*.sock"))) as channel:
+        DevicePluginStub(channel).Allocate(
+            api.AllocateRequest(container_requests=[{"devices_ids": [uuid(0)]}])
+        )
     plugin.configure(named(ada="*4090", t4="*T4"))
     eventually(allocatable, {"t4": 1})
     eventually(allocatable, {"t4": 1, "ada": 1})

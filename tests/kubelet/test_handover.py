@@ -62,46 +62,53 @@ def test_gpu_that_another_plugin_serves_waits(others, expected):
 
 def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():
     before, after = Claim(GPU, A, "ran before"), Claim(GPU, B, "came after")
-    book = allocation_state.observe(
+    state = allocation_state.observe(
         None, KubeletSnapshot(0.0, "kubelet", Checkpoint(1, (before,)), Listing())
     )
-    book = allocation_state.observe(
-        book, KubeletSnapshot(1.0, "kubelet", Checkpoint(2, (before, after)), Listing())
+    state = allocation_state.observe(
+        state, KubeletSnapshot(1.0, "kubelet", Checkpoint(2, (before, after)), Listing())
     )
-    result = plan_of({"resources": {"defaultGpuName": "new"}}, holders=allocation_state.holders(book, {}, {}))
+    result = plan_of(
+        {"resources": {"defaultGpuName": "new"}}, holders=allocation_state.holders(state, {}, {})
+    )
     assert [device[:2] for device in result.resources[GPU].devices()] == [(A, True)]
 
 
 def test_pod_that_ended_during_a_kubelet_restart_does_not_keep_old_devices_listed():
-    claim, book, listed = Claim(GPU, A, "a/stays", listed=True), None, []
+    claim, state, listed = Claim(GPU, A, "a/stays", listed=True), None, []
     for at, kubelet, pods in [(0, 1, "a/stays a/ends"), (1, 2, ""), (2, 2, "a/stays"), (5, 2, "a/stays")]:
         listing = Listing(frozenset(pods.split()), (claim,) if pods else ())
-        book = allocation_state.observe(
-            book, KubeletSnapshot(at, kubelet, Checkpoint(1, (claim._replace(listed=False),)), listing)
+        state = allocation_state.observe(
+            state, KubeletSnapshot(at, kubelet, Checkpoint(1, (claim._replace(listed=False),)), listing)
         )
-        listed.append(bool(allocation_state.holders(book, {}, {}).readmitting))
+        listed.append(bool(allocation_state.holders(state, {}, {}).readmitting))
     assert listed == [False, True, True, False]
 
 
-def test_grant_outlasts_a_checkpoint_that_an_older_write_replaces():
-    record, book = Claim(GPU, A, "an init container", mps=False), None
-    grants = {record._replace(holder="a pod being admitted"): 0.0}
+def test_pending_allocation_outlasts_a_checkpoint_that_an_older_write_replaces():
+    record, state = Claim(GPU, A, "an init container", mps=False), None
+    allocations = {record._replace(holder="a pod being admitted"): 0.0}
     for version, (at, claims, pending) in enumerate([(0.1, [record], 1), (0.2, [], 1), (5, [record], 0)]):
-        book = allocation_state.observe(
-            book, KubeletSnapshot(at, "kubelet", Checkpoint(version, tuple(claims)), Listing())
+        state = allocation_state.observe(
+            state, KubeletSnapshot(at, "kubelet", Checkpoint(version, tuple(claims)), Listing())
         )
-        grants = allocation_state.unsettled(grants, book)
-        assert len(grants) == pending
+        allocations = allocation_state.still_pending(allocations, state)
+        assert len(allocations) == pending
 
 
 def test_unreadable_checkpoint_is_never_taken_for_an_idle_node():
-    def offers(forms, listing=None):
-        book = allocation_state.observe(None, KubeletSnapshot(0.0, "kubelet", Checkpoint(1, None), listing))
-        return offered(plan_of(named(ada="*4090"), holders=allocation_state.holders(book, {}, forms)))
+    def offers(forms, listing=None, seconds=0.0):
+        state = None
+        for at in (0.0, seconds):
+            snapshot = KubeletSnapshot(at, "kubelet", Checkpoint(1, None), listing)
+            state = allocation_state.observe(state, snapshot)
+        return offered(plan_of(named(ada="*4090"), holders=allocation_state.holders(state, {}, forms)))
 
     served_before = {each: ServedAs(GPU, each, each) for each in (A, B)}
     assert (offers({}), offers(served_before)) == ({}, {"gpu": 1})
-    assert offers({}, Listing(frozenset({"a/pod"}))) == {"gpu": 1, "ada": 1}
+    # PodResources omits init containers, so it counts alone only for a format that nvdp does not know.
+    assert offers({}, Listing(frozenset({"a/pod"})), 5.0) == {}
+    assert offers({}, Listing(frozenset({"a/pod"})), 10.0) == {"gpu": 1, "ada": 1}
 
 
 def test_renamed_gpu_waits_for_its_holder_across_restarts_while_the_idle_one_switches(served):
@@ -126,7 +133,9 @@ def test_allocate_refuses_what_the_plan_withholds_or_does_not_know(served):
     eventually(lambda: "held by" in served.reason())
     for device_id, code in {f"{uuid(0)}::0": "FAILED_PRECONDITION", "GPU-x": "INVALID_ARGUMENT"}.items():
         with pytest.raises(grpc.RpcError, match=f"(?s){code}.*{device_id}"):
-            served.kubelet.call(GPU, "Allocate", devices_ids=[device_id])
+            served.kubelet.plugin(GPU).Allocate(
+                api.AllocateRequest(container_requests=[{"devices_ids": [device_id]}])
+            )
 
 
 def test_plan_from_names_the_pods_that_a_change_would_wait_for(served, command, tmp_path):

@@ -16,9 +16,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nvdp.daemon.planner import Planner
 from nvdp.hardware import catalog
-from nvdp.kubelet.plan_store import PlanStore
+from nvdp.kubelet.plan_store import History, PlanStore
 from nvdp.model import Event, Reading, Unit, uuid_of
 from nvdp.planning import allocation_state, handover, health
 from nvdp.planning.allocation import BadRequest, Withheld
@@ -52,11 +51,14 @@ class BusyNode(RuleBasedStateMachine):
         self.kubelet, self.machine = KubeletModel(), SimulatedNode(NODE)
         self.now, self.pods, self.in_flight, self.health = 100.0, 0, None, {}
         self.parents = {}  # of every GPU and slice that there has been
-        self.start_nvdp({})
+        self.start_nvdp(History(), {})
 
-    def start_nvdp(self, forms):
-        self.desk, self.book, self.sent, self.jobs = PlanStore(lambda: self.now), None, {}, []
-        self.planner = Planner(self.desk, forms)
+    def start_nvdp(self, history, admitted):
+        self.plans = PlanStore(history, lambda: self.now)
+        self.stored = admitted
+        self.state = None
+        self.sent = {}
+        self.jobs = []
 
     @initialize(config=configs, pod_resources=st.booleans())
     def begin(self, config, pod_resources):
@@ -71,25 +73,25 @@ class BusyNode(RuleBasedStateMachine):
             self.send_lists()
 
     @rule()
-    def look(self):
+    def read(self):
         self.now += 0.01
-        self.book = allocation_state.observe(self.book, self.kubelet.look(self.now))
+        self.state = allocation_state.observe(self.state, self.kubelet.read(self.now), self.stored)
 
     @rule()
     def replan(self):
-        if self.book:
+        if self.state:
             changing = frozenset(job.gpu.uuid for job in self.jobs)
             facts = Facts(self.settings, self.machine.node, health.faults(self.health), changing=changing)
-            self.jobs += self.planner.replan(facts, self.book).mig_changes
+            self.jobs += self.plans.replan(facts, self.state).mig_changes
             self.parents |= {unit.uuid: unit.parent for unit in self.machine.node.units()}
 
     @rule()
     def send_lists(self):
-        if self.book and self.kubelet.up:
-            plan = self.desk.plan
+        if self.state and self.kubelet.up:
+            plan = self.plans.plan
             lists = {name: list(resource.devices()) for name, resource in plan.resources.items()}
             for name, devices in (dict.fromkeys(self.sent, ()) | lists).items():
-                if devices != self.sent.get(name) or allocation_state.wants_rewrite(plan, self.book):
+                if devices != self.sent.get(name) or allocation_state.wants_rewrite(plan, self.state):
                     self.kubelet.receive(name, devices)
             self.sent = lists
 
@@ -107,7 +109,7 @@ class BusyNode(RuleBasedStateMachine):
             booking = Booking(*free[pick % len(free)], init_only)
             self.now += 0.01
             with suppress(BadRequest, Withheld):
-                self.desk.allocate(booking.resource, [[booking.device_id]])
+                self.plans.allocate(booking.resource, [[booking.device_id]])
                 assert self.parent_of(booking) not in health.faults(self.health), "a sick GPU was handed out"
                 self.in_flight = booking
             if recorded:
@@ -134,7 +136,7 @@ class BusyNode(RuleBasedStateMachine):
     def restart_kubelet(self, ready):
         self.in_flight, self.sent = None, {}
         self.kubelet.stop()
-        self.look()
+        self.read()
         self.kubelet.start()
         self.kubelet.has_pods = ready
 
@@ -142,20 +144,20 @@ class BusyNode(RuleBasedStateMachine):
     def crash_nvdp(self, keeps_state):
         self.land()  # the kubelet records an answer faster than a process starts
         self.kubelet.healthy = {}
-        self.start_nvdp(self.planner.forms if keeps_state else {})
-        self.look()
+        self.start_nvdp(*((self.plans.history, self.state.admitted) if keeps_state else (History(), {})))
+        self.read()
         self.replan()
         self.send_lists()
 
     @rule(seconds=st.sampled_from([0, 3, 15]))
     def turn(self, seconds):
-        if seconds >= allocation_state.GRANT_SECONDS:
+        if seconds >= allocation_state.PENDING_SECONDS:
             self.land()
             self.kubelet.has_pods = True
         self.now += seconds
         well = {gpu.uuid: Reading(recovery_action=0) for gpu in NODE.gpus}
         self.health = health.step(self.health, self.settings, NODE, [], well, self.now)
-        for step in (self.look, self.replan, self.send_lists, self.repartition):
+        for step in (self.read, self.replan, self.send_lists, self.repartition):
             step()
 
     @rule()
@@ -197,8 +199,8 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
 
 @pytest.mark.parametrize(
     ("module", "name", "broken"),
-    [(handover, "wait_for_holders", lambda *_: None), (allocation_state, "unsettled", lambda *_: {})],
-    ids=["no hand-over", "no memory of grants"],
+    [(handover, "wait_for_holders", lambda *_: None), (allocation_state, "still_pending", lambda *_: {})],
+    ids=["no hand-over", "no pending allocations"],
 )
 def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken):
     monkeypatch.setattr(module, name, broken)

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from nvdp.kubelet import rpc
+from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from tests.support.configs import named, shared
 from tests.support.gpu_node import NO_DRIVER, uuid
 from tests.support.served import free_address
@@ -19,9 +19,9 @@ def registrations(served):
 def test_each_name_answers_all_five_calls(served):
     served.start(named(rtx4090="*RTX*4090*") | shared(rtx4090=10, gpu=20)).expect(rtx4090=10, gpu=20)
     assert served.admit("a", "rtx4090").envs == {"NVIDIA_VISIBLE_DEVICES": uuid(1)}
-    channel = served.kubelet.channels["nvidia.com/gpu"]
-    assert rpc.call(channel, rpc.DEVICE_PLUGIN, "GetDevicePluginOptions").get_preferred_allocation_available
-    assert rpc.call(channel, rpc.DEVICE_PLUGIN, "PreStartContainer").ByteSize() == 0
+    plugin = served.kubelet.plugin("nvidia.com/gpu")
+    assert plugin.GetDevicePluginOptions(api.Empty()).get_preferred_allocation_available
+    assert plugin.PreStartContainer(api.PreStartContainerRequest()).ByteSize() == 0
 
 
 @pytest.mark.parametrize("harm", ["socket", "stream"])

@@ -94,8 +94,8 @@ def test_rule_that_gathers_models_is_warned_about_but_one_that_matches_nothing_i
     assert warnings_of(plan_of(named(h100="*H100*") | shared(h100=2))) == ""
 
 
-def test_names_that_the_operators_validator_would_miss_are_warned_about():
-    assert "gpu-{model}" in warnings_of(plan_of({"resources": {"defaultGpuName": "{model}"}}))
+def test_model_names_cause_no_warning():
+    assert warnings_of(plan_of({"resources": {"defaultGpuName": "{model}"}})) == ""
     assert warnings_of(plan_of({"resources": {"defaultGpuName": "gpu-{model}"}})) == ""
 
 

@@ -6,7 +6,9 @@ import pytest
 
 from nvdp.config import reader
 from nvdp.daemon.config_store import SavedConfig
-from nvdp.daemon.state import SavedForms, SavedHealth, StateFile
+from nvdp.daemon.cordons import SavedCordons
+from nvdp.daemon.health_tracker import SavedHealth
+from nvdp.daemon.state import SavedHolders, SavedServing, StateFile
 from nvdp.hardware import catalog
 from nvdp.mps import files as mps_files
 from nvdp.planning import health
@@ -20,7 +22,9 @@ READERS = {
     "capture": lambda path: catalog.load(str(path)),
     "config": lambda path: StateFile(path, SavedConfig).load(),
     "health": lambda path: StateFile(path, SavedHealth).load(),
-    "served": lambda path: StateFile(path, SavedForms).load(),
+    "served": lambda path: StateFile(path, SavedServing).load(),
+    "holders": lambda path: StateFile(path, SavedHolders).load(),
+    "cordons": lambda path: StateFile(path, SavedCordons).load(),
     "orders": lambda path: mps_files.Orders(mps_files.read_orders(path.parent)),
     "report": lambda path: mps_files.last_report(path.parent),
 }

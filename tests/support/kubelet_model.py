@@ -9,15 +9,29 @@ from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
 class Booking(NamedTuple):
     resource: str
     device_id: str
-    init_only: bool
+    init_only: bool = False
+    token: tuple[str, str] | None = None  # an alias, and the ID under it
+
+    @property
+    def keys(self):
+        return [(self.resource, self.device_id), *filter(None, [self.token])]
 
 
 class KubeletModel:
     def __init__(self):
         self.running = {}  # the truth: pod to Booking
         self.healthy = {}  # IDs by resource, as the last list had them
-        self.run, self.up, self.has_pods, self.pod_resources = 1, True, True, True
-        self._booked, self._checkpoint, self._writes = {}, {}, 0
+        self.run = 1
+        self.up = True
+        self.has_pods = True
+        self.pod_resources = True
+        self.keeps_last_pod = False  # as kubelets before 1.32 do
+        self.is_damaged = False
+        self.other_pods = set()
+        self._booked = {}
+        self._checkpoint = {}
+        self._writes = 0
+        self._last_pod = None
 
     def receive(self, resource, devices):
         self.healthy[resource] = {device.id for device in devices if device.healthy}
@@ -26,11 +40,13 @@ class KubeletModel:
     def free(self):
         """It books by resource name and ID, and knows nothing of the hardware."""
         self._forget_dead_pods()
-        taken = {booking[:2] for booking in self._booked.values()}
-        return sorted({(name, each) for name, ids in self.healthy.items() for each in ids} - taken)
+        taken = {key for booking in self._booked.values() for key in booking.keys}
+        return sorted({(name, device_id) for name, ids in self.healthy.items() for device_id in ids} - taken)
 
     def record(self, pod, booking):
-        self.running[pod] = self._booked[pod] = booking
+        self.running[pod] = booking
+        self._booked[pod] = booking
+        self._last_pod = pod
         self._write()
 
     def end(self, pod):
@@ -38,28 +54,44 @@ class KubeletModel:
         del self.running[pod]
 
     def stop(self):
-        self.up, self.healthy = False, {}
+        self.up = False
+        self.healthy = {}
+
+    def lose_checkpoint(self):
+        self._checkpoint = {}
+        self._writes += 1
 
     def start(self):
         """It answers PodResources before it has heard of its pods."""
-        self.run, self.up, self.has_pods, self._booked = self.run + 1, True, False, dict(self._checkpoint)
+        self.run += 1
+        self.up = True
+        self.has_pods = False
+        self._booked = dict(self._checkpoint)
 
-    def look(self, now):
+    def read(self, now):
         listing = None
         if self.up and self.pod_resources:
             self._forget_dead_pods()
-            pods = self.running if self.has_pods else {}
-            claims = tuple(Claim(*b[:2], pod, listed=True) for pod, b in pods.items() if not b.init_only)
-            listing = Listing(frozenset(pods), claims)
+            pods = self.running.keys() | self.other_pods if self.has_pods else set()
+            shown = {
+                pod: booking for pod, booking in self._booked.items() if pod in pods and not booking.init_only
+            }
+            claims = (Claim(*key, pod, listed=True) for pod, booking in shown.items() for key in booking.keys)
+            listing = Listing(frozenset(pods), tuple(claims))
         recorded = tuple(
-            Claim(*booking[:2], f"uid-{pod}", mps=False) for pod, booking in self._checkpoint.items()
+            Claim(*key, f"uid-{pod}", mps=False, pod_uid=f"uid-{pod}", base=base)
+            for pod, booking in self._checkpoint.items()
+            for key, base in zip(booking.keys, (None, booking.resource), strict=False)
         )
-        checkpoint = Checkpoint(self._writes, recorded) if self._writes else None
-        return KubeletSnapshot(now, self.run if self.up else None, checkpoint, listing)
+        checkpoint = Checkpoint(self._writes, None if self.is_damaged else recorded) if self._writes else None
+        return KubeletSnapshot(now, str(self.run) if self.up else None, checkpoint, listing)
 
     def _forget_dead_pods(self):
         if self.has_pods:
-            self._booked = {pod: booking for pod, booking in self._booked.items() if pod in self.running}
+            kept = self.running.keys() | ({self._last_pod} if self.keeps_last_pod else set())
+            self._booked = {pod: booking for pod, booking in self._booked.items() if pod in kept}
 
     def _write(self):
-        self._checkpoint, self._writes = dict(self._booked), self._writes + 1
+        self._checkpoint = dict(self._booked)
+        self._writes += 1
+        self.is_damaged = False

@@ -4,28 +4,29 @@ import sys
 import threading
 from pathlib import Path
 
-from nvdp.kubelet import rpc
+from nvdp.kubelet import transport
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 
-folder, socket_name, device_ids = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
-
-
-def list_and_watch(*_):
-    yield api.ListAndWatchResponse(devices=[api.Device(ID=each, health="Healthy") for each in device_ids])
-    threading.Event().wait()
+folder = Path(sys.argv[1])
+socket_name, *device_ids = sys.argv[2:]
 
 
-def allocate(request, _):
-    envs = [{"NVIDIA_VISIBLE_DEVICES": ",".join(each.devices_ids)} for each in request.container_requests]
-    return api.AllocateResponse(container_responses=[{"envs": each} for each in envs])
+class PlainPlugin(api_grpc.DevicePluginServicer):
+    def GetDevicePluginOptions(self, request, context):
+        return api.DevicePluginOptions()
+
+    def ListAndWatch(self, request, context):
+        yield api.ListAndWatchResponse(devices=[api.Device(ID=name, health="Healthy") for name in device_ids])
+        threading.Event().wait()
+
+    def Allocate(self, request, context):
+        visible = (",".join(container.devices_ids) for container in request.container_requests)
+        responses = [{"envs": {"NVIDIA_VISIBLE_DEVICES": devices}} for devices in visible]
+        return api.AllocateResponse(container_responses=responses)
 
 
-methods = {"ListAndWatch": list_and_watch, "Allocate": allocate}
-server = rpc.serve(
-    folder / socket_name,
-    rpc.DEVICE_PLUGIN,
-    lambda name: methods.get(name, lambda *_: api.DevicePluginOptions()),
-)
-fields = {"version": "v1beta1", "endpoint": socket_name, "resource_name": "nvidia.com/gpu"}
-rpc.call(rpc.dial(folder / "kubelet.sock"), rpc.REGISTRATION, "Register", **fields)
+server = transport.serve(folder / socket_name, PlainPlugin(), api_grpc.add_DevicePluginServicer_to_server)
+registration = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name="nvidia.com/gpu")
+api_grpc.RegistrationStub(transport.dial(folder / "kubelet.sock")).Register(registration)
 server.wait_for_termination()

@@ -18,8 +18,11 @@ def nvdp(*arguments, **env):
 
 class Plugin:
     def __init__(self, folder, env, command=NVDP):
-        self.folder, self.command, self.process = folder, command, None
-        self.config_file, self.state_dir = folder / "config/config.yaml", folder / "state"
+        self.folder = folder
+        self.command = command
+        self.process = None
+        self.config_file = folder / "config/config.yaml"
+        self.state_dir = folder / "state"
         self.env = env | {"STATE_DIR": str(self.state_dir), "CONFIG_FILE": str(self.config_file)}
         self.configure({})
 

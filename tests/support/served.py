@@ -4,6 +4,7 @@ import socket
 import threading
 import urllib.error
 import urllib.request
+from dataclasses import replace
 
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import Options
@@ -31,7 +32,9 @@ def fetch(url):
 
 class Served:
     def __init__(self, folder):
-        self.folder, self.config, self.state = folder, folder / "config/config.yaml", folder / "state"
+        self.folder = folder
+        self.config = folder / "config/config.yaml"
+        self.state = folder / "state"
         self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
         self.options = Options(
             self.kubelet.paths,
@@ -50,7 +53,7 @@ class Served:
     def start(self, config=None, **options):
         if config is not None:
             self.configure(config)
-        self.options = self.options._replace(**options)
+        self.options = replace(self.options, **options)
         self.daemon = Daemon(self.options, Workers())
         self._thread = threading.Thread(target=self.daemon.run, daemon=True)
         self._thread.start()

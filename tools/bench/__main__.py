@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from nvdp.reporting.tables import table
+
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod
 from tests.support.configs import shared

@@ -1,4 +1,4 @@
-"""File events for folders that may come and go. They only hasten what a slow poll would find."""
+"""File events only hasten what a slow poll would find, so a folder may come and go, or not be watchable."""
 
 import logging
 import os
@@ -14,8 +14,13 @@ log = logging.getLogger(__name__)
 OnEvent = Callable[[str, str], None]  # watchdog's event type, and the name in the folder
 # Not opens and reads: nvdp's own would wake it.
 _EVENTS: list[type[events.FileSystemEvent]] = [
-    *(events.FileCreatedEvent, events.FileDeletedEvent, events.FileModifiedEvent, events.FileMovedEvent),
-    *(events.FileClosedEvent, events.DirMovedEvent, events.DirDeletedEvent),
+    events.FileCreatedEvent,
+    events.FileDeletedEvent,
+    events.FileModifiedEvent,
+    events.FileMovedEvent,
+    events.FileClosedEvent,
+    events.DirMovedEvent,
+    events.DirDeletedEvent,
 ]
 
 
@@ -32,7 +37,8 @@ class FolderWatch(events.FileSystemEventHandler):
         for folder in folders:
             with suppress(OSError):
                 inodes[folder] = folder.stat().st_ino
-        deleted, self._deleted = self._deleted, set()
+        deleted = self._deleted
+        self._deleted = set()
         for folder, (inode, watch) in list(self._watches.items()):
             if inodes.get(folder) != inode or folder in deleted:
                 del self._watches[folder]
@@ -47,7 +53,7 @@ class FolderWatch(events.FileSystemEventHandler):
             if not self._observer.is_alive():
                 self._observer.start()
             return self._observer.schedule(self, str(folder), event_filter=_EVENTS)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             log.warning("cannot watch %s (%s), so it is only polled", folder, error)
             return None
 

@@ -1,4 +1,4 @@
-"""Tables in kubectl's style."""
+"""Every command prints its tables through this module, so that they all look like kubectl's."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,6 +6,7 @@ from nvdp.support.errors import one_line
 
 
 def table(header: str, rows: Iterable[Sequence[object]]) -> str:
+    """`header` has one word for each column. Text from outside is escaped, so a row stays one line."""
     cells = [
         header.split(),
         *(["-" if cell in (None, "") else one_line(str(cell)) for cell in row] for row in rows),

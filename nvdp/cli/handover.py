@@ -1,0 +1,28 @@
+"""nvdp waits whenever it cannot be sure that a GPU is free. This lets an operator say that it is."""
+
+from pathlib import Path
+
+import click
+
+from nvdp.cli import options
+from nvdp.daemon import control
+from nvdp.support.errors import InputError
+
+
+@options.command(
+    "Stop waiting for a pod that is gone, or for a process of the host, and offer the GPU in its new form. "
+    "Check first that nothing uses it. GPU is an index, a UUID, a PCI address, or all."
+)
+@click.argument("gpu")
+@options.state_dir
+def command(gpu: str, state_dir: Path) -> None:
+    reply = control.ask(state_dir, control.Handover(gpu))
+    for holder in reply["dropped"]:
+        print(f"nvdp no longer waits for {holder}.")
+    if reply["running"]:
+        pods = ", ".join(reply["running"])
+        raise InputError(
+            f"the kubelet still runs {pods} on that GPU, and nvdp waits for that; end the pod instead"
+        )
+    if not reply["dropped"]:
+        print("That GPU waits for no pod or process; `nvdp status` shows its state.")

@@ -1,0 +1,95 @@
+"""The scheduler sees a withdrawal up to 10 s late, and every pod that it sends meanwhile fails.
+
+So a planned change waits here until the names that it takes devices from are at 0 on the Node, and every pod
+that was already sent has its devices. The gate holds the time limit; cluster/fence.py does the writing.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from nvdp.model import Claim, Plan, Resource
+from nvdp.reporting.view import FenceStatus
+
+log = logging.getLogger(__name__)
+
+
+class Fence(Protocol):
+    def apply(
+        self, counts: Mapping[str, tuple[int, int]], closed: frozenset[str], claims: tuple[Claim, ...]
+    ) -> None: ...
+
+    def verdict(self, names: frozenset[str]) -> str:
+        """One of "waiting", "drained" and "unreachable"."""
+
+
+def losing_devices(before: Plan, after: Plan) -> frozenset[str]:
+    """The names under which a pod that the scheduler sends now could fail after this change."""
+    return frozenset(
+        name
+        for name, resource in before.resources.items()
+        if not _offered_ids(resource) <= _offered_ids(after.resources.get(name) or Resource(name))
+    )
+
+
+def _offered_ids(resource: Resource) -> set[str]:
+    return {device.id for device in resource.devices() if device.healthy} if resource.healthy else set()
+
+
+class FenceGate:
+    def __init__(self, fence: Callable[[], Fence | None], seconds: float) -> None:
+        """`fence` gives None while there is no client for the API server."""
+        self._fence = fence
+        self._seconds = seconds
+        self._closed_at: dict[str, float] = {}
+        self._reopening: frozenset[str] = frozenset()  # closed until the kubelet has their new lists
+        self._outcomes: Counter[str] = Counter()
+
+    @property
+    def status(self) -> FenceStatus:
+        return FenceStatus(frozenset(self._closed_at), dict(self._outcomes))
+
+    @property
+    def due(self) -> float | None:
+        """When the change that waits goes ahead in any case."""
+        return max(self._closed_at.values()) + self._seconds if self._closed_at else None
+
+    def may_withdraw(self, names: frozenset[str], now: float) -> bool:
+        """Hold just these names at 0, and say whether the change that takes their devices may be made."""
+        if new := names - self._closed_at.keys():
+            log.info(
+                "fence: holding %s at 0 until the pods on their way have arrived", ", ".join(sorted(new))
+            )
+        self._closed_at = {name: self._closed_at.get(name, now) for name in names}
+        if self.due is None:
+            return True
+        fence = self._fence()
+        outcome = fence.verdict(names) if fence else "unreachable"
+        if outcome == "waiting" and now < self.due:
+            return False
+        if outcome == "drained":
+            log.info("fence: no pod is on its way, so the change goes ahead")
+        else:
+            outcome = "timeout" if outcome == "waiting" else outcome
+            log.warning(
+                "fence: the change goes ahead without it (%s), and may fail pods that arrive now", outcome
+            )
+        self._outcomes[outcome] += 1
+        self._reopening |= names
+        self._closed_at = {}
+        return True
+
+    def write_counts(self, plan: Plan, delivered: Mapping[str, Resource], claims: tuple[Claim, ...]) -> None:
+        """A count falls as soon as the plan says so, but rises only once the kubelet has the devices."""
+        counts = {}
+        undelivered = set()
+        for name, resource in plan.resources.items():
+            known = delivered.get(name)
+            if known is None or known.listing != resource.listing:
+                undelivered.add(name)
+            if not resource.contested:
+                counts[name] = resource.capacity, min(resource.healthy, known.healthy if known else 0)
+        self._reopening &= undelivered
+        if fence := self._fence():
+            fence.apply(counts, self._reopening.union(self._closed_at), claims)

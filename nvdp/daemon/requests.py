@@ -1,0 +1,85 @@
+"""An operator's request changes an input of the reconciler. Only the next pass changes the plan."""
+
+import logging
+from typing import assert_never
+
+from nvdp.config import selectors
+from nvdp.config.fields import Invalid
+from nvdp.daemon import control
+from nvdp.daemon.reconciler import Parts
+from nvdp.model import Claim, Gpu, Node, Unit
+from nvdp.reporting import status
+from nvdp.reporting.view import View
+from nvdp.support.errors import InputError, quoted
+
+log = logging.getLogger(__name__)
+_LONGEST_CORDON_REASON = 256
+
+
+def answer(request: control.Request, parts: Parts, view: View) -> control.Reply:
+    node = view.plan.node if view.plan else Node()
+    match request:
+        case control.Status():
+            return status.describe(view)
+        case control.Clear():
+            return {"cleared": parts.health.clear({unit.uuid for unit in _units(request.gpu, node)})}
+        case control.Cordon():
+            return _cordon(request, parts, node)
+        case control.Uncordon():
+            return _uncordon(request.gpu, parts, node)
+        case control.Handover():
+            dropped, running = parts.plans.override({gpu.uuid for gpu in _gpus(request.gpu, node)})
+            for holder in _holders(dropped):
+                log.warning("no longer waiting for %s, by an operator's request", holder)
+            return {"dropped": _holders(dropped), "running": _holders(running)}
+        case control.Release():
+            parts.driver.release(request.seconds)
+            return {}
+    assert_never(request)
+
+
+def _cordon(request: control.Cordon, parts: Parts, node: Node) -> control.Reply:
+    if len(request.reason) > _LONGEST_CORDON_REASON:
+        raise InputError(
+            f"--reason has {len(request.reason)} characters; shorten it to {_LONGEST_CORDON_REASON}"
+        )
+    gpus = _gpus(request.gpu, node)
+    for gpu in gpus:
+        parts.cordons.cordon(gpu.uuid, request.reason)
+    return {"gpus": {gpu.uuid: str(gpu) for gpu in gpus}, "warning": parts.cordons.save()}
+
+
+def _uncordon(target: str, parts: Parts, node: Node) -> control.Reply:
+    cordoned = parts.cordons.reasons
+    # A card that has been taken out of the node can still be named by its UUID.
+    uuids = [uuid for uuid in cordoned if target.lower() in (uuid.lower(), "all")]
+    if not uuids and target != "all":
+        uuids = [gpu.uuid for gpu in _gpus(target, node) if gpu.uuid in cordoned]
+    names = {gpu.uuid: str(gpu) for gpu in node.gpus}
+    for uuid in uuids:
+        parts.cordons.uncordon(uuid)
+        log.info("%s is no longer cordoned", names.get(uuid, uuid))
+    return {"gpus": {uuid: names.get(uuid, uuid) for uuid in uuids}, "warning": parts.cordons.save()}
+
+
+def _holders(claims: list[Claim]) -> list[str]:
+    return sorted({claim.holder for claim in claims})
+
+
+def _gpus(target: str, node: Node) -> list[Gpu]:
+    """A slice's address stands for its card."""
+    return list({unit.parent: unit.gpu for unit in _units(target, node) if unit.gpu}.values())
+
+
+def _units(target: str, node: Node) -> list[Unit]:
+    try:
+        address = None if target == "all" else selectors.address(target)
+    except Invalid as problem:
+        raise InputError(f'{problem}, nor "all"') from None
+    if units := [unit for unit in node.units() if address is None or address.selects(unit)]:
+        return units
+    if target in node.unreadable:
+        raise InputError(
+            f"GPU {target} has never answered, so nvdp has no UUID for it; it is not offered anyway"
+        )
+    raise InputError(f"this node has no GPU {quoted(target)}; `nvdp status` lists them")

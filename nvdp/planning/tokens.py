@@ -1,0 +1,46 @@
+"""An alias is only a count, so a container that asks for one without as many of its base must not start.
+
+The kubelet allocates a container's resources one by one, in any order. Only by PreStartContainer does its
+checkpoint have them all, which is why the check is made there and not in Allocate.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from nvdp.model import Claim
+from nvdp.support.reasons import Reason, ReasonType
+
+ALIAS_COUNTS_DIFFER = ReasonType(
+    "AliasCountsDiffer",
+    'the container "{container}" asks for {tokens} of {alias} and {devices} of {base}, but an alias only '
+    "counts the GPUs that its base delivers; write `{base}: {wanted}` and `{alias}: {wanted}` "
+    "under its resources.limits",
+    "The container stays in its waiting state. Create the pod again with equal counts, or set the chart's "
+    "`admission.aliases.enabled`, which adds the base to such containers.",
+)
+
+
+def count_mismatch(recorded: Iterable[Claim], alias: str, token_ids: Collection[str]) -> Reason | None:
+    """The call names no container, so every container that has just these tokens is checked.
+
+    There are several only within one pod, whose containers reuse the devices of its init containers.
+    """
+    by_container: dict[tuple[str, str], list[Claim]] = defaultdict(list)
+    for claim in recorded:
+        by_container[claim.pod_uid, claim.container].append(claim)
+    for claims in by_container.values():
+        tokens = [claim for claim in claims if claim.resource == alias]
+        if not tokens or {token.device_id for token in tokens} != set(token_ids):
+            continue
+        base = tokens[0].base
+        devices = sum(claim.resource == base for claim in claims)
+        if base and devices != len(tokens):
+            return ALIAS_COUNTS_DIFFER(
+                container=tokens[0].container,
+                alias=alias,
+                base=base,
+                tokens=len(tokens),
+                devices=devices,
+                wanted=max(devices, len(tokens)),
+            )
+    return None
