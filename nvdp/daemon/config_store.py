@@ -150,7 +150,7 @@ class ConfigStore:
     def _parse(self, saved: SavedConfig, *, lenient: bool) -> _Config:
         """A misspelt section is refused only where another config can stay in force instead."""
         choices = saved.source.choices()
-        settings = reader.read(choices, saved.key, self._options.overrides)
+        settings = reader.read(choices, saved.key, self._options.overrides, lenient=lenient)
         return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Report()).value))
 
     def _load_last_good(self) -> _Config | None:

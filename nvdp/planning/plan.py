@@ -43,7 +43,7 @@ def plan(facts: Facts) -> Plan:
     settings = facts.settings
     node = facts.node
     holders = facts.holders
-    draft = Draft(notices=[Notice("warning", Reason(warning)) for warning in settings.warnings])
+    draft = Draft(notices=[Notice("warning", warning) for warning in settings.warnings])
 
     # What the config asks for.
     repartitioning = partitioning.assess(draft, facts)
