@@ -4,10 +4,10 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: "nvidia-device-plugin-daemonset-configs"
-  namespace: "kube-system"
   labels:
     app.kubernetes.io/name: "nvidia-device-plugin"
     app.kubernetes.io/instance: "nvdp"
+  namespace: "kube-system"
 data:
   config.yaml: |
     version: v1
@@ -50,29 +50,30 @@ spec:
       - name: nvdp
         image: "localhost/nvdp:0.1.0"
         imagePullPolicy: IfNotPresent
+        terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows why it ended
         command: [nvdp, serve]
         env:
         - name: CONFIG_FILE
-          value: "/config"
+          value: /config
         - name: DEV_ROOT_CTR_PATH
-          value: "/host"
+          value: /host
         - name: FAIL_ON_INIT_ERROR
           value: "false"
         - name: FALLBACK_STRATEGIES
-          value: "named,single"
+          value: named,single
         - name: LOG_FORMAT
-          value: "text"
+          value: text
         - name: METRICS_ADDRESS
-          value: ":9835"
+          value: :9835
         - name: MPS_ROOT
-          value: "/run/nvidia/mps"
+          value: /run/nvidia/mps
         - name: NVIDIA_DRIVER_CAPABILITIES
-          value: "compute,utility"
+          value: compute,utility
         - name: NVIDIA_VISIBLE_DEVICES
-          value: "all"
+          value: all
         ports:
         - {name: metrics, containerPort: 9835}
-        livenessProbe:
+        livenessProbe:  # it asks about nvdp alone: a restart does not cure a sick GPU
           httpGet: {path: /healthz, port: metrics}
           periodSeconds: 10
           timeoutSeconds: 5
@@ -93,22 +94,21 @@ spec:
             drop: [ALL]
         volumeMounts:
         - {name: tmp, mountPath: /tmp}
-        - {name: config, mountPath: /config, readOnly: true}  # a subPath would never be updated
         - name: device-plugins
-          mountPath: /var/lib/kubelet/device-plugins
+          mountPath: "/var/lib/kubelet/device-plugins"
           readOnly: false
         - name: pod-resources
-          mountPath: /var/lib/kubelet/pod-resources
+          mountPath: "/var/lib/kubelet/pod-resources"
           readOnly: true
         - name: state
-          mountPath: /run/nvdp
+          mountPath: "/run/nvdp"
           readOnly: false
         - name: dev
-          mountPath: /host/dev
+          mountPath: "/host/dev"
           readOnly: true
+        - {name: config, mountPath: /config, readOnly: true}  # a subPath would never be updated
       volumes:
       - {name: tmp, emptyDir: {}}
-      - {name: config, configMap: {name: "nvidia-device-plugin-daemonset-configs"}}
       - name: device-plugins
         hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
       - name: pod-resources
@@ -117,3 +117,4 @@ spec:
         hostPath: {path: "/run/nvdp", type: DirectoryOrCreate}
       - name: dev
         hostPath: {path: "/dev", type: Directory}
+      - {name: config, configMap: {name: "nvidia-device-plugin-daemonset-configs"}}

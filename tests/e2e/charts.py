@@ -1,13 +1,16 @@
-"""Rendering and installing the chart."""
+"""Rendering and installing the chart, and asking its policies about a pod."""
 
 import json
+from contextlib import contextmanager
 
 import yaml
 
 from tests import PROJECT
-from tests.e2e.rig import run
+from tests.e2e.rig import Refused, container, kubectl, run
+from tests.support.configs import text_of
 
 CHART = PROJECT / "deployments/helm/nvdp"
+FULL_NAME = "gpus-nvidia-device-plugin"
 
 
 def helm(command, values, *flags):
@@ -17,4 +20,38 @@ def helm(command, values, *flags):
 
 
 def rendered(values, *flags):
-    return [each for each in yaml.safe_load_all(helm("template", values, *flags)) if each]
+    return [manifest for manifest in yaml.safe_load_all(helm("template", values, *flags)) if manifest]
+
+
+@contextmanager
+def installed(values, *flags):
+    helm("install", values, *flags)
+    try:
+        yield
+    finally:
+        run("helm", "uninstall", "gpus", "-n", "kube-system")
+
+
+def with_config(config):
+    return {"config": {"map": {"only": text_of(config)}}}
+
+
+def only_policies(*switches):
+    return {"devicePlugin": {"enabled": False}, "admission": {name: {"enabled": True} for name in switches}}
+
+
+def stored_pod(limits, namespace="default", **spec):
+    """The pod as the API server would store it."""
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "dry"}}
+    pod["spec"] = {"containers": [container("main", limits)]} | spec
+    flags = ["-n", namespace, "--dry-run=server", "--validate=false", "-o", "json"]
+    return json.loads(kubectl("create", *flags, "-f", "-", stdin=json.dumps(pod)))
+
+
+def refusal(limits, namespace="default", **spec):
+    """Why the API server turns such a pod away, or nothing if it does not."""
+    try:
+        stored_pod(limits, namespace, **spec)
+    except Refused as error:
+        return str(error)
+    return ""

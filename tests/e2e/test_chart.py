@@ -1,11 +1,14 @@
+"""What the chart renders from values as people write them."""
+
 import json
 
 import pytest
+import yaml
 
 from tests import PROJECT
-from tests.e2e.charts import CHART, rendered
+from tests.e2e.charts import CHART, FULL_NAME, helm, rendered, with_config
 from tests.e2e.rig import Refused, kubectl, run
-from tests.support.configs import partitioned, shared, text_of
+from tests.support.configs import named, partitioned, shared, text_of
 from tests.support.plugin import nvdp
 
 
@@ -15,7 +18,11 @@ def plugin():
 
 
 def pods(values, *flags):
-    return [each["spec"]["template"] for each in rendered(values, *flags) if each["kind"] == "DaemonSet"]
+    return [
+        manifest["spec"]["template"]
+        for manifest in rendered(values, *flags)
+        if manifest["kind"] == "DaemonSet"
+    ]
 
 
 def main_container(values):
@@ -23,22 +30,33 @@ def main_container(values):
 
 
 def env_of(container):
-    return {each["name"]: each.get("value") for each in container["env"]}
+    return {variable["name"]: variable.get("value") for variable in container["env"]}
 
 
-def with_config(config):
-    return {"config": {"map": {"only": text_of(config)}}}
+def host_folders(pod):
+    """By path in the first container: the path on the host, and whether it is writable."""
+    hosts = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in pod["spec"]["volumes"]}
+    mounts = pod["spec"]["containers"][0]["volumeMounts"]
+    return {mount["mountPath"]: (hosts[mount["name"]], not mount.get("readOnly")) for mount in mounts}
+
+
+def kinds(values, *flags):
+    return [manifest["kind"] for manifest in rendered(values, *flags)]
+
+
+def aliased(*aliases):
+    return text_of({"resources": {"aliases": aliases}})
 
 
 def test_static_manifest_is_the_charts_and_is_accepted():
     static = PROJECT / "deployments/static/nvdp.yaml"
     assert static.read_text() == run(PROJECT / "scripts/render-static"), "run `make static`"
-    assert "daemonset.apps" in kubectl("apply", "--dry-run=server", "-f", static)
+    assert "daemonset.apps" in kubectl("apply", "--dry-run=server", "-f", static.parent)
 
 
 def test_single_config_needs_no_capability_and_no_api_access():
     objects = rendered(with_config(shared(gpu=2)))
-    assert [each["kind"] for each in objects] == ["ConfigMap", "DaemonSet"]
+    assert [manifest["kind"] for manifest in objects] == ["ConfigMap", "DaemonSet"]
     spec = objects[1]["spec"]["template"]["spec"]
     assert spec["automountServiceAccountToken"] is False
     assert spec["containers"][0]["securityContext"] == {
@@ -57,6 +75,13 @@ def test_single_config_needs_no_capability_and_no_api_access():
         (with_config("version: v1\n# partitioning: later"), None, None),
         ({"config": {"name": "mine"}}, ["SYS_ADMIN"], None),
         ({"config": {"name": "mine"}, "migStrategy": "none"}, None, None),
+        (with_config("flags: {migStrategy: &strategy mixed}"), ["SYS_ADMIN"], None),
+        (with_config("\ufeffFLAGS:\r\n  MigStrategy: Mixed\r\n"), ["SYS_ADMIN"], None),
+        (with_config('{\n\t"flags": {\n\t\t"migStrategy": "single"\n\t}\n}'), ["SYS_ADMIN"], None),
+        (with_config("---\n---\nflags:\n\xa0\xa0migStrategy: single\n...\n"), ["SYS_ADMIN"], None),
+        (with_config("a: &a {migStrategy: single}\nflags: {<<: *a}"), ["SYS_ADMIN"], None),
+        (with_config("flags:\nsharing:\npartitioning: {mig: {}}"), None, None),
+        (with_config(""), None, None),
         ({"imex": {"createChannels": True}}, ["MKNOD"], None),
         (with_config(partitioned(7)), None, True),
         ({"compatWithCPUManager": True}, None, True),
@@ -65,6 +90,19 @@ def test_single_config_needs_no_capability_and_no_api_access():
 def test_privilege_is_added_only_where_needed(values, added, privileged):
     context = main_container(values)["securityContext"]
     assert (context.get("capabilities", {}).get("add"), context.get("privileged")) == (added, privileged)
+
+
+@pytest.mark.parametrize(
+    ("config", "daemon_sets"),
+    [
+        ("sharing: {mps: {}, timeSlicing: {replicas: 2}}", 1),
+        ("sharing: {mps: {resources: []}}", 1),
+        ("sharing: {MPS: {replicas: 2}}", 2),
+        ("sharing: {mps: {resources: {name: gpu, replicas: 2}}}", 2),
+    ],
+)
+def test_mps_daemon_runs_only_for_a_config_that_shares_with_mps(config, daemon_sets):
+    assert len(pods(with_config(config))) == daemon_sets
 
 
 def test_stock_values_reach_the_daemon_as_it_reads_them():
@@ -92,11 +130,177 @@ def test_stock_values_reach_the_daemon_as_it_reads_them():
         ({"nfd": {"enabled": True}}, "no Node Feature Discovery"),
         ({"gfd": {"enabled": True}, "devicePlugin": {"enabled": False}}, "needs devicePlugin"),
         ({"namespaceOverride": "default"}, "allowDefaultNamespace"),
+        ({"namespace": "a", "namespaceOverride": "b"}, "keep namespaceOverride"),
+        ({"legacyDaemonsetAPI": True}, "set legacyDaemonsetAPI=false"),
+        ({"args": ["--fail-on-init-error=false"]}, "`args`.*failOnInitError.*extraEnv"),
+        (shared(gpu=2), "`sharing`.*config.map"),
+        (named(t4="*T4"), "`resources.gpus`.*config.map"),
+        ({"config": {"data": {"a": ""}}}, "use config.map"),
+        ({"mps": None}, "`mps` is null"),
+        ({"affinity": ["a"]}, "affinity"),
+        ({"aliases": ["gpu-{modle}"]}, "aliases"),
+        (with_config("flags: ["), "config.map.only is not a config"),
+        (with_config("v\0e\0r\0"), "save the file as UTF-8"),
+        ({"fence": {"enabled": True}, "serviceAccount": {"create": False}}, "set serviceAccount.name"),
+        ({"config": {"name": "a"}, "admission": {"aliases": {"enabled": True}}}, "admission.aliases.names"),
+        ({"aliases": ["gpu"]}, "nvidia.com/gpu is an alias in aliases and a real name"),
+        ({"aliases": ["gpu-{model}"], "defaultGpuName": "gpu-{Model}"}, "a real name in defaultGpuName"),
+        (
+            {"config": {"map": {"default": aliased("t4"), "b": "Resources: {GPUs: {Name: nvidia.com/t4}}"}}},
+            "nvidia.com/t4 is an alias in config.map.default and a real name in config.map.b",
+        ),
+        (
+            {"aliases": ["a"], "admission": {"aliases": {"enabled": True}}}
+            | with_config(aliased({"name": "a", "of": "gpu.shared"})),
+            "cannot tell which to add",
+        ),
     ],
 )
 def test_value_that_cannot_be_honoured_fails_with_the_reason(values, words):
     with pytest.raises(Refused, match=words):
         rendered(values)
+
+
+def test_values_of_old_stock_releases_and_of_parent_charts_are_taken():
+    values = {
+        "legacyDaemonsetAPI": False,
+        "namespace": "gpu",
+        "enabled": True,
+        "global": {"a": 1},
+        "args": [],
+    }
+    values |= {
+        key: [] for key in ("affinity", "nodeSelector", "resources", "podAnnotations", "updateStrategy")
+    }
+    values |= {"tolerations": {}, "migStrategy": "", "config": {"map": []}, "gfd": {"sleepInterval": "60s"}}
+    (daemon_set,) = rendered(values)
+    assert daemon_set["metadata"]["namespace"] == "gpu"
+    assert not {"affinity", "nodeSelector", "tolerations"} & set(daemon_set["spec"]["template"]["spec"])
+
+
+def test_values_reused_from_the_first_release_lack_the_newer_keys_and_still_render():
+    newer = ["aliases", "fence", "status", "preflight", "viewerRole", "serviceAccount", "resourceNames"]
+    newer += ["extraVolumes", "extraVolumeMounts", "networkResources"]
+    values = dict.fromkeys(newer) | {"metrics": dict.fromkeys(["rules", "dashboard"])}
+    values["admission"] = dict.fromkeys(["aliases", "closedQuotas", "ownNode"])
+    assert rendered(values) == rendered({})
+    assert kinds(values | {"fence": {"enabled": True, "timeoutSeconds": None}}) == kinds(
+        {"fence": {"enabled": True}}
+    )
+
+
+def test_extra_variable_replaces_the_charts_in_every_container():
+    extra = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": value} for value in ("0", "0,1")]
+    extra += [{"name": "NODE_NAME", "value": "a"}, {"name": "COUNT", "value": 1000000}]
+    for pod in pods({"extraEnv": extra, "mps": {"enabled": True}, "fence": {"enabled": True}}):
+        container = pod["spec"]["containers"][0]
+        assert len(env_of(container)) == len(container["env"])
+        assert container["env"][-3:] == [*extra[1:3], {"name": "COUNT", "value": "1000000"}]
+
+
+def test_users_account_gets_the_rights_and_users_volumes_are_mounted():
+    values = {"serviceAccount": {"name": "mine"}, "fence": {"enabled": True}}
+    values["extraVolumes"] = [{"name": "certs", "hostPath": {"path": "/etc/pki"}}]
+    values["extraVolumeMounts"] = [{"name": "certs", "mountPath": "/certs", "readOnly": True}]
+    by_kind = {manifest["kind"]: manifest for manifest in rendered(values)}
+    pod = by_kind["DaemonSet"]["spec"]["template"]
+    assert "ServiceAccount" not in by_kind
+    assert pod["spec"]["serviceAccountName"] == by_kind["ClusterRoleBinding"]["subjects"][0]["name"] == "mine"
+    assert "kube-system:mine" in str(by_kind["ValidatingAdmissionPolicy"]["spec"]["matchConditions"])
+    assert host_folders(pod)["/certs"] == ("/etc/pki", False)
+
+
+@pytest.mark.parametrize(
+    ("values", "rights"),
+    [
+        ({"config": {"name": "a"}}, {"nodes": "get watch"}),
+        ({"fence": {"enabled": True}}, {"nodes": "get watch", "nodes/status": "patch", "pods": "list"}),
+        (
+            {"status": {"enabled": True}},
+            {"nodes": "get", "nodes/status": "patch", "pods": "list", "events": "create patch"},
+        ),
+    ],
+)
+def test_each_switch_brings_only_the_rights_that_it_needs(values, rights):
+    roles = {role["metadata"]["name"]: role for role in rendered(values) if role["kind"] == "ClusterRole"}
+    rules = roles[FULL_NAME]["rules"]
+    assert {resource: " ".join(rule["verbs"]) for rule in rules for resource in rule["resources"]} == rights
+
+
+def test_grace_period_outlasts_the_fence():
+    (pod,) = pods({"fence": {"enabled": True, "timeoutSeconds": 60}})
+    assert env_of(pod["spec"]["containers"][0])["FENCE_TIMEOUT"] == "60"
+    assert pod["spec"]["terminationGracePeriodSeconds"] == 75
+
+
+def test_plugin_sees_the_hosts_processes_only_if_asked():
+    assert "hostPID" not in pods({})[0]["spec"]
+    assert pods({"devicePlugin": {"enableHostPID": True}})[0]["spec"]["hostPID"] is True
+
+
+def test_old_api_server_is_told_what_it_lacks():
+    with pytest.raises(Refused, match=r"admission\.ownNode\.enabled=false"):
+        rendered({"fence": {"enabled": True}}, "--kube-version=1.29.3-eks")
+    fleet = ["-f", CHART / "values-fleet.yaml"]
+    assert "MutatingAdmissionPolicy" not in kinds({}, *fleet, "--kube-version=1.30.0")
+    stable = "--api-versions=admissionregistration.k8s.io/v1/MutatingAdmissionPolicy"
+    assert "MutatingAdmissionPolicy" in kinds({}, *fleet, stable)
+
+
+def test_labels_without_node_feature_discovery_bring_a_warning_with_the_cure():
+    cure = "Install Node Feature Discovery from its own chart"
+    notes = helm("install", {"gfd": {"enabled": True}}, "--dry-run=client").partition("NOTES:")[2]
+    assert cure in notes
+    assert cure in helm("template", {"gfd": {"enabled": True}})
+    assert cure not in helm("template", {"gfd": {"enabled": True}, "nfd": {"enabled": False}})
+
+
+def test_rules_and_dashboard_are_installed_as_they_are_at_their_released_paths():
+    values = {"metrics": {"rules": {"enabled": True}, "dashboard": {"enabled": True}}}
+    by_kind = {manifest["kind"]: manifest for manifest in rendered(values)}
+    monitoring = PROJECT / "deployments/monitoring"
+    assert by_kind["PrometheusRule"]["spec"] == yaml.safe_load((monitoring / "rules.yaml").read_text())
+    assert by_kind["ConfigMap"]["data"] == {"nvdp.json": (monitoring / "dashboard.json").read_text()}
+    assert by_kind["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
+def test_operator_mode_finds_the_driver_and_waits_for_the_toolkit_in_both_pods():
+    plugin, mps = pods({"mps": {"enabled": True}}, "-f", CHART / "values-gpu-operator.yaml")
+    for pod in (plugin, mps):
+        assert "toolkit-ready" in pod["spec"]["initContainers"][0]["command"][-1]
+        assert env_of(pod["spec"]["containers"][0])["DRIVER_READY_FILE"] == "/validations/driver-ready"
+        assert host_folders(pod)["/host"] == ("/", False)
+        assert host_folders(pod)["/validations"] == ("/run/nvidia/validations", False)
+    assert host_folders(plugin)["/usr/local/nvidia/toolkit"] == ("/usr/local/nvidia/toolkit", False)
+    assert env_of(mps["spec"]["containers"][0])["MPS_SHM_SIZE"] == "50%"
+
+    (pod,) = pods({"gpuOperator": {"enabled": True}, "nvidiaDriverRoot": "/opt/driver"})
+    assert "DRIVER_READY_FILE" not in env_of(pod["spec"]["containers"][0])
+    assert "/host" not in host_folders(pod)
+
+
+def test_operator_mode_has_the_operators_defaults():
+    (pod,) = pods(with_config(shared(gpu=2)), "-f", CHART / "values-gpu-operator.yaml")
+    env = env_of(pod["spec"]["containers"][0])
+    assert (env["MIG_STRATEGY"], env["FALLBACK_STRATEGIES"], env["PASS_DEVICE_SPECS"]) == (
+        "single",
+        "empty",
+        "true",
+    )
+    assert "NODE_NAME" in env
+
+
+@pytest.mark.parametrize(
+    ("values", "dev"),
+    [
+        ({}, "/dev"),
+        ({"nvidiaDriverRoot": "/driver"}, "/driver/dev"),
+        ({"gpuOperator": {"enabled": True}}, "/dev"),
+    ],
+)
+def test_partitioning_can_make_the_device_nodes_of_its_slices(values, dev):
+    (pod,) = pods(values | with_config(partitioned(7)))
+    assert host_folders(pod)["/host/dev"] == (dev, True)
 
 
 def test_operator_mode_follows_the_pause_label_and_has_the_pod_label():
@@ -114,8 +318,9 @@ def test_every_part_at_once_is_valid_and_text_stays_text():
     config = text_of(shared("mps", gpu=2)) + '\n# "{{ .Release.Name }}"\n---\n'
     values = {"config": {"map": {"default": config, "1": {"version": "v1"}}}, "gfd": {"enabled": True}}
     values |= {"metrics": {"podMonitor": {"enabled": True}}, "admission": {"defaultModel": {"enabled": True}}}
-    objects = rendered(values, "-f", CHART / "values-hardened.yaml", "-f", CHART / "values-gpu-operator.yaml")
-    by_kind = {each["kind"]: each for each in objects}
+    files = [f"--values={CHART}/values-{name}.yaml" for name in ("hardened", "gpu-operator", "fleet")]
+    objects = rendered(values, *files, "--no-hooks")
+    by_kind = {manifest["kind"]: manifest for manifest in objects}
     assert by_kind["ConfigMap"]["data"] == {"default": config, "1": "version: v1"}
     assert by_kind["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["honorLabels"] is True
     assert by_kind["DaemonSet"]["spec"]["template"]["spec"]["containers"][0]["command"] == [
@@ -125,7 +330,7 @@ def test_every_part_at_once_is_valid_and_text_stays_text():
     listed = {
         "apiVersion": "v1",
         "kind": "List",
-        "items": [each for each in objects if each["kind"] != "PodMonitor"],
+        "items": [manifest for manifest in objects if manifest["kind"] != "PodMonitor"],
     }
     assert (
         kubectl("apply", "--dry-run=server", "-f", "-", stdin=json.dumps(listed)).count("created")

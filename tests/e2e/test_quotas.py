@@ -1,3 +1,5 @@
+"""Quotas, usage and the monitoring files, against a real API server and a real Prometheus."""
+
 import json
 import re
 import subprocess
@@ -8,12 +10,11 @@ import pytest
 import yaml
 
 from tests import PROJECT
-from tests.e2e.charts import helm
+from tests.e2e.charts import installed, only_policies, stored_pod
 from tests.e2e.rig import (
     Pod,
     Refused,
     allocatable,
-    container,
     get,
     kill_kubelet,
     kubectl,
@@ -31,23 +32,11 @@ MONITORING = PROJECT / "deployments/monitoring"
 MODELS = named(a100="*A100*", t4="*T4")
 
 
-@pytest.fixture(scope="module")
-def policies():
-    switched_on = {"defaultModel": {"enabled": True}, "denyDeviceVariables": {"enabled": True}}
-    helm("install", {"devicePlugin": {"enabled": False}, "admission": switched_on})
-    eventually(lambda: "tolerations" in admitted({"gpu": 1}, "default", "nvidia.com/gpu"))
-    yield
-    run("helm", "uninstall", "gpus", "-n", "kube-system")
-
-
-def admitted(limits, namespace, toleration=None, **spec):
-    """The spec as the API server would store it. With `toleration`, only if it has that one."""
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "dry"}}
-    pod["spec"] = {"containers": [container("main", limits)]} | spec
-    stored = json.loads(
-        kubectl("create", "-n", namespace, "--dry-run=server", "-o", "json", "-f", "-", stdin=json.dumps(pod))
-    )["spec"]
-    return stored if toleration in (None, *(each.get("key") for each in stored["tolerations"])) else {}
+@pytest.fixture
+def default_model_policy():
+    with installed(only_policies("defaultModel", "denyDeviceVariables")):
+        eventually(lambda: "nvidia.com/gpu" in str(stored_pod({"gpu": 1})["spec"]["tolerations"]))
+        yield
 
 
 @contextmanager
@@ -73,12 +62,14 @@ def prometheus(folder):
 def query(expression):
     with suppress(OSError):
         status, text = fetch(f"http://127.0.0.1:9090/api/v1/query?query={urllib.parse.quote(expression)}")
-        found = json.loads(text)["data"]["result"] if status == 200 else []
-        return {series["metric"].get("resource"): float(series["value"][1]) for series in found}
+        result = json.loads(text)["data"]["result"] if status == 200 else []
+        return {series["metric"].get("resource"): float(series["value"][1]) for series in result}
     return {}
 
 
-def test_generated_quota_holds_and_every_source_gives_the_same_numbers(node, plugin, policies, tmp_path):
+def test_generated_quota_holds_and_every_source_gives_the_same_numbers(
+    node, plugin, default_model_policy, tmp_path
+):
     node.plug(A100, A100, *[T4] * 6, RTX4090)
     plugin.start(MODELS, "--metrics-address=127.0.0.1:9835")
     eventually(allocatable, {"a100": 2, "t4": 6, "gpu": 1})
@@ -137,9 +128,11 @@ def test_every_rule_and_panel_finds_what_a_real_prometheus_scrapes(node, plugin,
     expressions += [
         rule["expr"] for group in groups for rule in group["rules"] if rule["expr"] != unregistered
     ]
-    expressions = [each.replace("$resource", ".*").replace("$namespace", ".*") for each in expressions]
+    expressions = [
+        expression.replace("$resource", ".*").replace("$namespace", ".*") for expression in expressions
+    ]
     with prometheus(tmp_path):
-        eventually(lambda: [each for each in expressions if not query(each)], [], 40)
+        eventually(lambda: [expression for expression in expressions if not query(expression)], [], 40)
         run("promtool", "check", "metrics", stdin=fetch("http://127.0.0.1:9835/metrics")[1])
         assert not query(unregistered)
         kill_kubelet()
@@ -159,44 +152,6 @@ def test_query_in_the_docs_is_valid(tmp_path):
 
 def test_rules_pass_their_own_tests():
     assert "SUCCESS" in run("promtool", "test", "rules", MONITORING / "rules_test.yaml")
-
-
-def test_old_name_becomes_the_namespaces_model_in_every_container(policies):
-    team = namespace("team-b")
-    kubectl("label", "namespace", team, "nvidia.com/default-gpu=a100")
-    eventually(lambda: "a100" in str(admitted({"gpu": 1}, team)))
-    containers = [{"name": "plain", "image": "x"}, container("both", {"gpu": 1, "a100": 2, "t4": 1})]
-    spec = admitted(
-        {}, team, "nvidia.com/gpu", containers=containers, initContainers=[container("first", {"gpu": 4})]
-    )
-    for kind in ("limits", "requests"):
-        assert spec["initContainers"][0]["resources"][kind] == {"nvidia.com/a100": "4"}
-        assert spec["containers"][1]["resources"][kind] == {"nvidia.com/a100": "3", "nvidia.com/t4": "1"}
-    assert admitted({"gpu": 1}, "default")["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
-    assert admitted({"t4": 1}, "default", "nvidia.com/gpu")
-    assert not admitted({}, team, "nvidia.com/gpu")
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]},
-        {"env": [{"name": "NVIDIA_IMEX_CHANNELS", "value": "1"}]},
-        {"volumeMounts": [{"name": "v", "mountPath": "/var/run/nvidia-container-devices/all"}]},
-    ],
-)
-@pytest.mark.parametrize("kind", ["containers", "initContainers"])
-def test_pod_may_not_name_its_own_devices_outside_system_namespaces(policies, kind, fields):
-    spec = {kind: [container("own", {}, **fields)], "volumes": [{"name": "v", "emptyDir": {}}]}
-    with pytest.raises(Refused, match="ask for the resource"):
-        admitted({}, "default", **spec)
-    assert admitted({}, "kube-system", **spec)[kind][0]["name"] == "own"
-
-
-def test_debug_container_may_not_either(policies):
-    Pod("a", {}).running()
-    with pytest.raises(Refused, match="ask for the resource"):
-        kubectl("debug", "a", "--image=x", "--profile=general", "--env=NVIDIA_VISIBLE_DEVICES=all")
 
 
 def test_usage_explains_missing_rights_and_works_within_one_namespace(tmp_path):

@@ -57,6 +57,7 @@ tolerations:
 devicePlugin:
   enabled: true
   enableHostNetwork: false
+  enableHostPID: false  # nvdp's own: lets it see that a force-deleted pod's processes still use a GPU
 
 gfd:
   enabled: false  # write node labels for a Node Feature Discovery that you install yourself
@@ -67,6 +68,7 @@ mps:
   enabled: null  # null: if config.map shares with MPS
   root: /run/nvidia/mps
   enableHostPID: true
+  shmSize: 50%  # the limit on MPS clients' shared memory: a share of the node's, or a size such as 8Gi
 
 cdi:
   enabled: null  # mounts the driver root for nvidia-ctk; null: if a value or config.map names cdi-*
@@ -75,10 +77,29 @@ cdi:
 
 # The rest is nvdp's own.
 
-defaultGpuName: null  # such as "gpu-{model}"
+aliases: []  # names beside nvidia.com/gpu, such as "gpu-{model}"; they add to each config's
+defaultGpuName: null  # a name in place of nvidia.com/gpu, such as "gpu-{model}"
+
+fence:  # stops the scheduler before a planned change, so that no pod fails
+  enabled: false
+  timeoutSeconds: 15  # then the change goes ahead; the pod's grace period is 15 s longer
+status:  # Node conditions, Events, and the annotation that `nvdp status --cluster` reads
+  enabled: false
+preflight:  # a hook that checks every config before Helm changes anything
+  enabled: false
+  nodeSelector: {}  # it needs no GPU
+viewerRole:  # a ClusterRole for people who run the cluster commands
+  enabled: null  # null: with status.enabled
+
 logFormat: text
-extraEnv: []
+extraEnv: []  # an entry replaces the chart's variable of the same name
+extraVolumes: []
+extraVolumeMounts: []
 podLabels: {}
+serviceAccount:
+  name: ""  # an account of yours, which gets the rights that the switches need
+  create: null  # null: if one is needed and no name is given
+  annotations: {}
 
 kubelet:
   root: /var/lib/kubelet
@@ -92,6 +113,7 @@ imex:
 
 gpuOperator:
   enabled: false
+  toolkitDir: /usr/local/nvidia/toolkit
 
 metrics:
   port: 9835
@@ -99,8 +121,27 @@ metrics:
     enabled: false
     interval: 30s
     labels: {}
+  rules:  # a PrometheusRule with the recording rules and the alerts
+    enabled: false
+    labels: {}
+  dashboard:  # a ConfigMap for Grafana's dashboard sidecar; the dashboard needs the rules
+    enabled: false
+    namespace: ""
+    labels: {}  # empty: grafana_dashboard=1
+
+# The policies take every name under nvidia.com, and every name in config.map, as nvdp's own.
+resourceNames: []  # further real names, such as those in the ConfigMap of config.name; placeholders work
+networkResources: []  # further network devices under nvidia.com, which the policies leave alone; * works
 
 admission:
+  aliases:  # adds the base to a container that names only aliases, and refuses unequal counts
+    enabled: false
+    names: []  # besides those of `aliases` and config.map: "gpu-{model}", or {name: NAME, of: BASE}
+    addBase: null  # null: if the API server has MutatingAdmissionPolicy, which `helm template` cannot see
+  closedQuotas:  # a quota from `nvdp quota` refuses the names that it does not list
+    enabled: false
+  ownNode:  # holds the rights of the fence and the status to the pod's own Node
+    enabled: true
   defaultModel:  # needs MutatingAdmissionPolicy
     enabled: false
     namespaceLabel: nvidia.com/default-gpu

@@ -1,15 +1,9 @@
-{{- with .Values.config.map }}
+{{- if .Values.config.map -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ (include "nvdp.needs" $ | fromJson).configMap | quote }}
-  namespace: {{ include "nvdp.namespace" $ | quote }}
-  labels:
-    {{- include "nvdp.identity" $ | nindent 4 }}
+  {{- include "nvdp.metadataOf" (dict "root" . "name" (include "nvdp.needs" . | fromJson).configMap) | nindent 2 }}
+  namespace: {{ include "nvdp.namespace" . | quote }}
 data:
-  {{- $data := dict }}
-  {{- range $key, $config := . }}
-    {{- $_ := set $data $key (kindIs "string" $config | ternary $config (toYaml $config)) }}
-  {{- end }}
-  {{- toYaml $data | nindent 2 }}
+  {{- include "nvdp.configData" . | nindent 2 }}
 {{- end }}

@@ -1,41 +1,84 @@
+{{- define "nvdp.pluginFolders" -}}
+{{- $v := .root.Values }}
+{{- $needs := .needs }}
+- name: device-plugins
+  host: {{ $v.kubelet.devicePluginsDir | default (print $v.kubelet.root "/device-plugins") | quote }}
+  pod: /var/lib/kubelet/device-plugins
+  type: Directory
+  writable: true
+- {name: pod-resources, host: {{ print $v.kubelet.root "/pod-resources" | quote }}, pod: /var/lib/kubelet/pod-resources, type: Directory}
+- {name: state, host: {{ quote $v.stateDir }}, pod: /run/nvdp, type: DirectoryOrCreate, writable: true}
+{{ include "nvdp.driverFolders" .root }}
+{{- if .mountsDev }}
+- name: dev
+  host: {{ print (coalesce $v.nvidiaDevRoot $v.nvidiaDriverRoot "/") "/dev" | quote }}
+  pod: /host/dev
+  type: Directory
+  writable: {{ .makesNodes }}
+{{- end }}
+{{- if and $needs.hostRoot .makesNodes }}
+# The driver's dev/ is in one of these, and only the Operator knows which.
+- {name: dev, host: /dev, pod: /host/dev, type: Directory, writable: true}
+- {name: driver-container, host: /run/nvidia, pod: /host/run/nvidia, type: DirectoryOrCreate, writable: true, propagation: HostToContainer}
+{{- end }}
+{{- if $v.gpuOperator.enabled }}
+# At the host's own path, because its nvidia-ctk is a wrapper that names that path.
+- {name: toolkit, host: {{ $v.gpuOperator.toolkitDir | default "/usr/local/nvidia/toolkit" | quote }}, type: DirectoryOrCreate}
+{{- end }}
+{{- if or $needs.cdi $v.config.name }}
+- {name: cdi, host: /var/run/cdi, type: DirectoryOrCreate, writable: true}
+- {name: static-cdi, host: /etc/cdi, type: DirectoryOrCreate}
+{{- end }}
+{{- if or $needs.mps $v.config.name }}
+- {name: mps, host: {{ quote $v.mps.root }}, pod: /mps, type: DirectoryOrCreate, writable: true}
+{{- end }}
+{{- if $v.gfd.enabled }}
+- {name: features, host: /etc/kubernetes/node-feature-discovery/features.d, pod: /features.d, type: DirectoryOrCreate, writable: true}
+{{- end }}
+{{- if $needs.volumeMounts }}
+# How nvdp's own pod gets the driver from a toolkit that ignores NVIDIA_VISIBLE_DEVICES.
+- {name: all-gpus, host: /dev/null, pod: /var/run/nvidia-container-devices/all, type: CharDevice}
+{{- end }}
+{{- end }}
+
 {{- if .Values.devicePlugin.enabled }}
 {{- $v := .Values }}
 {{- $needs := include "nvdp.needs" . | fromJson }}
+{{- $fenceSeconds := ($v.fence).timeoutSeconds | default 15 | int }}
+{{- $update := $v.updateStrategy | default dict }}
 
-{{- /* Host folders: name, path in the pod, path on the host, type, read-only. */}}
-{{- $folders := list
-  (list "device-plugins" "/var/lib/kubelet/device-plugins" ($v.kubelet.devicePluginsDir | default (clean (printf "%s/device-plugins" $v.kubelet.root))) "Directory" false)
-  (list "pod-resources" "/var/lib/kubelet/pod-resources" (clean (printf "%s/pod-resources" $v.kubelet.root)) "Directory" true)
-  (list "state" "/run/nvdp" $v.stateDir "DirectoryOrCreate" false) }}
-{{- $mountsDev := or (not $needs.driverRoot) $v.nvidiaDevRoot $v.imex.createChannels }}
-{{- if $mountsDev }}
-  {{- $dev := clean (printf "%s/dev" (or $v.nvidiaDevRoot $v.nvidiaDriverRoot "/")) }}
-  {{- $folders = append $folders (list "dev" "/host/dev" $dev "Directory" (not $v.imex.createChannels)) }}
-{{- end }}
-{{- if $needs.driverRoot }}
-  {{- $folders = append $folders (list "driver-root" "/driver-root" $needs.driverRoot "Directory" true) }}
-{{- end }}
-{{- if or $needs.cdi $v.config.name }}
-  {{- $folders = append $folders (list "cdi" "/var/run/cdi" "/var/run/cdi" "DirectoryOrCreate" false) }}
-  {{- $folders = append $folders (list "static-cdi" "/etc/cdi" "/etc/cdi" "DirectoryOrCreate" true) }}
-{{- end }}
-{{- if or $needs.mps $v.config.name }}
-  {{- $folders = append $folders (list "mps" "/mps" $v.mps.root "DirectoryOrCreate" false) }}
-{{- end }}
-{{- if $v.gfd.enabled }}
-  {{- $folders = append $folders (list "features" "/features.d" "/etc/kubernetes/node-feature-discovery/features.d" "DirectoryOrCreate" false) }}
-{{- end }}
-{{- if $needs.volumeMounts }}
-  {{- /* How nvdp's own pod gets the driver from a toolkit that ignores NVIDIA_VISIBLE_DEVICES. */}}
-  {{- $folders = append $folders (list "all-gpus" "/var/run/nvidia-container-devices/all" "/dev/null" "CharDevice" true) }}
-{{- end }}
+{{- /* nvdp makes the device nodes of IMEX channels, and of the MIG slices that it cuts. */}}
+{{- $makesNodes := or $v.imex.createChannels $needs.partitioning }}
+{{- $mountsDev := and (not $needs.hostRoot) (or (not $needs.driverRoot) $v.nvidiaDevRoot $makesNodes) }}
+{{- $folders := include "nvdp.pluginFolders" (dict "root" . "needs" $needs "mountsDev" $mountsDev "makesNodes" $makesNodes) | fromYamlArray }}
+{{- $capabilities := concat (ternary (list "SYS_ADMIN") list $needs.mig) (ternary (list "MKNOD") list $v.imex.createChannels) }}
+
+{{- $env := merge (include "nvdp.settings" . | fromJson) (dict
+  "CONFIG_FILE" (and $needs.configMap "/config")
+  "DEV_ROOT_CTR_PATH" (empty $mountsDev | ternary "" "/host")
+  "DRIVER_READY_FILE" (ternary "/validations/driver-ready" "" $needs.hostRoot)
+  "FENCE_TIMEOUT" (ternary $fenceSeconds "" $needs.fence)
+  "LABELS_FILE" (ternary "/features.d/nvdp" "" $v.gfd.enabled)
+  "LOG_FORMAT" $v.logFormat
+  "METRICS_ADDRESS" (printf ":%d" (int $v.metrics.port))
+  "NODE_NAME" (ternary (dict "fieldRef" (dict "fieldPath" "spec.nodeName")) "" $needs.api)
+  "NVDP_FENCE" (ternary "true" "" $needs.fence)
+  "NVIDIA_DRIVER_CAPABILITIES" "compute,utility"
+  "NVIDIA_MIG_CONFIG_DEVICES" (ternary "all" "" $needs.partitioning)
+  "NVIDIA_MIG_MONITOR_DEVICES" (ternary "all" "" $needs.mig)
+  "NVIDIA_VISIBLE_DEVICES" "all"
+  "PUBLISH_STATUS" (ternary "true" "" $needs.status)) }}
 
 {{- $labels := merge dict (include "nvdp.selector" . | fromYaml) (include "nvdp.identity" . | fromYaml) ($v.podLabels | default dict) }}
 {{- if $v.gpuOperator.enabled }}
   {{- /* The Operator's MIG manager waits for pods with this label to go. */}}
   {{- $labels = merge $labels (dict "app" "nvidia-device-plugin-daemonset") }}
 {{- end }}
-{{- $capabilities := concat (ternary (list "SYS_ADMIN") list $needs.mig) (ternary (list "MKNOD") list $v.imex.createChannels) -}}
+
+{{- /* `helm template` prints no notes, so the warning is in the manifest too. */}}
+{{- with include "nvdp.nfdWarning" . }}
+# {{ replace "\n" "\n# " . }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -46,11 +89,13 @@ spec:
     matchLabels:
       {{- include "nvdp.selector" . | nindent 6 }}
   updateStrategy:
-    type: {{ $v.updateStrategy.type }}
-    {{- if eq $v.updateStrategy.type "RollingUpdate" }}
+    {{- if eq (toString $update.type) "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    type: RollingUpdate
     rollingUpdate:
       maxSurge: 0
-      maxUnavailable: {{ dig "rollingUpdate" "maxUnavailable" 1 $v.updateStrategy | toJson }}
+      maxUnavailable: {{ ($update.rollingUpdate | default dict).maxUnavailable | default 1 | toJson }}
     {{- end }}
   template:
     metadata:
@@ -66,64 +111,26 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
-      automountServiceAccountToken: {{ $needs.label }}
-      serviceAccountName: {{ ternary (include "nvdp.fullname" .) "default" $needs.label | quote }}
+      {{- if $v.devicePlugin.enableHostPID }}
+      hostPID: true  # the driver lists only the processes of its caller's PID namespace
+      {{- end }}
+      automountServiceAccountToken: {{ $needs.api }}
+      serviceAccountName: {{ (include "nvdp.serviceAccount" . | fromJson).name | quote }}
+      {{- if $needs.fence }}
+      terminationGracePeriodSeconds: {{ add $fenceSeconds 15 }}  # the fence's time limit, and time to stop
+      {{- end }}
       {{- if $v.gpuOperator.enabled }}
-      initContainers:
-      - name: await-toolkit
-        {{- include "nvdp.image" . | nindent 8 }}
-        command: [sh, -c, "until [ -f /validations/toolkit-ready ]; do sleep 2; done"]
-        env:
-        - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-        securityContext:
-          {{- include "nvdp.leastPrivilege" (dict "add" list) | nindent 10 }}
-        volumeMounts:
-        - {name: validations, mountPath: /validations, readOnly: true}
+      {{- include "nvdp.awaitToolkit" . | nindent 6 }}
       {{- end }}
       containers:
       - name: nvdp
         {{- include "nvdp.image" . | nindent 8 }}
         command: [nvdp, serve]
         env:
-        {{- include "nvdp.env" (dict
-          "CDI_FEATURE_FLAGS" $v.cdi.featureFlags
-          "CONFIG_FILE" (and $needs.configMap "/config")
-          "DEFAULT_CONFIG" $v.config.default
-          "DEFAULT_GPU_NAME" $v.defaultGpuName
-          "DEVICE_DISCOVERY_STRATEGY" $v.deviceDiscoveryStrategy
-          "DEVICE_ID_STRATEGY" $v.deviceIDStrategy
-          "DEVICE_LIST_STRATEGY" $v.deviceListStrategy
-          "DEV_ROOT_CTR_PATH" (empty $mountsDev | ternary "" "/host")
-          "FAIL_ON_INIT_ERROR" $v.failOnInitError
-          "FALLBACK_STRATEGIES" (and $needs.configMap $v.config.fallbackStrategies)
-          "GDRCOPY_ENABLED" $v.gdrcopyEnabled
-          "GDS_ENABLED" $v.gdsEnabled
-          "GFD_NO_TIMESTAMP" $v.gfd.noTimestamp
-          "LABELS_FILE" (ternary "/features.d/nvdp" "" $v.gfd.enabled)
-          "LOG_FORMAT" $v.logFormat
-          "METRICS_ADDRESS" (printf ":%d" (int $v.metrics.port))
-          "MIG_STRATEGY" $v.migStrategy
-          "MOFED_ENABLED" $v.mofedEnabled
-          "MPS_ROOT" $v.mps.root
-          "NVIDIA_CDI_HOOK_PATH" $v.cdi.nvidiaHookPath
-          "NVIDIA_DEV_ROOT" $v.nvidiaDevRoot
-          "NVIDIA_DRIVER_CAPABILITIES" "compute,utility"
-          "NVIDIA_DRIVER_ROOT" $v.nvidiaDriverRoot
-          "NVIDIA_MIG_CONFIG_DEVICES" (ternary "all" "" $needs.partitioning)
-          "NVIDIA_MIG_MONITOR_DEVICES" (ternary "all" "" $needs.mig)
-          "NVIDIA_VISIBLE_DEVICES" "all"
-          "PASS_DEVICE_SPECS" $v.compatWithCPUManager
-        ) | trim | nindent 8 }}
-        {{- if $needs.label }}
-        - name: NODE_NAME
-          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-        {{- end }}
-        {{- with $v.extraEnv }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "nvdp.env" (dict "own" $env "extra" $v.extraEnv) | nindent 8 }}
         ports:
         - {name: metrics, containerPort: {{ int $v.metrics.port }}}
-        livenessProbe:
+        livenessProbe:  # it asks about nvdp alone: a restart does not cure a sick GPU
           httpGet: {path: /healthz, port: metrics}
           periodSeconds: 10
           timeoutSeconds: 5
@@ -141,28 +148,13 @@ spec:
           {{- include "nvdp.leastPrivilege" (dict "privileged" (or $needs.partitioning $v.compatWithCPUManager) "add" $capabilities) | nindent 10 }}
           {{- end }}
         volumeMounts:
-        - {name: tmp, mountPath: /tmp}
+        {{- include "nvdp.volumeMounts" (dict "root" . "folders" $folders) | nindent 8 }}
         {{- if $needs.configMap }}
         - {name: config, mountPath: /config, readOnly: true}  # a subPath would never be updated
         {{- end }}
-        {{- range $folders }}
-        - name: {{ index . 0 }}
-          mountPath: {{ index . 1 }}
-          readOnly: {{ index . 4 }}
-          {{- if eq (index . 0) "driver-root" }}
-          mountPropagation: HostToContainer
-          {{- end }}
-        {{- end }}
       volumes:
-      - {name: tmp, emptyDir: {}}
+      {{- include "nvdp.volumes" (dict "root" . "folders" $folders) | nindent 6 }}
       {{- if $needs.configMap }}
-      - {name: config, configMap: {name: {{ $needs.configMap | quote }}}}
-      {{- end }}
-      {{- if $v.gpuOperator.enabled }}
-      - {name: validations, hostPath: {path: /run/nvidia/validations, type: DirectoryOrCreate}}
-      {{- end }}
-      {{- range $folders }}
-      - name: {{ index . 0 }}
-        hostPath: {path: {{ index . 2 | quote }}, type: {{ index . 3 }}}
+      - {name: config, configMap: {name: {{ quote $needs.configMap }}}}
       {{- end }}
 {{- end }}

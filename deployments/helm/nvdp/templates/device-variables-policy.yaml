@@ -21,10 +21,11 @@ spec:
       request.operation == 'UPDATE' ? dyn(object.spec.?ephemeralContainers.orValue([])) :
       dyn(object.spec.containers + object.spec.?initContainers.orValue([]))
   validations:
-  - message: a pod may not set NVIDIA_VISIBLE_DEVICES or NVIDIA_IMEX_CHANNELS; ask for the resource under resources.limits
+  - message: a pod may not set NVIDIA_IMEX_CHANNELS, or NVIDIA_VISIBLE_DEVICES except to void or none; ask for the resource under resources.limits
     expression: >-
-      variables.containers.all(c, !has(c.env) ||
-        c.env.all(e, !(e.name in ['NVIDIA_VISIBLE_DEVICES', 'NVIDIA_IMEX_CHANNELS'])))
+      variables.containers.all(c, !has(c.env) || c.env.all(e,
+        e.name != 'NVIDIA_IMEX_CHANNELS' &&
+        (e.name != 'NVIDIA_VISIBLE_DEVICES' || e.?value.orValue('') in ['void', 'none'])))
   - message: a pod may not mount anything under nvidia-container-devices; ask for the resource under resources.limits
     expression: >-
       variables.containers.all(c, !has(c.volumeMounts) ||

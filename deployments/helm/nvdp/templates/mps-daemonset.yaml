@@ -1,5 +1,21 @@
+{{- /* The daemon mounts a tmpfs of a bounded size on /mps/shm. Propagation carries it to the host, for the
+clients, and from there to the daemon's own /dev/shm. */}}
+{{- define "nvdp.mpsFolders" -}}
+- {name: mps, host: {{ quote .Values.mps.root }}, pod: /mps, type: DirectoryOrCreate, writable: true, propagation: Bidirectional}
+- {name: shm, host: {{ print .Values.mps.root "/shm" | quote }}, pod: /dev/shm, type: DirectoryOrCreate, writable: true, propagation: HostToContainer}
+{{ include "nvdp.driverFolders" . }}
+{{- end }}
+
 {{- $v := .Values }}
-{{- if and $v.devicePlugin.enabled (include "nvdp.needs" . | fromJson).mps }}
+{{- $needs := include "nvdp.needs" . | fromJson }}
+{{- if and $v.devicePlugin.enabled $needs.mps }}
+{{- $folders := include "nvdp.mpsFolders" . | fromYamlArray }}
+{{- $env := dict
+  "DRIVER_READY_FILE" (ternary "/validations/driver-ready" "" $needs.hostRoot)
+  "LOG_FORMAT" $v.logFormat
+  "MPS_SHM_SIZE" ($v.mps.shmSize | default "50%")
+  "NVIDIA_DRIVER_CAPABILITIES" "compute,utility"
+  "NVIDIA_VISIBLE_DEVICES" "all" }}
 {{- $labels := dict "app.kubernetes.io/name" "nvdp-mps" "app.kubernetes.io/instance" .Release.Name -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -23,31 +39,24 @@ spec:
       hostPID: {{ $v.mps.enableHostPID }}
       hostNetwork: {{ or $v.mps.enableHostNetwork $v.devicePlugin.enableHostNetwork false }}
       automountServiceAccountToken: false
+      {{- with ($v.serviceAccount).name }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      {{- if $v.gpuOperator.enabled }}
+      {{- include "nvdp.awaitToolkit" . | nindent 6 }}
+      {{- end }}
       containers:
       - name: mps
         {{- include "nvdp.image" . | nindent 8 }}
         command: [nvdp, mps-daemon]
         env:
-        {{- include "nvdp.env" (dict "LOG_FORMAT" $v.logFormat "NVIDIA_DRIVER_CAPABILITIES" "compute,utility" "NVIDIA_VISIBLE_DEVICES" "all") | trim | nindent 8 }}
-        {{- with $v.extraEnv }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "nvdp.env" (dict "own" $env "extra" $v.extraEnv) | nindent 8 }}
         resources:
           requests: {cpu: 10m, memory: 64Mi}
         securityContext:
           {{- include "nvdp.leastPrivilege" (dict "privileged" true) | nindent 10 }}
         volumeMounts:
-        - {name: tmp, mountPath: /tmp}
-        - {name: mps, mountPath: /mps}
-        - {name: shm, mountPath: /dev/shm}
-        {{- if $v.nvidiaDriverRoot }}
-        - {name: driver-root, mountPath: /driver-root, readOnly: true}
-        {{- end }}
+        {{- include "nvdp.volumeMounts" (dict "root" . "folders" $folders) | nindent 8 }}
       volumes:
-      - {name: tmp, emptyDir: {}}
-      - {name: mps, hostPath: {path: {{ $v.mps.root | quote }}, type: DirectoryOrCreate}}
-      - {name: shm, hostPath: {path: {{ clean (printf "%s/shm" $v.mps.root) | quote }}, type: DirectoryOrCreate}}
-      {{- with $v.nvidiaDriverRoot }}
-      - {name: driver-root, hostPath: {path: {{ quote . }}, type: Directory}}
-      {{- end }}
+      {{- include "nvdp.volumes" (dict "root" . "folders" $folders) | nindent 6 }}
 {{- end }}

@@ -1,4 +1,4 @@
-# What nvdp.yaml is rendered with. The name and selector are those of the stock plugin's static
+# What deployments/static/nvdp.yaml is rendered with. The name and selector are those of the stock plugin's static
 # manifest, so applying one over the other is a rolling update.
 fullnameOverride: nvidia-device-plugin-daemonset
 selectorLabelsOverride:

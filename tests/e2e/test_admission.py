@@ -1,0 +1,277 @@
+"""The chart's admission policies, on the real API server. No pod here is stored."""
+
+import json
+
+import pytest
+
+from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, stored_pod, with_config
+from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
+from tests.support.waiting import eventually
+
+CONFIG = {
+    "resources": {
+        "gpus": [{"pattern": "*T4", "name": "gpu-t4"}, {"pattern": "*L4", "name": "example.com/{model}"}],
+        "aliases": [
+            "gpu-{model}",
+            {"name": "gpu-large", "patterns": ["*A100*"]},
+            {"name": "gpu-shared-{model}", "of": "gpu.shared"},
+            {"name": "slice-{profile}"},
+        ],
+    },
+    "imex": {"domains": [{"name": "imex-a", "channel": 1}]},
+}
+SIDECAR = {"restartPolicy": "Always"}
+
+
+@pytest.fixture
+def plugin():
+    """These tests start no plugin."""
+
+
+def counts(stored_container):
+    """Its limits, which its requests must equal."""
+    resources = stored_container["resources"]
+    assert resources.get("limits") == resources.get("requests")
+    return {name.removeprefix("nvidia.com/"): int(n) for name, n in resources.get("limits", {}).items()}
+
+
+def granted(limits, namespace="default", **spec):
+    return counts(stored_pod(limits, namespace, **spec)["spec"]["containers"][0])
+
+
+def tolerates_gpu_taint(pod):
+    return "nvidia.com/gpu" in [toleration.get("key") for toleration in pod["spec"]["tolerations"]]
+
+
+def namespace_with_default(model):
+    name = namespace(f"default-{model}")
+    kubectl("label", "namespace", name, f"nvidia.com/default-gpu={model}")
+    eventually(lambda: not refusal({"gpu": 1}, name) and model in granted({"gpu": 1}, name))
+    return name
+
+
+def close_quota(team, hard, only_with_alias=""):
+    metadata = {"name": "gpus", "labels": {"nvdp.local/closed": "true"}}
+    if only_with_alias:
+        metadata["annotations"] = {"nvdp.local/only-with-alias": only_with_alias}
+    spec = {"hard": {f"requests.nvidia.com/{name}": str(count) for name, count in hard.items()}}
+    quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": metadata, "spec": spec}
+    kubectl("apply", "-n", team, "-f", "-", stdin=json.dumps(quota))
+    eventually(lambda: "used" in get("-n", team, "quota/gpus")["status"])
+    eventually(lambda: "does not list" in refusal({"gpu-b200": 1}, team))
+
+
+def asking_for(limits):
+    """For names with another domain."""
+    return {"containers": [{"name": "main", "image": "x", "resources": {"limits": limits}}]}
+
+
+def affinity(key, operator, *values):
+    term = {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"affinity": {"nodeAffinity": required}}
+
+
+class TestEveryPolicyTogether:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def policies(cls):
+        values = only_policies("aliases", "closedQuotas", "defaultModel", "denyDeviceVariables")
+        with installed(values | with_config(CONFIG) | {"networkResources": ["fabric-*"]}):
+            eventually(lambda: not refusal({"gpu-a100": 1}) and "gpu" in granted({"gpu-a100": 1}))
+            eventually(lambda: bool(refusal({"gpu-a100": 1, "gpu": 2})))
+            yield
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def alias_team(cls):
+        return namespace_with_default("gpu-a100")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def renamed_team(cls):
+        return namespace_with_default("a100")
+
+    @pytest.mark.parametrize(
+        ("asked", "added"),
+        [
+            ({"gpu-a100": 2}, {"gpu": 2}),
+            ({"gpu-a100": 2, "gpu-large": 2}, {"gpu": 2}),
+            ({"gpu-a100": 1, "gpu": 1}, {}),
+            ({"gpu-shared-a100": 3}, {"gpu.shared": 3}),
+            ({"gpu-shared-a100": 3, "gpu-h100": 1}, {"gpu.shared": 3, "gpu": 1}),
+            ({"slice-1g.5gb": 1}, {"gpu": 1}),
+            ({"gpu-t4": 1}, {}),
+            ({"gpu-t4.shared": 1}, {}),
+            ({"slice-1g.5gb.shared": 1}, {}),
+            ({"gpu-a100": 0, "gpu": 1}, {}),
+        ],
+        ids=str,
+    )
+    def test_alias_gains_its_base_and_a_real_name_gains_nothing(self, asked, added):
+        assert granted(asked) == asked | added
+
+    def test_init_containers_and_sidecars_gain_the_base_too(self):
+        first = [container("first", {"gpu-a100": 4}), container("sidecar", {"gpu-large": 1}, **SIDECAR)]
+        containers = [{"name": "plain", "image": "x"}, container("main", {"gpu-a100": 2})]
+        spec = stored_pod({}, initContainers=first, containers=containers)["spec"]
+        assert [counts(one).get("gpu") for one in spec["initContainers"] + spec["containers"]] == [
+            4,
+            1,
+            None,
+            2,
+        ]
+
+    @pytest.mark.parametrize("kind", ["containers", "initContainers"])
+    @pytest.mark.parametrize("asked", [{"gpu-a100": 1, "gpu": 2}, {"gpu-a100": 1, "gpu": 0}], ids=str)
+    def test_unequal_counts_are_refused_with_what_to_write(self, kind, asked):
+        message = refusal({}, **{kind: [container("odd", asked)]})
+        assert 'container "odd"' in message
+        assert 'write "nvidia.com/gpu-a100: 1" and "nvidia.com/gpu: 1"' in message
+
+    def test_two_aliases_with_different_counts_are_refused(self):
+        assert "the same GPUs" in refusal({"gpu-a100": 1, "gpu-large": 2})
+
+    def test_policies_tell_the_cluster_commands_the_aliases(self):
+        policies = get("validatingadmissionpolicies", "-l", "nvdp.local/aliases=true")["items"]
+        names = [policy["metadata"]["name"] for policy in policies]
+        assert names == [f"{FULL_NAME}-aliases", f"{FULL_NAME}-closed-quotas"]
+        for policy in policies:
+            told = json.loads(policy["metadata"]["annotations"]["nvdp.local/aliases"])
+            assert {"name": "nvidia.com/gpu-shared-{model}", "of": "nvidia.com/gpu.shared"} in told["aliases"]
+            assert "nvidia.com/gpu-t4" in told["notAliases"]
+
+    def test_old_name_becomes_the_namespaces_model_in_every_container(self, renamed_team):
+        containers = [{"name": "plain", "image": "x"}, container("both", {"gpu": 1, "a100": 2, "t4": 1})]
+        pod = stored_pod(
+            {}, renamed_team, containers=containers, initContainers=[container("first", {"gpu": 4})]
+        )
+        assert counts(pod["spec"]["initContainers"][0]) == {"a100": 4}
+        assert counts(pod["spec"]["containers"][1]) == {"a100": 3, "t4": 1}
+        assert pod["metadata"]["annotations"] == {
+            "nvdp.local/default-gpu": "replaced nvidia.com/gpu with nvidia.com/a100"
+        }
+        assert tolerates_gpu_taint(pod)
+        assert granted({"gpu": 1}) == {"gpu": 1}
+        assert "annotations" not in stored_pod({"gpu": 1})["metadata"]
+        assert tolerates_gpu_taint(stored_pod({"t4": 1}))
+        assert not tolerates_gpu_taint(stored_pod({}, renamed_team))
+
+    def test_default_that_is_an_alias_is_added_and_the_base_stays(self, alias_team):
+        pod = stored_pod({"gpu": 2, "imex-a": 1}, alias_team, initContainers=[container("first", {"gpu": 1})])
+        assert counts(pod["spec"]["containers"][0]) == {"gpu": 2, "gpu-a100": 2, "imex-a": 1}
+        assert counts(pod["spec"]["initContainers"][0]) == {"gpu": 1, "gpu-a100": 1}
+        assert pod["metadata"]["annotations"] == {
+            "nvdp.local/default-gpu": "added nvidia.com/gpu-a100 beside nvidia.com/gpu"
+        }
+
+    def test_default_alias_of_another_base_brings_that_base(self):
+        team = namespace_with_default("gpu-shared-a100")
+        assert granted({"gpu": 1}, team) == {"gpu.shared": 1, "gpu-shared-a100": 1}
+        assert granted({"gpu.shared": 2}, team) == {"gpu.shared": 2, "gpu-shared-a100": 2}
+
+    @pytest.mark.parametrize(
+        "choice",
+        [
+            {"nodeSelector": {"nvidia.com/gpu.product": "Tesla-T4"}},
+            {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-RTX-A1000"}},
+            {"nodeSelector": {"cloud.google.com/gke-accelerator": "nvidia-l4"}},
+            affinity("nvidia.com/gpu.product", "In", "Tesla-T4", "NVIDIA-L4"),
+            affinity("nvidia.com/gpu.product", "NotIn", "NVIDIA-A100-SXM4-40GB"),
+            affinity("nvidia.com/gpu.memory", "Gt", "80000"),
+            {"initContainers": [container("first", {"gpu-h100": 1})]},
+            {"initContainers": [container("first", {"gpu-t4": 1})]},
+        ],
+    )
+    def test_pod_that_chose_a_model_is_left_alone(self, alias_team, renamed_team, choice):
+        for team in (alias_team, renamed_team):
+            pod = stored_pod({"gpu": 1}, team, **choice)
+            assert counts(pod["spec"]["containers"][0]) == {"gpu": 1}
+            assert "annotations" not in pod["metadata"]
+
+    @pytest.mark.parametrize(
+        "choice",
+        [
+            {"nodeSelector": {"nvidia.com/gpu.present": "true", "topology.kubernetes.io/zone": "a"}},
+            {"nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}},
+            affinity("nvidia.com/gpu.product", "NotIn", "Tesla-T4"),
+            affinity("nvidia.com/gpu.product", "Exists"),
+        ],
+    )
+    def test_selector_that_allows_the_default_still_gets_it(self, renamed_team, choice):
+        assert granted({"gpu": 1}, renamed_team, **choice) == {"a100": 1}
+
+    def test_closed_quota_refuses_every_gpu_name_that_it_does_not_list(self):
+        team = namespace("closed")
+        close_quota(team, {"gpu": 1, "gpu-a100": 1}, "nvidia.com/gpu=nvidia.com/gpu-a100")
+        assert granted({"gpu-a100": 1}, team) == {"gpu": 1, "gpu-a100": 1}
+        for name in ("gpu-h100", "mig-1g.5gb", "gpu.shared", "rtx6090"):
+            message = refusal({name: 1}, team)
+            assert f"does not list nvidia.com/{name}," in message
+            assert "nvidia.com/gpu-a100" in message
+        assert "does not list" in refusal({}, team, initContainers=[container("first", {"mig-1g.5gb": 1})])
+        assert "does not list example.com/l4" in refusal({}, team, **asking_for({"example.com/l4": 1}))
+        assert "add the same number of: nvidia.com/gpu-a100" in refusal({"gpu": 1}, team)
+        assert "only together" in refusal(
+            {"gpu-a100": 1}, team, initContainers=[container("first", {"gpu": 1})]
+        )
+
+        for limits in ({}, {"gpu-h100": 0}, {"hostdev": 1, "mlnxnics": 1, "sriov_rdma": 1, "fabric-a": 1}):
+            assert refusal(limits, team) == ""
+        assert refusal({}, team, **asking_for({"amd.com/gpu": 1, "rdma/hca": 1})) == ""
+        assert refusal({"gpu-h100": 1}) == ""
+
+        kubectl("label", "namespace", team, "nvidia.com/default-gpu=gpu-a100")
+        eventually(lambda: refusal({"gpu": 1}, team), "")
+        assert "only together" in refusal(
+            {"gpu": 1}, team, nodeSelector={"nvidia.com/gpu.product": "Tesla-T4"}
+        )
+
+    def test_base_with_a_count_of_its_own_may_be_asked_for_alone(self):
+        team = namespace("counted")
+        close_quota(team, {"gpu": 4, "gpu-a100": 1})
+        assert granted({"gpu": 3}, team) == {"gpu": 3}
+        kubectl("label", "-n", team, "quota/gpus", "nvdp.local/closed-")
+        eventually(lambda: refusal({"gpu-h100": 1}, team), "")
+
+    @pytest.mark.parametrize(
+        "fields",
+        [
+            {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]},
+            {
+                "env": [
+                    {
+                        "name": "NVIDIA_VISIBLE_DEVICES",
+                        "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}},
+                    }
+                ]
+            },
+            {"env": [{"name": "NVIDIA_IMEX_CHANNELS", "value": "1"}]},
+            {"volumeMounts": [{"name": "v", "mountPath": "/var/run/nvidia-container-devices/all"}]},
+        ],
+    )
+    @pytest.mark.parametrize("kind", ["containers", "initContainers"])
+    def test_pod_may_not_name_its_own_devices_outside_system_namespaces(self, kind, fields):
+        spec = {kind: [container("own", {}, **fields)], "volumes": [{"name": "v", "emptyDir": {}}]}
+        assert "ask for the resource" in refusal({}, **spec)
+        assert stored_pod({}, "kube-system", **spec)["spec"][kind][0]["name"] == "own"
+
+    @pytest.mark.parametrize("value", ["void", "none"])
+    def test_pod_may_hide_the_gpus_from_itself(self, value):
+        env = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": value}]
+        assert refusal({}, containers=[container("own", {}, env=env)]) == ""
+
+    def test_debug_container_may_not_name_its_own_devices_either(self):
+        pod = Pod("a", {}).running()
+        with pytest.raises(Refused, match="ask for the resource"):
+            kubectl("debug", "a", "--image=x", "--profile=general", "--env=NVIDIA_VISIBLE_DEVICES=all")
+        pod.delete()
+
+
+def test_without_the_mutating_policy_the_refusal_says_what_to_write():
+    values = only_policies() | {"config": {"name": "theirs"}, "resourceNames": ["t4"]}
+    values["admission"]["aliases"] = {"enabled": True, "addBase": False, "names": ["{model}"]}
+    with installed(values):
+        eventually(lambda: 'write "nvidia.com/a100: 2" and "nvidia.com/gpu: 2"' in refusal({"a100": 2}))
+        for limits in ({"a100": 2, "gpu": 2}, {"gpu": 1}, {"t4": 1}, {"hostdev": 1}, {"mig-1g.5gb": 1}):
+            assert granted(limits) == limits
