@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nvdp.model import Claim, Plan, State
+from nvdp.model import Claim, Plan, Resource, State
 from nvdp.planning import allocation, allocation_state, handover, processes
 from nvdp.planning.allocation_state import AllocationState, PendingAllocations
 from nvdp.planning.facts import Facts, Holders, ServedAs
 from nvdp.planning.plan import plan
+from nvdp.planning.preference import Chooser
 from nvdp.planning.processes import DeviceUse
 
 
@@ -35,6 +36,11 @@ class PlanStore:
         self._lock = threading.Lock()
         self._pending: PendingAllocations = {}
         self._planned_from: object = None
+        self._choosers: dict[str, Chooser] = {}
+
+    def chooser(self, resource: str) -> Chooser:
+        """It takes no lock, since a choice books nothing."""
+        return self._choosers.get(resource) or Chooser(Resource(resource))
 
     def allocate(self, resource: str, requests: Iterable[Sequence[str]]) -> list[allocation.Allocation]:
         with self._lock:
@@ -51,6 +57,7 @@ class PlanStore:
 
         It does no I/O, since admission waits for it.
         """
+        before = self.plan
         with self._lock:
             self._pending = allocation_state.still_pending(self._pending, state)
             holders = allocation_state.holders(state, self._pending, self.history.served)
@@ -71,7 +78,11 @@ class PlanStore:
                 self._planned_from = inputs
                 served = handover.served_after(self.plan.offers, self.holders, complete=state.complete)
             self.history = History(served, uses, overridden)
-            return self.plan
+        if self.plan is not before:
+            packed = self.plan.delivery.packed
+            resources = self.plan.resources.values()
+            self._choosers = {resource.name: Chooser(resource, packed=packed) for resource in resources}
+        return self.plan
 
     def preview(self, facts: Facts) -> Plan:
         """The plan that these facts would give with today's holders."""

@@ -18,7 +18,6 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
 from nvdp.planning.allocation import Allocation, BadRequest, Withheld
-from nvdp.planning.preference import prefer
 from nvdp.planning.tokens import count_mismatch
 
 log = logging.getLogger(__name__)
@@ -77,10 +76,9 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         self, request: api.PreferredAllocationRequest, context: grpc.ServicerContext
     ) -> api.PreferredAllocationResponse:
         began = time.perf_counter()
+        choose = self._parts.plans.chooser(self._name).choose
         chosen = [
-            prefer(
-                self._parts.plans.plan,
-                self._name,
+            choose(
                 container.available_deviceIDs[:],
                 container.must_include_deviceIDs[:],
                 container.allocation_size,

@@ -174,11 +174,14 @@ def _candidates(
 ) -> dict[tuple[str, str], _Candidate]:
     """By alias and base. Several rules may give one name, and a device carries it if it meets any of them."""
     candidates: dict[tuple[str, str], _Candidate] = {}
+    spelled_out = {(rule.name, rule.of) for rule in rules}
     for rule in rules:
         for unit in kinds[rule.of]:
             assert unit.gpu
             lacks_profile = "{profile}" in rule.name and not unit.slice
             alias = rule.name if lacks_profile else names.render(rule.name, unit.gpu.product, unit.profile)
+            if alias != rule.name and (alias, rule.of) in spelled_out:
+                continue  # the conditions of the rule that spells it out decide alone
             candidate = candidates.setdefault((alias, rule.of), _Candidate(rule, kinds[rule.of], set()))
             if not lacks_profile and _meets(unit, rule):
                 candidate.carriers.add(unit.uuid)
@@ -199,6 +202,7 @@ def _spelled_out_names(settings: Settings) -> set[str]:
     rules = settings.naming.aliases
     return {
         *_real_templates(settings),
+        *settings.naming.reserved,
         *(domain.name for domain in settings.domains),
         *(rule.name for rule in rules),
         *(rule.of for rule in rules),

@@ -29,7 +29,7 @@ SHARING_NAMES_A_PRODUCT = ReasonType(
     "A sharing rule selects by resource name, not by product. Give the GPU a name first, and share that.",
 )
 
-_BRANDS = frozenset({"nvidia", "tesla", "geforce", "quadro"})
+_BRANDS = frozenset({"nvidia", "tesla", "geforce"})  # not Quadro, whose numbers later models use again
 _VARIANTS = frozenset({"ti", "super", "laptop", "me", "gfx"})  # each makes another model or profile
 
 

@@ -19,7 +19,7 @@ GPU_FAULT = ReasonType(
     "GpuFault",
     "{fault}",
     "The driver reported a fault, so the GPU is not offered under any name. Running pods stay. "
-    "Most faults need a reset: run `nvdp release`, then `nvidia-smi --gpu-reset`.",
+    "Most faults need a reset: run `nvdp release`, `nvidia-smi --gpu-reset`, and then `nvdp health clear`.",
 )
 GPU_UNREADABLE = ReasonType(
     "GpuUnreadable",

@@ -1,113 +1,138 @@
-"""Which of the free devices a request should get. The kubelet admits no other pod meanwhile."""
+"""The kubelet asks which of the free devices a container should get, and admits no other pod meanwhile.
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from math import comb
+So a Chooser works out what it can when the plan is made, and makes as few passes over a request as it can.
+Whole GPUs are chosen by their links, and replicas and slices by how much each GPU is used.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heapreplace
+from operator import itemgetter
 
 from nvdp.model import Offer, Plan, Resource, State, uuid_of
-
-# Enough for any request on 16 GPUs. Past it the search is greedy.
-_MOST_GROUPS = 13_000
+from nvdp.planning import links
 
 
 def prefer(plan: Plan, name: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
     """Never raises: an error would fail the pod, whereas the kubelet fills up a short answer."""
-    resource = plan.resources.get(name) or Resource(name)
-    chosen = list(dict.fromkeys(required))
-    taken = set(chosen)
-    free: dict[str, list[str]] = defaultdict(list)
-    for device_id in dict.fromkeys(available):
-        if device_id not in taken:
-            free[uuid_of(device_id)].append(device_id)
-    offers = [offer for offer in resource.offers if offer.state is State.OFFERED and offer.unit.uuid in free]
-    if all(offer.replicas == 1 and not offer.unit.slice for offer in offers):
-        held = [resource.by_uuid[uuid] for uuid in map(uuid_of, chosen) if uuid in resource.by_uuid]
-        chosen += [free[offer.unit.uuid][0] for offer in _best_linked(offers, held, size - len(chosen))]
-    else:
-        chosen += _by_load(resource, offers, free, size - len(chosen), packed=plan.delivery.packed)
-    if len(chosen) < size:
-        taken = set(chosen)
-        chosen += [i for ids in free.values() for i in ids if i not in taken][: size - len(chosen)]
-    return chosen
+    chooser = Chooser(plan.resources.get(name) or Resource(name), packed=plan.delivery.packed)
+    return chooser.choose(available, required, size)
 
 
-def _by_load(
-    resource: Resource, offers: list[Offer], free: dict[str, list[str]], count: int, *, packed: bool
-) -> list[str]:
-    """Least used first, or most used when packing. A slice ties by its parent's use."""
-    sign = -1 if packed else 1
-    used = {offer.unit.uuid: offer.replicas - len(free.get(offer.unit.uuid, ())) for offer in resource.offers}
-    parent_used: Counter[str] = Counter()
-    for offer in resource.offers:
-        parent_used[offer.unit.parent] += used[offer.unit.uuid]
-    queues: dict[str, list[tuple[int, int, int, str]]] = defaultdict(list)
-    for order, offer in enumerate(offers):
-        heapq.heappush(queues[offer.unit.parent], (sign * used[offer.unit.uuid], 0, order, offer.unit.uuid))
+class Chooser:
+    """Answers for one resource of one plan."""
 
-    def rank(parent: str) -> tuple[int, int, int, int, str]:
-        load, picked, order, _ = queues[parent][0]
-        return load, sign * parent_used[parent], picked, order, parent
+    def __init__(self, resource: Resource, *, packed: bool = False) -> None:
+        self._resource = resource
+        self._packed = packed
+        self._offered = {offer.unit.uuid: offer for offer in resource.offers if offer.state is State.OFFERED}
+        self._parents = {offer.unit.uuid: offer.unit.parent for offer in resource.offers}
+        # A request may list thousands of replicas, and a slice is far quicker than a search for "::".
+        lengths = set(map(len, self._parents))
+        self._uuid_of: Callable[[str], str] = itemgetter(slice(*lengths)) if len(lengths) == 1 else uuid_of
+        self._ranking: links.Ranking | None = None
+        if len(resource.offers) <= links.MOST_RANKED and all(map(_is_whole, resource.offers)):
+            self._ranking = links.ranking(links.links_between([offer.unit for offer in resource.offers]))
+        self._bits = {uuid: 1 << position for position, uuid in enumerate(self._parents)}
+        self._offered_bits = {uuid: self._bits[uuid] for uuid in self._offered}
 
-    parents = sorted(map(rank, queues))
-    chosen: list[str] = []
-    while parents and len(chosen) < count:
-        parent = heapq.heappop(parents)[-1]
-        load, picked, order, uuid = heapq.heappop(queues[parent])
-        chosen.append(free[uuid].pop())
-        parent_used[parent] += 1
-        if free[uuid]:
-            heapq.heappush(queues[parent], (load + sign, picked + 1, order, uuid))
-        if queues[parent]:
-            heapq.heappush(parents, rank(parent))
-    return chosen
+    def choose(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        chosen = list(dict.fromkeys(required))
+        if len(chosen) >= size:
+            return chosen
+        if chosen:
+            taken = set(chosen)
+            available = [device_id for device_id in available if device_id not in taken]
+        if self._ranking:
+            chosen += self._by_ranking(self._ranking, available, chosen, size - len(chosen))
+        else:
+            chosen += self._by_search_or_load(available, chosen, size - len(chosen))
+        if len(chosen) < size:
+            # The kubelet's list is older than the plan. Allocate will say what is wrong with these.
+            chosen = list(dict.fromkeys([*chosen, *available]))[:size]
+        return chosen
+
+    def _by_ranking(
+        self, ranking: links.Ranking, available: Sequence[str], required: list[str], count: int
+    ) -> list[str]:
+        free = 0
+        for device_id in available:
+            free |= self._offered_bits.get(device_id, 0)
+        held = 0
+        for device_id in required:
+            held |= self._bits.get(device_id, 0)
+        group = ranking.best(free, held, count) if count < free.bit_count() else free
+        return [uuid for uuid, bit in self._offered_bits.items() if bit & group]
+
+    def _by_search_or_load(self, available: Sequence[str], required: list[str], count: int) -> list[str]:
+        owners = list(map(self._uuid_of, available))
+        free = Counter(owners)
+        offers = [offer for uuid, offer in self._offered.items() if uuid in free]
+        held = [uuid for uuid in map(uuid_of, required) if uuid in self._parents]
+        if not all(map(_is_whole, offers)):
+            picks = self._by_load(free, held, count)
+        elif count < len(offers):
+            held_units = [self._resource.by_uuid[uuid].unit for uuid in held]
+            best = links.search([offer.unit for offer in offers], held_units, count)
+            picks = [offers[position].unit.uuid for position in best]
+        else:
+            picks = [offer.unit.uuid for offer in offers]
+
+        chosen: dict[str, None] = {}
+        passed = dict.fromkeys(picks, 0)  # how far each unit's IDs have been looked for
+        for uuid in picks:
+            while free[uuid]:
+                position = owners.index(uuid, passed[uuid])
+                passed[uuid] = position + 1
+                free[uuid] -= 1
+                # Just after an edit, the kubelet may still list replicas that no longer exist.
+                if self._offered[uuid].has(available[position]):
+                    chosen[available[position]] = None
+                    break
+        return list(chosen)
+
+    def _by_load(self, free: Counter[str], held: list[str], count: int) -> list[str]:
+        """The unit for each device in turn: the least used, or the most used when packing.
+
+        Slices tie by their GPU's use. After that, the unit of which this container has least comes first.
+        """
+        step = -1 if self._packed else 1
+        gpu_loads = dict.fromkeys(self._parents.values(), 0)
+        left: dict[str, int] = {}
+        queues: dict[str, list[tuple[int, int, int, str]]] = {}  # of each GPU's units
+        for order, (uuid, offer) in enumerate(self._resource.by_uuid.items()):
+            gpu = self._parents[uuid]
+            left[uuid] = free.get(uuid, 0)
+            load = step * (offer.replicas - left[uuid])
+            gpu_loads[gpu] += load
+            if left[uuid] and uuid in self._offered:
+                queues.setdefault(gpu, []).append((load, held.count(uuid), order, uuid))
+
+        def rank(gpu: str) -> tuple[int, int, int, int, str]:
+            load, own, order, _ = queues[gpu][0]
+            return load, gpu_loads[gpu], own, order, gpu
+
+        for queue in queues.values():
+            heapify(queue)
+        gpus = sorted(map(rank, queues))
+        picks: list[str] = []
+        while gpus and len(picks) < count:
+            *_, gpu = gpus[0]
+            queue = queues[gpu]
+            load, own, order, uuid = queue[0]
+            picks.append(uuid)
+            gpu_loads[gpu] += step
+            left[uuid] -= 1
+            if left[uuid]:
+                heapreplace(queue, (load + step, own + 1, order, uuid))
+            else:
+                heappop(queue)
+            if queue:
+                heapreplace(gpus, rank(gpu))
+            else:
+                heappop(gpus)
+        return picks
 
 
-def _best_linked(offers: list[Offer], held: list[Offer], count: int) -> list[Offer]:
-    """The group with the highest sum of links. Among equals, the one that cuts the fewest strong links
-    to the GPUs that stay free, so that good groups remain."""
-    if count <= 0 or count >= len(offers):
-        return offers[: max(count, 0)]
-    rows = [offer.unit.gpu.links if offer.unit.gpu else {} for offer in offers]
-    links = [[row.get(other.unit.uuid, 0) for other in offers] for row in rows]
-    cuts = [[link**4 for link in row] for row in links]
-    scale = 1 + sum(map(sum, cuts))  # so that no cut outweighs one point of link
-    own = [
-        scale * sum(row.get(other.unit.uuid, 0) for other in held) - sum(cut)
-        for row, cut in zip(rows, cuts, strict=True)
-    ]
-    pair = [[scale * link + 2 * link**4 for link in row] for row in links]
-    search = _exhaustive if comb(len(offers), count) <= _MOST_GROUPS else _greedy
-    return [offers[member] for member in search(own, pair, count)]
-
-
-def _exhaustive(own: list[int], pair: list[list[int]], count: int) -> tuple[int, ...]:
-    def best(first: int, gains: list[int], wanted: int) -> tuple[int, tuple[int, ...]]:
-        """`gains[n]` is what member `first + n` would add to the members chosen so far."""
-        if wanted == 1:
-            top = max(gains)
-            return top, (first + gains.index(top),)
-        winner: tuple[int, tuple[int, ...]] | None = None
-        for n in range(len(gains) - wanted + 1):
-            member = first + n
-            later = [a + b for a, b in zip(gains[n + 1 :], pair[member][member + 1 :], strict=True)]
-            score, rest = best(member + 1, later, wanted - 1)
-            if winner is None or score + gains[n] > winner[0]:
-                winner = score + gains[n], (member, *rest)
-        assert winner
-        return winner
-
-    return best(0, own, count)[1]
-
-
-def _greedy(own: list[int], pair: list[list[int]], count: int) -> tuple[int, ...]:
-    def grow(member: int) -> tuple[int, tuple[int, ...]]:
-        gains, score, group = dict(enumerate(own)), 0, []
-        for _ in range(count):
-            group.append(member)
-            score += gains.pop(member)
-            gains = {other: gain + pair[member][other] for other, gain in gains.items()}
-            member = max(gains, key=gains.__getitem__)
-        return score, tuple(group)
-
-    return max(map(grow, range(len(own))), key=lambda grown: grown[0])[1]
+def _is_whole(offer: Offer) -> bool:
+    return offer.replicas == 1 and not offer.unit.slice

@@ -9,7 +9,16 @@ from nvdp.hardware import catalog
 from nvdp.model import Claim, Layout, MigProfile
 from nvdp.planning import geometry, partitioning, placement
 from nvdp.planning.facts import Holders, MigFailure, Outcome
-from tests.support.configs import cut, offered, partitioned, plan_of, settings_of, shared, warnings_of
+from tests.support.configs import (
+    codes_of,
+    cut,
+    offered,
+    partitioned,
+    plan_of,
+    settings_of,
+    shared,
+    warnings_of,
+)
 
 NODE = catalog.load("a100-t4")
 FIRST = NODE.gpus[0].uuid
@@ -132,3 +141,59 @@ def test_search_finds_a_placement_exactly_when_brute_force_does(data, kinds):
     if found:
         assert is_legal(found)
         assert sorted(each.profile.id for each in found) == sorted(each.id for each in wanted)
+
+
+def keyed(layouts):
+    return {"flags": {"migStrategy": "mixed"}, "partitioning": {"mig": layouts}}
+
+
+def slice_counts(layouts, node=NODE):
+    foreseen, _ = partitioning.foreseen(settings_of(keyed(layouts)), node)
+    return [len(gpu.slices) for gpu in foreseen.gpus[:2]]
+
+
+# From the most specific to the least. Each selects the second GPU.
+KEYS = [NODE.gpus[1].uuid, NODE.gpus[1].pci, "1", "a100.40gb", "a100", "all"]
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [*combinations(KEYS, 2), ("a100", "*"), ("1", "*A100*")])
+def test_most_specific_key_wins_in_either_order(narrow, wide):
+    assert slice_counts({narrow: 7, wide: 2})[1] == 7
+    assert slice_counts({wide: 2, narrow: 7})[1] == 7
+
+
+@pytest.mark.parametrize("key", [*KEYS[:3], KEYS[0].upper(), f"0000{KEYS[1].upper()}"])
+def test_two_cards_of_one_model_can_differ(key):
+    assert slice_counts({"A100": 2, key: 7}) == [2, 7]
+
+
+def test_all_passes_over_gpus_without_mig_but_an_address_of_one_is_warned_about():
+    assert codes_of(plan_of(keyed({"all": 7}), NODE)) == []
+    assert codes_of(plan_of(keyed({"2": 7}), NODE)) == ["MigLayoutRefused"]
+
+
+@pytest.mark.parametrize(
+    ("layouts", "codes"),
+    [
+        ({"a100.80gb": 7}, ["PartitionKeyOtherMemory"]),
+        ({"a100.80gb": 7, "a100.40gb": 2}, []),
+        ({"h100.80gb": 7, "h100": 7, "a10": 7}, []),
+        ({"*A100*": 2, "a100.40gb": 7}, ["PartitionKeyShadowed"]),
+        ({"0:1": 7}, ["PartitionKeyIsASlice"]),
+    ],
+)
+def test_key_that_looks_meant_for_this_node_is_never_ignored_in_silence(layouts, codes):
+    assert codes_of(plan_of(keyed(layouts), NODE)) == codes
+
+
+@pytest.mark.parametrize(
+    ("product", "mib", "profile"),
+    [("NVIDIA A30", 24576, "1g.6gb"), ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "1g.24gb")],
+)
+def test_four_slice_gpu_is_foreseen_with_four_while_mig_is_off(product, mib, profile):
+    node = replace(NODE, gpus=(replace(NODE.gpus[0], product=product, memory_mib=mib, profiles=()),))
+    foreseen, (assumed,) = partitioning.foreseen(settings_of(partitioned(4)), node)
+    assert offered(plan_of(partitioned(4), foreseen)) == {f"mig-{profile}": 4}
+    assert partitioning.assumption(assumed).facts["slices"] == "four"
+    foreseen, _ = partitioning.foreseen(settings_of(partitioned(7)), node)
+    assert "what fits: a count of 1, 2, 4," in warnings_of(plan_of(partitioned(7), foreseen))

@@ -112,3 +112,52 @@ def test_any_request_gets_a_usable_answer(data, replicas, size):
     )
     assert set(required) <= set(chosen) <= set(available)
     assert len(chosen) == len(set(chosen)) == min(max(size, 0), len(available))
+
+
+def replica_counts(result, available, required, size):
+    counts = Counter(map(uuid_of, prefer(result, GPU, available, required, size)))
+    return [counts[offer.unit.uuid] for offer in result.offers]
+
+
+def test_replica_that_the_kubelet_requires_counts_towards_the_spread():
+    result = plan_of(shared(gpu=4))
+    first, second = result.offers
+    free = [*map(first.device_id, range(4)), *map(second.device_id, range(1, 4))]
+    assert replica_counts(result, free, [], 2) == [1, 1]
+    assert replica_counts(result, free, [first.device_id(0)], 2) == [1, 1]
+
+
+@given(st.data(), st.sampled_from(["distributed", "packed"]))
+def test_requiring_the_first_choices_changes_nothing(data, policy):
+    config = shared(gpu=3) | {"flags": {"plugin": {"sharedDevicesAllocationPolicy": policy}}}
+    result = plan_of(config, "8xa100")
+    known = [device.id for device in result.resources[GPU].devices()]
+    available = data.draw(st.lists(st.sampled_from(known), unique=True, min_size=2))
+    size = data.draw(st.integers(2, len(available)))
+    required = prefer(result, GPU, available, [], size)[: data.draw(st.integers(1, size))]
+    assert replica_counts(result, available, required, size) == replica_counts(result, available, [], size)
+
+
+def test_replicas_that_an_edit_removed_come_last():
+    result = plan_of(shared(gpu=2))
+    uuid = result.offers[0].unit.uuid
+    stale = [f"{uuid}::{replica}" for replica in (3, 2, 1, 0)]
+    assert prefer(result, GPU, stale, [], 2) == [f"{uuid}::1", f"{uuid}::0"]
+
+
+@pytest.mark.parametrize("link", TOPOLOGIES.values(), ids=TOPOLOGIES)
+def test_node_too_large_to_rank_gets_the_same_choice_in_any_order(link):
+    ranked = chooser(link, 16)
+    searched = chooser(link, 17)
+    draw = random.Random(1)
+    for _ in range(40):
+        free = draw.sample(range(16), draw.randint(2, 12))
+        size = draw.randint(1, len(free))
+        required = free[: draw.randrange(size)]
+        assert ranked(free, required, size) == searched(sorted(free), required, size)
+
+
+def test_faulty_gpu_is_not_chosen_while_the_kubelet_still_lists_it():
+    uuids = [offer.unit.uuid for offer in plan_of({}, "8xa100").offers]
+    result = plan_of({}, "8xa100", faults={uuids[0]: "XID 79"})
+    assert sorted(prefer(result, GPU, uuids, [], 7)) == sorted(uuids[1:])

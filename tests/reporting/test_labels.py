@@ -66,3 +66,14 @@ def test_file_follows_the_plan_and_is_written_only_on_change(served):
     served.start(shared(gpu=3))
     eventually(lambda: "nvidia.com/gpu.replicas=3\n" in path.read_text())
     assert [each.name for each in path.parent.iterdir()] == ["nvdp"]
+
+
+def test_alias_adds_one_label_and_no_count():
+    config = {"resources": {"aliases": ["gpu-{model}", {"name": "gpu-80gb", "minMemory": "80GB"}]}}
+    assert labels_of(config, "8xa100") == labels_of({}, "8xa100") | {"gpu-a100.alias-of": "gpu"}
+
+
+def test_alias_of_a_name_in_another_domain_gives_that_domain():
+    resources = {"defaultGpuName": "acme.io/card", "aliases": [{"name": "any", "of": "acme.io/card"}]}
+    found = labels_of({"resources": resources})
+    assert (found["any.alias-of"], found["any.alias-of-domain"]) == ("card", "acme.io")

@@ -68,6 +68,10 @@ def warnings_of(result):
     return "\n".join(notice.text for notice in result.notices)
 
 
+def codes_of(result):
+    return [notice.text.code for notice in result.notices if notice.level == "warning"]
+
+
 def swap_config_map(folder, files):
     """Replace a folder's keys as the kubelet does for a mounted ConfigMap."""
     version = folder / f"..{time.time_ns()}"
