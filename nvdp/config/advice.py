@@ -27,6 +27,18 @@ MISSPELT_SECTION = ReasonType(
 )
 
 _MOST_ADVISED = 100
+_CHART_VALUES = {
+    *(
+        "config",
+        "runtimeclassname",
+        "nodeselector",
+        "tolerations",
+        "affinity",
+        "image",
+        "nfd",
+        "deviceplugin",
+    ),
+}
 
 
 def judge_unknown_keys(report: Report, *, lenient: bool) -> None:
@@ -68,6 +80,8 @@ def _advice(unknown: UnknownKey) -> str:
             return f'did you mean "{known}"?'
     if home := home_of(unknown.key):
         return home
+    if not unknown.section and folded in _CHART_VALUES:
+        return "that is a chart value, and in chart values the config's own keys belong under config.map"
     if guess := closest(unknown.key, unknown.allowed):
         return f'did you mean "{guess}"?'
     return f"the keys here are {', '.join(unknown.allowed)}"

@@ -82,10 +82,6 @@ _ORDINARY = {
 # Charts and configs both have `resources`, `partitioning` and `imex`, but only charts have these in them.
 _CHART_SUBKEYS = {"limits", "requests", "claims", "enabled", "createchannels"}
 _CONFIG_SUBKEYS = ("name", "map", "default", "fallbackStrategies", "create", "data")
-_OPERATOR_DEFAULTS = {
-    "mig_strategy": ("the Operator's mig.strategy (single by default)", "single"),
-    "pass_device_specs": ("the Operator's PASS_DEVICE_SPECS", "true"),
-}
 _DEEPEST_SUBCHART = 3
 
 
@@ -108,20 +104,27 @@ class ChartValues(NamedTuple):
         return False not in (_switch(self.root, "enabled"), _switch(self.root, "devicePlugin.enabled"))
 
     def variables(self) -> dict[str, Variable]:
-        variables = {
-            attribute: Variable(source, Scalar(self.root.line, text))
-            for attribute, (source, text) in (_OPERATOR_DEFAULTS if self.is_operator else {}).items()
-        }
+        """What the chart sets, by the key's attribute."""
+        variables = {}
+        if self.is_operator:
+            strategy = get(self.root, "mig.strategy") or Scalar(self.root.line, "single")
+            if text_at(strategy):
+                variables["mig_strategy"] = Variable(
+                    "the Operator's mig.strategy (single by default)", strategy
+                )
+            always = Scalar(self.root.line, "true")
+            variables["pass_device_specs"] = Variable("the Operator's PASS_DEVICE_SPECS", always)
         list_name = "devicePlugin.env" if self.is_operator else "extraEnv"
         environment = {text_at(item, "name"): item for item in elements(get(self.root, list_name))}
         for key in FLAG_KEYS:
-            weakest_first = [(spelling, get(self.root, spelling)) for spelling in key.chart.split()]
+            spellings = [] if self.is_operator else key.chart.split()
+            weakest_first = [(spelling, get(self.root, spelling)) for spelling in spellings]
             for name in reversed(key.variable.split()):
                 weakest_first.append((f"{name} in {list_name}", get(environment.get(name), "value")))
             for source, value in weakest_first:
-                if isinstance(value, Mapping) and elements(value):
-                    value = Sequence(value.line, elements(value))
-                if value and (not isinstance(value, Scalar) or value.text):
+                if value and elements(value):
+                    variables[key.attribute] = Variable(source, Sequence(value.line, elements(value)))
+                elif value and (entries(value) or text_at(value)):
                     variables[key.attribute] = Variable(source, value)
         return variables
 
@@ -144,6 +147,10 @@ class ChartValues(NamedTuple):
                 yield entry, "set the chart's own value for each, such as migStrategy or failOnInitError"
             elif entry.key == "config" and self.is_operator:
                 yield entry, "the Operator takes its configs under devicePlugin.config"
+            elif entry.key in _PLUGIN_VALUES and self.is_operator:
+                yield entry, "the Operator takes mig.strategy, and variables under devicePlugin.env"
+            elif entry.key == "mig" and not self.is_operator:
+                yield entry, "that is the GPU Operator's value; set migStrategy"
             elif entry.key.lower() in known:
                 continue
             elif advice.home_of(entry.key):

@@ -28,6 +28,7 @@ from nvdp.config.value_types import (
     NAME_OR_PATTERN,
     PATH,
     PATTERN,
+    PATTERNS,
     REPLICAS,
     TEXT,
     XID,
@@ -49,6 +50,7 @@ SHARES_NOTHING = ReasonType(
 
 _MOST_ALIASES = 100  # each one is a socket and a stream to the kubelet
 _MOST_DOMAINS = 4096
+_MOST_XIDS = 10_000
 _DEVICE_WORDS = "id ids index indices indexes uuid uuids gpu gpus deviceids"
 _NAME_WORDS = "resource resourcename"
 _PATTERN_WORDS = "match model product glob profile"
@@ -64,7 +66,7 @@ class Flags(NamedTuple):
     mig_strategy: Annotated[str, Key(
         "flags.migStrategy", one_of("none", "single", "mixed"),
         "how MIG devices are offered: none, single or mixed",
-        flag="--mig-strategy", variable="MIG_STRATEGY", chart="migStrategy mig.strategy",
+        flag="--mig-strategy", variable="MIG_STRATEGY", chart="migStrategy",
     )] = "none"
     fail_on_init_error: Annotated[bool, Key(
         "flags.failOnInitError", BOOLEAN,
@@ -163,7 +165,7 @@ class Flags(NamedTuple):
     cdi_feature_flags: Annotated[tuple[str, ...], Key(
         "", list_of(TEXT),
         "feature flags for nvidia-ctk",
-        flag="--cdi-feature-flags", variable="CDI_FEATURE_FLAGS",
+        flag="--cdi-feature-flags", variable="CDI_FEATURE_FLAGS", chart="cdi.featureFlags",
     )] = ()
     cdi_disabled_hooks: Annotated[tuple[str, ...], Key(
         "", list_of(TEXT),
@@ -176,7 +178,7 @@ class Flags(NamedTuple):
         flag="--default-gpu-name", variable="DEFAULT_GPU_NAME", chart="defaultGpuName",
     )] = "nvidia.com/gpu"
     imex_channels: Annotated[tuple[int, ...], Key(
-        "imex.channelIDs", list_of(CHANNEL),
+        "imex.channelIDs", list_of(CHANNEL, _MOST_DOMAINS),
         "IMEX channels that every GPU container gets",
         flag="--imex-channel-ids", variable="IMEX_CHANNEL_IDS",
     )] = ()
@@ -198,7 +200,7 @@ class Flags(NamedTuple):
     no_timestamp: Annotated[bool, Key(
         "flags.gfd.noTimestamp", BOOLEAN,
         "leave gfd.timestamp out of the labels file",
-        flag="--no-timestamp", variable="GFD_NO_TIMESTAMP", chart="gfd.noTimestamp",
+        flag="--no-timestamp", variable="GFD_NO_TIMESTAMP", chart="noTimestamp gfd.noTimestamp",
     )] = False
 
     @property
@@ -258,7 +260,7 @@ class AliasRule:
         mistaken_as="base for aliasof target",
     )] = "nvidia.com/gpu"
     patterns: Annotated[tuple[Pattern, ...], Key(
-        "patterns", list_of(PATTERN), "every device of the base must match one of these",
+        "patterns", PATTERNS, "every device of the base must match one of these",
         unset="any device", mistaken_as=f"pattern models products {_PATTERN_WORDS}",
     )] = ()
     min_memory_bytes: Annotated[int, Key(
@@ -423,10 +425,12 @@ class Settings:
         "imex.domains", rules_of(mapping_of(Domain), _MOST_DOMAINS), "IMEX channels offered as resources",
     )] = ()
     ignore_xids: Annotated[tuple[int, ...], Key(
-        "health.ignoreXids", list_of(XID), "XIDs that withdraw no GPU, whatever NVIDIA's catalogue says",
+        "health.ignoreXids", list_of(XID, _MOST_XIDS),
+        "XIDs that withdraw no GPU, whatever NVIDIA's catalogue says",
     )] = ()
     fatal_xids: Annotated[tuple[int, ...], Key(
-        "health.fatalXids", list_of(XID), "XIDs that withdraw a GPU, whatever NVIDIA's catalogue says",
+        "health.fatalXids", list_of(XID, _MOST_XIDS),
+        "XIDs that withdraw a GPU, whatever NVIDIA's catalogue says",
     )] = ()
     warnings: tuple[Reason, ...] = field(default=(), compare=False)
 

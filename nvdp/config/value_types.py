@@ -32,6 +32,7 @@ TOO_MANY_RULES = ReasonType(
 MOST_RULES = 1000
 _MOST_SLICES = 8
 _MOST_DEVICES = 1000
+_MOST_PATTERNS = 100  # of one alias
 _PROFILE = r"[1-9]g\.[0-9]{1,4}gb([+-][a-z.]+)?"
 _ADDRESS = (
     r"[0-9]{1,3}(:[0-9]{1,3})?|(GPU|MIG)-(GPU-)?[0-9a-fA-F][0-9a-fA-F/-]*"
@@ -56,14 +57,15 @@ def name(*placeholders: str) -> ValueType:
     return ValueType(lambda field: names.template(field.text(), *placeholders), schema, summary)
 
 
-def list_of(item: ValueType, *, empty_is_unset: bool = False) -> ValueType:
+def list_of(item: ValueType, limit: int = MOST_RULES, *, empty_is_unset: bool = False) -> ValueType:
     """A list without repeats, which may also be written as one text with commas."""
 
     def parse(field: Field) -> tuple[object, ...] | None:
-        values = tuple(dict.fromkeys(read_all(field.words(), item)))
+        words = field.words()
+        values = tuple(dict.fromkeys(read_all(words, item))) if within_limit(field, len(words), limit) else ()
         return None if empty_is_unset and not values else values
 
-    schema = {"anyOf": [{"type": "array", "items": item.schema}, item.schema]}
+    schema = {"anyOf": [{"type": "array", "items": item.schema, "maxItems": limit}, item.schema]}
     return ValueType(parse, schema, f"list of {item.summary}", item.choices, is_list=True)
 
 
@@ -112,6 +114,12 @@ def _name_or_pattern(field: Field) -> str:
         return names.template(text)
     pattern = selectors.pattern(text).text
     return pattern if pattern == "*" else names.with_domain(pattern)
+
+
+def _patterns(field: Field) -> object:
+    if not field.words():
+        raise Invalid("the list is empty, so nothing would match; add a pattern, or remove the key")
+    return _ANY_PATTERNS(field)
 
 
 def _devices_or_count(field: Field) -> tuple[Address, ...] | int | None:
@@ -179,6 +187,9 @@ PATTERN = ValueType(
     {"type": "string", "minLength": 1, "maxLength": selectors.LONGEST_PATTERN},
     "pattern",
 )
+
+_ANY_PATTERNS = list_of(PATTERN, _MOST_PATTERNS)
+PATTERNS = replace(_ANY_PATTERNS, parse=_patterns)
 
 _INDEX_SCHEMA = integer(0, selectors.HIGHEST_INDEX).schema
 _ADDRESS_SCHEMA = {"anyOf": [_INDEX_SCHEMA, {"type": "string", "pattern": f"^({_ADDRESS})$"}]}

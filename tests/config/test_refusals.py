@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.config import reader
+from nvdp.config import envelope, reader
 from nvdp.config.settings import SECTIONS
 from nvdp.hardware import catalog
 from nvdp.planning.plan import check
 from nvdp.support.errors import InputError
-from tests.support.configs import ALL_KEYS, domains, partitioned, settings_of, shared, text_of
+from tests.support.configs import ALL_KEYS, domains, named, partitioned, settings_of, shared, text_of
 
 
 def problems(config, node="workstation"):
@@ -109,3 +109,77 @@ def test_any_document_is_read_or_refused_in_single_lines(config):
         check(settings_of(config), catalog.load("workstation"))
     except InputError as refusal:
         assert all(each.startswith("config.yaml:") and each.isprintable() for each in refusal.problems)
+
+
+def read_strictly(text, lenient=False):
+    return reader.read(envelope.of_file("config.yaml", text.encode()), "", {}, lenient=lenient)
+
+
+@pytest.mark.parametrize(
+    ("typo", "section"),
+    [
+        ("resoruces", "resources"),
+        ("resource", "resources"),
+        ("Shareing", "sharing"),
+        ("flag", "flags"),
+        ("partitions", "partitioning"),
+        ("helth", "health"),
+        ("imx", "imex"),
+        ("_sharing", "sharing"),
+    ],
+)
+def test_misspelt_section_is_refused_except_on_a_first_start(typo, section):
+    text = f"version: v1\n{typo}: {{a: 1}}"
+    with pytest.raises(InputError) as refusal:
+        read_strictly(text)
+    assert refusal.value.problems == (f'config.yaml:2: unknown key "{typo}"; did you mean "{section}"?',)
+    (warning,) = read_strictly(text, lenient=True).warnings
+    assert f'did you mean "{section}"?' in warning
+
+
+def test_misspelt_section_is_named_when_it_is_the_only_key():
+    with pytest.raises(InputError, match='did you mean "resources"'):
+        read_strictly("resoruces: {defaultGpuName: a}")
+
+
+@pytest.mark.parametrize(
+    "key", ["x-sharing", ".resources", "colour", "mig-configs", "timeSlicing", "verison"]
+)
+def test_other_unknown_top_level_key_is_only_a_warning(key):
+    assert [warning.code for warning in read_strictly(f"flags: {{}}\n{key}: 1").warnings] == ["IgnoredKey"]
+
+
+def naming_rules(count):
+    return {"resources": {"gpus": [{"pattern": f"*{n}x", "name": "a"} for n in range(count)]}}
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (naming_rules, 1000),
+        (lambda count: {"resources": {"ignore": [f"x{n}" for n in range(count)]}}, 1000),
+        (lambda count: {"resources": {"aliases": [f"a{n}" for n in range(count)]}}, 100),
+        (lambda count: shared(**{f"g{n}": 2 for n in range(count)}), 1000),
+        (lambda count: {"partitioning": {"mig": {f"*{n}x": 1 for n in range(count)}}}, 1000),
+        (lambda count: named(a="x" * count), 256),
+        (lambda count: {f"key{n}": 1 for n in range(count - 1)}, 5000),
+    ],
+)
+def test_limit_is_reached_and_then_refused_by_its_number(make, limit):
+    settings_of(make(limit))
+    (problem,) = problems(make(limit + 1))
+    assert f" {limit}" in problem
+
+
+def test_keys_of_a_config_map_share_the_limit_on_values():
+    bomb = "".join(BOMB.splitlines(keepends=True)[:15]).replace("a", "x-a") + "version: v1"
+    results = reader.read_all(
+        envelope.of_folder("/config", dict.fromkeys("abc", bomb.encode())), {}, first="c"
+    )
+    assert results["c"].sharing == ()
+    assert results["b"].problems[0].code == "ConfigTooLarge"
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_refusal_has_a_code(words):
+    assert all(problem.code for problem in problems(REFUSED[words]))

@@ -1,0 +1,253 @@
+"""Chart values, and the releases that wrap them, are read as they would really run."""
+
+import codecs
+import copy
+import json
+
+import pytest
+import yaml
+
+from nvdp.config import envelope, reader
+from nvdp.config.envelope import Selection
+from nvdp.config.settings import Flags, Settings
+from nvdp.support.errors import InputError
+
+SHARED = "version: v1\nsharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 5}]}}\n"
+VALUES = {"migStrategy": "mixed", "runtimeClassName": "nvidia", "config": {"map": {"default": SHARED}}}
+CHART = "nvidia-device-plugin"
+
+
+def text_of(*documents):
+    return yaml.safe_dump_all(copy.deepcopy(document) for document in documents)
+
+
+def read(*documents, label=None):
+    choices = envelope.of_file("values.yaml", text_of(*documents).encode())
+    return reader.read(choices, choices.pick(Selection(label)), {})
+
+
+def refusal(*documents):
+    with pytest.raises(InputError) as error:
+        read(*documents)
+    return error.value.problems[0]
+
+
+def codes(settings):
+    return [warning.code for warning in settings.warnings]
+
+
+def kind(name, spec, api_version="v1"):
+    return {"apiVersion": api_version, "kind": name, "metadata": {"name": "gpus"}, "spec": spec}
+
+
+def config_map(name, data):
+    return {"kind": "ConfigMap", "metadata": {"name": name}, "data": data}
+
+
+def flux(chart=CHART, **spec):
+    return kind("HelmRelease", {"chart": {"spec": {"chart": chart}}, **spec})
+
+
+def argo(chart=CHART, **helm):
+    return kind("Application", {"source": {"chart": chart, "helm": helm}})
+
+
+def parameters(**values):
+    return [{"name": name.replace("_", "."), "value": value} for name, value in values.items()]
+
+
+def operator(**config):
+    return {"driver": {"enabled": False}, "devicePlugin": {"config": {"name": "x", "create": True, **config}}}
+
+
+WRAPPED = {
+    "values": [VALUES],
+    "subchart": [{"global": {"a": 1}, CHART: VALUES | {"enabled": True}, "grafana": {"replicas": 2}}],
+    "subchart with an alias, two deep": [{"platform": {"gpus": VALUES}}],
+    "subchart beside an Operator whose plugin is off": [
+        {"gpu-operator": {"devicePlugin": {"enabled": False}}, "nvdp": VALUES}
+    ],
+    "flux": [flux(values=VALUES)],
+    "flux with a chartRef": [kind("HelmRelease", {"chartRef": {"name": "oci"}, "values": VALUES})],
+    "flux among others": [{"kind": "Namespace"}, flux("loki", values={"image": {}}), flux(values=VALUES)],
+    "flux over valuesFrom": [
+        config_map("base", {"values.yaml": text_of(VALUES | {"migStrategy": "none"})}),
+        flux(valuesFrom=[{"kind": "ConfigMap", "name": "base"}], values={"migStrategy": "mixed"}),
+    ],
+    "flux with a targetPath": [
+        config_map("one", {"c": SHARED}),
+        flux(
+            valuesFrom=[
+                {"kind": "ConfigMap", "name": "one", "valuesKey": "c", "targetPath": "config.map.default"}
+            ],
+            values={"migStrategy": "mixed"},
+        ),
+    ],
+    "flux beside the ConfigMap that it names": [
+        config_map("other", {"a": "version: v1"}),
+        config_map("mine", {"a": SHARED}),
+        flux(values={"migStrategy": "mixed", "config": {"name": "mine"}}),
+    ],
+    "values in a ConfigMap": [config_map("base", {"values.yaml": text_of(VALUES)})],
+    "argo with text": [argo(values=text_of(VALUES))],
+    "argo, where valuesObject replaces values": [argo(valuesObject=VALUES, values="gdsEnabled: true")],
+    "argo, where parameters win": [
+        argo(valuesObject=VALUES | {"migStrategy": "none"}, parameters=parameters(migStrategy="mixed"))
+    ],
+    "argo with parameters alone": [argo(parameters=parameters(migStrategy="mixed", config_map_a=SHARED))],
+    "argo with several sources": [
+        kind("Application", {"sources": [{"ref": "git"}, {"chart": CHART, "helm": {"valuesObject": VALUES}}]})
+    ],
+    "argo set": [kind("ApplicationSet", {"template": argo(valuesObject=VALUES)})],
+    "k3s": [kind("HelmChart", {"chart": CHART, "valuesContent": text_of(VALUES)})],
+}
+SAVED = {
+    "plain": str.encode,
+    "notepad": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("form", WRAPPED)
+def test_wrapped_values_give_the_config_and_the_variables(form, saved):
+    settings = reader.read_text(SAVED[saved](text_of(*WRAPPED[form])))
+    assert (settings, settings.warnings) == (reader.read_text(SHARED + "flags: {migStrategy: mixed}"), ())
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"runtimeClassName": "nvidia"},
+        {"tolerations": [{"operator": "Exists"}], "resources": {"limits": {"memory": "100Mi"}}},
+        {"config": {"name": "", "map": {}, "default": ""}, "migStrategy": None},
+        {CHART: {"nodeSelector": {"gpu": "yes"}}},
+        flux(),
+    ],
+    ids=json.dumps,
+)
+def test_values_without_a_config_give_the_defaults_whatever_the_label(values):
+    settings = read(values, label="any")
+    assert (settings, settings.warnings) == (Settings(), ())
+
+
+def test_chart_variables_rank_as_in_the_pod():
+    values = VALUES | {
+        "deviceIDStrategy": "index",
+        "aliases": ["gpu-{model}"],
+        "extraEnv": [{"name": "MIG_STRATEGY", "value": "single"}],
+    }
+    settings = read(values)
+    assert settings.flags == Flags(mig_strategy="single", id_strategy="index")
+    assert [alias.name for alias in settings.naming.aliases] == ["nvidia.com/gpu-{model}"]
+
+
+def test_list_from_helms_set_is_a_list():
+    release = argo(parameters=[{"name": "deviceListStrategy[0]", "value": "cdi-cri"}])
+    assert read(release).flags.list_strategies == ("cdi-cri",)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"toolkit": {"enabled": False}},
+        {"gpu-operator": {"cdi": {"enabled": True}}},
+        flux("gpu-operator"),
+        kind("ClusterPolicy", {"cdi": {"enabled": True}}, "nvidia.com/v1"),
+    ],
+    ids=json.dumps,
+)
+def test_operator_has_defaults_of_its_own(values):
+    assert read(values).flags == Flags(mig_strategy="single", pass_device_specs=True)
+
+
+@pytest.mark.parametrize("keys", [["a"], ["a", "b"], ["a", "default"]])
+def test_operator_shares_only_labelled_nodes_unless_it_has_a_default(keys):
+    data = dict.fromkeys(keys, SHARED)
+    assert read(operator(data=data)).sharing == ()
+    assert read(operator(data=data), label="a").sharing[0].replicas == 5
+    assert read(operator(data=data, default="a")).sharing[0].replicas == 5
+
+
+def test_operators_strategy_outranks_the_config_with_a_warning():
+    values = operator(data={"a": "flags: {migStrategy: mixed}"}, default="a")
+    settings = read(values)
+    assert (settings.flags.mig_strategy, codes(settings)) == ("single", ["OutrankedByChart"])
+    settings = read(values | {"mig": {"strategy": "mixed"}})
+    assert (settings.flags.mig_strategy, codes(settings)) == ("mixed", [])
+
+
+@pytest.mark.parametrize(
+    ("values", "warned"),
+    [
+        ({"gfd": {"enabled": True}}, True),
+        ({"nfd": {"enabled": True}}, True),
+        ({"gfd": {"enabled": True}, "nfd": {"enabled": False}}, False),
+        ({"gfd": {"enabled": False}}, False),
+        ({"gfd": {"enabled": True}, "toolkit": {"enabled": True}}, False),
+    ],
+)
+def test_values_that_installed_node_feature_discovery_are_warned_about(values, warned):
+    assert codes(read(values)) == ["NodeFeatureDiscoveryNotInstalled"] * warned
+
+
+@pytest.mark.parametrize(
+    ("values", "words", "strategy"),
+    [
+        ({"image": {}, "gfd": {}, "migStratgy": "mixed"}, 'did you mean "migStrategy"?', "none"),
+        (VALUES | {"timeSlicing": {"replicas": 2}}, "belongs in a config under config.map", "mixed"),
+        (VALUES | {"args": ["--mig-strategy=single"]}, "the chart's own value", "mixed"),
+        ({"config": {"map": {"a": SHARED}}, "mig": {"strategy": "mixed"}}, "set migStrategy", "none"),
+        (operator(data={"a": SHARED}) | {"migStrategy": "mixed"}, "takes mig.strategy", "single"),
+        (operator(data={"a": SHARED}, create=False), "set create: true", "single"),
+    ],
+)
+def test_value_that_the_chart_never_reads_is_left_out_with_a_warning(values, words, strategy):
+    settings = read(values)
+    assert (settings.flags.mig_strategy, codes(settings)) == (strategy, ["UnreadChartValue"])
+    assert words in settings.warnings[0]
+
+
+def test_config_keys_among_chart_values_are_told_where_they_belong():
+    (warning,) = read(yaml.safe_load(SHARED) | {"runtimeClassName": "nvidia"}).warnings
+    assert "belong under config.map" in warning
+
+
+def test_release_with_values_elsewhere_never_passes_for_complete():
+    secret = [{"kind": "Secret", "name": "more"}]
+    assert codes(read(flux(valuesFrom=secret, values=VALUES))) == ["ValuesElsewhere"]
+    assert refusal(flux(valuesFrom=secret)).code == "ValuesElsewhere"
+    assert '"prod.yaml"' in refusal(argo(valueFiles=["prod.yaml"]))
+
+
+@pytest.mark.parametrize(
+    ("documents", "code"),
+    [
+        ([flux(values=VALUES), argo(valuesObject=VALUES)], "SeveralCharts"),
+        ([{"a": VALUES, "b": VALUES}], "SeveralCharts"),
+        ([flux("loki", values={"image": {}})], "NoConfigFound"),
+        ([operator()], "NoConfigFound"),
+        ([{"config": {"map": {"a": SHARED}, "fallbackStrategies": ["nmaed"]}}], "InvalidValue"),
+        ([{"config": {"map": {"a": SHARED}, "default": "b"}}], "NoSuchConfigKey"),
+        ([{"migStrategy": "all"}], "InvalidValue"),
+    ],
+)
+def test_unclear_values_are_refused(documents, code):
+    assert refusal(*documents).code == code
+
+
+def test_line_counts_from_the_top_of_the_file_through_two_embedded_texts():
+    text = """\
+kind: Application
+spec:
+  source:
+    chart: nvidia-device-plugin
+    helm:
+      values: |
+        config:
+          map:
+            a: |
+              health: {x: 1}
+"""
+    with pytest.raises(InputError, match=r"^config\.yaml:10: health"):
+        reader.read_text(text)
