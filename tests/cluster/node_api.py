@@ -1,0 +1,260 @@
+"""An API server for one Node, its pods and their Events, which can be made to fail as the real one does."""
+
+import copy
+import json
+import queue
+import re
+import threading
+import time
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from nvdp.fleet.published import ANNOTATION
+
+NODE = "node-1"
+DOWN = 0  # as a Trouble's status: the connection is closed with no answer
+
+
+class Trouble(NamedTuple):
+    status: int | None = None
+    only: str = ""  # such as "list pods"; every request if empty
+    retry_after: int | None = None
+    is_slow: bool = False  # no answer comes until the trouble is over
+
+
+class Request(NamedTuple):
+    right: str  # such as "patch nodes/status"
+    body: object
+    at: float
+
+
+def container(name="main", restart=None, **limits):
+    resources = {"limits": {"cpu": "500m"} | {f"nvidia.com/{key}": str(n) for key, n in limits.items()}}
+    return {"name": name, "resources": resources} | ({"restartPolicy": restart} if restart else {})
+
+
+def pod(name, *containers, init=(), node=NODE, metadata=(), **status):
+    return {
+        "metadata": {"namespace": "default", "name": name, "uid": f"uid-{name}", **dict(metadata)},
+        "spec": {"nodeName": node, "containers": containers} | ({"initContainers": init} if init else {}),
+        "status": {"phase": "Pending"} | status,
+    }
+
+
+class NodeApi(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.lock = threading.RLock()
+        self.node = {
+            "metadata": {"name": NODE},
+            "status": {
+                "capacity": {"cpu": "8"},
+                "allocatable": {"cpu": "7910m"},
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
+        }
+        self.pods = []
+        self.events = {}
+        self.ending_namespaces = set()
+        self.requests = []
+        self.watches = []
+        self.is_watch_silent = False
+        self.trouble = Trouble()
+        self.token_file = folder / "token"
+        self.rotate_token("first")
+        self.kubeconfig = folder / "node-api-kubeconfig"
+        config = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{self.server_port}"}}],
+            "users": [{"name": "u", "user": {"tokenFile": str(self.token_file)}}],
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.fail(DOWN)
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A client that gives up on a slow answer is no error."""
+
+    def rotate_token(self, token):
+        self.token_file.write_text(token)
+        self.token = token
+
+    def fail(self, status=None, **details):
+        self.trouble = Trouble(status, **details)
+        if not self.trouble.only:
+            self.send_to_watches(None)
+
+    def recover(self):
+        self.trouble = Trouble()
+
+    def send_to_watches(self, change):
+        """None ends them."""
+        for watch in list(self.watches):
+            watch.put(change)
+
+    def patch_node(self, patch):
+        with self.lock:
+            before = copy.deepcopy(self.node)
+            _merge(self.node, patch)
+            after = copy.deepcopy(self.node)
+            if after != before and not self.is_watch_silent:
+                self.send_to_watches({"type": "MODIFIED", "object": after})
+            return after
+
+    def kubelet_writes(self, **counts):
+        written = {f"nvidia.com/{name}": str(count) for name, count in counts.items()}
+        self.patch_node({"status": {"capacity": written, "allocatable": written}})
+
+    def counts(self, field="allocatable"):
+        with self.lock:
+            written = self.node["status"][field]
+            return {name.partition("/")[2]: count for name, count in written.items() if "/" in name}
+
+    def annotation(self):
+        return json.loads(self.node["metadata"].get("annotations", {}).get(ANNOTATION, "{}"))
+
+    def condition(self, kind):
+        with self.lock:
+            return next((dict(c) for c in self.node["status"]["conditions"] if c["type"] == kind), {})
+
+    def events_on(self, name):
+        with self.lock:
+            return [dict(event) for event in self.events.values() if event["involvedObject"]["name"] == name]
+
+    def made(self, right):
+        return [request for request in self.requests if request.right == right]
+
+    def writes(self):
+        return [request for request in self.requests if request.body is not None]
+
+
+def _merge(target, patch):
+    for key, value in patch.items():
+        if key == "conditions":
+            target[key] = list({entry["type"]: entry for entry in (*target[key], *value)}.values())
+        elif key in ("capacity", "allocatable"):
+            target[key] |= {name: re.sub("000$", "k", count) for name, count in value.items()}
+        elif isinstance(value, dict):
+            _merge(target.setdefault(key, {}), value)
+        elif value is None:
+            target.pop(key, None)
+        else:
+            target[key] = value
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def answer(self):
+        url = urlsplit(self.path)
+        self.query = dict(parse_qsl(url.query))
+        self.parts = url.path.split("/")[3:]
+        length = int(self.headers.get("Content-Length", 0))
+        self.body = json.loads(self.rfile.read(length)) if length else None
+        right = self.right()
+        self.server.requests.append(Request(right, self.body, time.monotonic()))
+        trouble = self.server.trouble if self.server.trouble.only in ("", right) else Trouble()
+        while trouble.is_slow and self.server.trouble is trouble:
+            time.sleep(0.02)
+        if trouble.status == DOWN:
+            self.close_connection = True
+        elif trouble.status == HTTPStatus.TOO_MANY_REQUESTS:
+            self.reply(trouble.status, "Too many requests, please try again later.", trouble.retry_after)
+        elif trouble.status:
+            self.refuse(trouble.status)
+        elif self.headers["Authorization"] != f"Bearer {self.server.token}":
+            self.refuse(HTTPStatus.UNAUTHORIZED)
+        else:
+            getattr(self, re.sub("[ /]", "_", right))()
+
+    do_GET = do_PATCH = do_POST = answer
+
+    def right(self):
+        if "events" in self.parts:
+            return "create events" if self.command == "POST" else "patch events"
+        if self.command == "PATCH":
+            return f"patch nodes/{self.parts[2]}"
+        if self.parts == ["pods"]:
+            return "list pods"
+        return "watch nodes" if "watch" in self.query else "get nodes"
+
+    def get_nodes(self):
+        if self.parts[1] != NODE:
+            self.refuse(HTTPStatus.NOT_FOUND)
+        else:
+            self.reply(200, self.server.patch_node({}))
+
+    def patch_nodes_status(self):
+        if self.headers["Content-Type"] != "application/strategic-merge-patch+json":
+            self.refuse(HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+        else:
+            self.reply(200, self.server.patch_node(self.body))
+
+    def list_pods(self):
+        node = self.query["fieldSelector"].removeprefix("spec.nodeName=")
+        self.reply(200, {"items": [pod for pod in self.server.pods if pod["spec"]["nodeName"] == node]})
+
+    def watch_nodes(self):
+        self.close_connection = True
+        self.send_response(200)
+        self.end_headers()
+        changes = queue.SimpleQueue()
+        with self.server.lock:
+            changes.put({"type": "ADDED", "object": copy.deepcopy(self.server.node)})
+            self.server.watches.append(changes)
+        with suppress(ConnectionError):
+            while change := changes.get():
+                self.wfile.write(json.dumps(change).encode() + b"\n")
+                if change["type"] == "ERROR":
+                    break
+        self.server.watches.remove(changes)
+
+    def create_events(self):
+        namespace = self.parts[1]
+        key = (namespace, self.body["metadata"]["name"])
+        with self.server.lock:
+            if namespace in self.server.ending_namespaces:
+                self.refuse(HTTPStatus.FORBIDDEN, details={"causes": [{"reason": "NamespaceTerminating"}]})
+            elif key in self.server.events:
+                self.refuse(HTTPStatus.CONFLICT, reason="AlreadyExists")
+            else:
+                self.reply(201, self.server.events.setdefault(key, self.body))
+
+    def patch_events(self):
+        with self.server.lock:
+            if event := self.server.events.get((self.parts[1], self.parts[3])):
+                event.update(self.body)
+                self.reply(200, event)
+            else:
+                self.refuse(HTTPStatus.NOT_FOUND)
+
+    def refuse(self, code, **fields):
+        phrase = HTTPStatus(code).phrase
+        status = {
+            "kind": "Status",
+            "code": code,
+            "reason": phrase.replace(" ", ""),
+            "message": phrase.lower(),
+        }
+        self.reply(code, status | fields)
+
+    def reply(self, code, body, retry_after=None):
+        content = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self.send_response(code)
+        self.send_header("Content-Length", str(len(content)))
+        if retry_after:
+            self.send_header("Retry-After", str(retry_after))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass

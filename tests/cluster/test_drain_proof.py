@@ -1,0 +1,64 @@
+import pytest
+
+from nvdp.model import Claim
+from nvdp.planning.fence import BoundPod, ContainerRequest, drained
+
+GPU = "nvidia.com/gpu"
+ALIAS = "nvidia.com/gpu-t4"
+
+
+def pod(*containers, **state):
+    return BoundPod("team", "job", "uid-1", containers, **state)
+
+
+def asks(name, count=1, resource=GPU):
+    return ContainerRequest(name, {resource: count})
+
+
+def init(name, count=1):
+    return ContainerRequest(name, {GPU: count}, is_plain_init=True)
+
+
+def listed(container, device, resource=GPU, holder="team/job", uid=""):
+    return Claim(resource, device, holder, container, listed=True, pod_uid=uid)
+
+
+def recorded(container, device, uid="uid-1"):
+    return Claim(GPU, device, f"the pod with UID {uid}", container, pod_uid=uid)
+
+
+CASES = {
+    "not admitted yet": (pod(asks("main")), [], False),
+    "has its device": (pod(asks("main")), [listed("main", "a")], True),
+    "has one of two devices": (pod(asks("main", 2)), [listed("main", "a")], False),
+    "one of two containers": (pod(asks("main"), asks("other")), [listed("main", "a")], False),
+    "asks for another name": (pod(asks("main", resource=ALIAS)), [], True),
+    "asks for none": (pod(asks("main", 0)), [], True),
+    "has only its token": (pod(asks("main")), [listed("main", "token", ALIAS)], False),
+    "same name in another namespace": (pod(asks("main")), [listed("main", "a", holder="other/job")], False),
+    "an earlier pod of the same name": (pod(asks("main")), [listed("main", "a", uid="uid-0")], False),
+    "an allocation that names no pod": (pod(asks("main")), [Claim(GPU, "a", "a pod being admitted")], False),
+    "init container not admitted": (pod(init("prepare")), [], False),
+    "init container in the checkpoint": (pod(init("prepare")), [recorded("prepare", "a")], True),
+    "init container of another pod": (pod(init("prepare")), [recorded("prepare", "a", "uid-0")], False),
+    "only the init container so far": (pod(init("prepare"), asks("main")), [recorded("prepare", "a")], False),
+    "init container's device reused": (pod(init("prepare"), asks("main")), [listed("main", "a")], True),
+    "init container asks for more": (pod(init("prepare", 2), asks("main")), [listed("main", "a")], False),
+    "finished or failed": (pod(asks("main"), is_finished=True), [], True),
+    "being deleted": (pod(asks("main"), is_being_deleted=True), [], True),
+    "admitted, but the checkpoint is lost": (pod(asks("main"), is_acknowledged=True), [], True),
+}
+
+
+@pytest.mark.parametrize(("bound", "claims", "is_drained"), CASES.values(), ids=CASES)
+def test_name_is_drained_once_no_bound_pod_awaits_it(bound, claims, is_drained):
+    assert drained({GPU: 0.0}, [bound], 1.0, claims) == ({GPU} if is_drained else set())
+
+
+def test_pods_that_were_listed_before_the_scheduler_had_a_second_prove_nothing():
+    assert drained({GPU: 10.0}, [], 10.9, []) == set()
+    assert drained({GPU: 10.0}, [], 11.0, []) == {GPU}
+
+
+def test_a_restored_count_restarts_the_wait_of_that_name_alone():
+    assert drained({GPU: 10.0, ALIAS: 10.8}, [], 11.0, []) == {GPU}

@@ -1,0 +1,34 @@
+"""Reports of a made-up node, by way of the real plan()."""
+
+from nvdp.config.reader import read_text
+from nvdp.model import Claim, Gpu, Node, Slice
+from nvdp.planning.facts import Facts, Holders
+from nvdp.planning.plan import plan
+from nvdp.reporting.published import report_of
+from nvdp.reporting.view import ConfigStatus, View
+from tests.support.configs import text_of
+from tests.support.gpu_node import uuid
+
+GPU = "nvidia.com/gpu"
+
+
+def whole(index):
+    return Gpu(uuid(index), index, "Tesla T4")
+
+
+def cut(index, count):
+    slices = tuple(Slice(f"MIG-{index}-{n}", n, "1g.5gb", gpu_instance=n) for n in range(count))
+    return Gpu(uuid(index), index, "NVIDIA A100-SXM4-40GB", mig=True, slices=slices)
+
+
+def held(index, pod, replica=None):
+    device_id = uuid(index) if replica is None else f"{uuid(index)}::{replica}"
+    return Claim(GPU, device_id, f"default/{pod}", "main", listed=True)
+
+
+def report(config=(), *, gpus=None, claims=(), problems=(), view=(), **facts):
+    node = Node(gpus=(whole(0), whole(1)) if gpus is None else tuple(gpus))
+    settings = read_text(text_of(dict(config)))
+    made = plan(Facts(settings, node, holders=Holders(tuple(claims)), **facts))
+    status = ConfigStatus(hash="0123456789ab", problems=tuple(problems))
+    return report_of(View(plan=made, config=status, faults=facts.get("faults", {}), **dict(view)), "boot")
