@@ -1,0 +1,94 @@
+"""The API server never costs availability, as the running daemon shows it."""
+
+import time
+from itertools import pairwise
+
+import pytest
+
+from tests.cluster.node_api import DOWN, NODE
+from tests.support.configs import shared
+from tests.support.waiting import eventually, steadily
+
+SWITCHES = ("--fence", "--publish-status", f"--node-name={NODE}")
+LIMIT_SECONDS = 1.5
+TROUBLES = {
+    "down": {"status": DOWN},
+    "slow": {"is_slow": True},
+    "403": {"status": 403},
+    "409": {"status": 409},
+    "429": {"status": 429, "retry_after": 2},
+    "410": {"status": 410},
+}
+
+
+def warnings_of(process):
+    return [line for line in process.log().splitlines() if " warning " in line]
+
+
+@pytest.mark.parametrize("trouble", TROUBLES.values(), ids=TROUBLES)
+def test_admission_an_edit_a_fault_and_sigterm_go_on(served, gpus, node_api, process, trouble):
+    node_api.fail(**trouble)
+    process.start(shared(gpu=3), *SWITCHES, f"--fence-timeout={LIMIT_SECONDS}")
+    served.expect(gpu=6)
+
+    edited_at = time.monotonic()
+    process.configure(shared(gpu=2))
+    served.expect(gpu=4)
+    if trouble.get("status") in (None, 409, 429):  # the server is there, so the fence is given its time
+        assert time.monotonic() - edited_at >= LIMIT_SECONDS
+    assert served.admit("job")
+    gpus.xid(1, 79)
+    served.expect(gpu=2)
+
+    process.process.terminate()
+    assert process.process.wait(LIMIT_SECONDS + 4) == 0
+    if "retry_after" in trouble:
+        patches = node_api.made("patch nodes/status")
+        assert all(later.at - earlier.at >= 2 for earlier, later in pairwise(patches))
+
+
+def test_fault_does_not_wait_behind_a_fence_that_cannot_be_proved(served, gpus, node_api, process):
+    process.start(shared(gpu=3), *SWITCHES, "--fence-timeout=600")
+    served.expect(gpu=6)
+    node_api.fail(is_slow=True)
+    node_api.requests.clear()
+    process.configure(shared(gpu=2))
+    eventually(lambda: any("'0'" in str(request.body) for request in node_api.writes()))
+    gpus.xid(1, 79)
+    served.expect(gpu=3)
+    steadily(served.offered, {"gpu": 3})
+
+    node_api.recover()
+    served.expect(gpu=2)
+    eventually(node_api.counts, {"gpu": "2"})
+    eventually(lambda: node_api.condition("GPUsHealthy").get("status"), "False")
+
+
+def test_missing_right_is_logged_once_with_the_value_to_set(served, node_api, process):
+    node_api.fail(403, only="list pods")
+    process.start(shared(gpu=3), *SWITCHES, "--fence-timeout=600")
+    served.expect(gpu=6)
+    process.configure(shared(gpu=2))
+    served.expect(gpu=4)
+    assert len(node_api.made("list pods")) > 1
+    (warning,) = warnings_of(process)
+    assert "may not list pods; set the chart value fence.enabled=true" in warning
+    assert [detail["code"] for detail in process.status()["warningDetails"]] == ["ApiForbidden"]
+
+
+def test_idle_daemon_writes_nothing_through_a_410_and_sigterm_closes_the_node(served, node_api, process):
+    process.start({}, *SWITCHES)
+    eventually(node_api.counts, {"gpu": "2"})
+    eventually(lambda: node_api.annotation().get("resources", {}).get("nvidia.com/gpu", {}).get("healthy"), 2)
+    eventually(lambda: len(node_api.watches), 1)
+    node_api.requests.clear()
+    served.admit("job")
+    node_api.send_to_watches({"type": "ERROR", "object": {"kind": "Status", "code": 410}})
+    eventually(lambda: len(node_api.made("watch nodes")), 1)
+    steadily(node_api.writes, [])
+    assert warnings_of(process) == []
+
+    process.process.terminate()
+    eventually(node_api.counts, {"gpu": "0"})
+    assert process.process.wait(19) == 0
+    assert node_api.annotation()["stopped"] is True

@@ -1,0 +1,114 @@
+"""The fence and the published status, on a real scheduler and a kubelet at its default timings."""
+
+import json
+import re
+
+from nvdp.fleet.published import ANNOTATION
+from tests.e2e.rig import (
+    Pod,
+    allocatable,
+    get,
+    kubectl,
+    parked_pod,
+    refused_at_admission,
+    stream_of_pods,
+)
+from tests.support.configs import named, shared
+from tests.support.gpu_node import RTX4090, T4
+from tests.support.waiting import eventually
+
+NODE_NAME = "--node-name=node-1"
+
+
+def config(ada="ada", replicas=100, aliases=("gpu-small",)):
+    rules = named(t4="*T4", **{ada: "*4090"})["resources"]
+    rules["aliases"] = [{"name": name, "of": "t4"} for name in aliases]
+    return {"resources": rules} | shared(t4=replicas, **{ada: 100})
+
+
+def unscheduled():
+    return [pod for pod in get("pods")["items"] if "nodeName" not in pod["spec"]]
+
+
+def conditions():
+    entries = get("node/node-1")["status"]["conditions"]
+    return {entry["type"]: entry["status"] for entry in entries if entry["type"].startswith("GPU")}
+
+
+def test_planned_changes_fail_no_pod(node, plugin, default_timings):
+    """One stream of pods after another, since each test at these timings costs two kubelet restarts."""
+    node.plug(T4, T4, RTX4090)
+    plugin.start(config(), "--fence", NODE_NAME)
+    eventually(allocatable, {"t4": 200, "gpu-small": 200, "ada": 100})
+    refused = refused_at_admission()
+
+    # A rename. The other model's count never drops.
+    t4_counts = set()
+
+    def is_renamed():
+        status = get("node/node-1")["status"]
+        t4_counts.add(status["allocatable"]["nvidia.com/t4"])
+        return "nvidia.com/rtx4090" in status["capacity"]
+
+    with stream_of_pods({"ada": 1}, before=1, after=1.5):
+        plugin.configure(config(ada="rtx4090"))
+        eventually(is_renamed)
+        untouched = parked_pod("untouched", {"t4": 1})
+    assert t4_counts == {"200"}
+    assert "startTime" in untouched.status()
+    assert unscheduled()
+    assert refused_at_admission() == refused
+    kubectl("delete", "pods", "--all")
+    eventually(allocatable, {"t4": 200, "gpu-small": 200, "rtx4090": 100})
+
+    # A removed alias, a cordon, and fewer replicas than the stream would take.
+    with stream_of_pods({"t4": 1, "gpu-small": 1}, before=1, after=1.5):
+        plugin.configure(config(ada="rtx4090", aliases=()))
+        eventually(lambda: "gpu-small" in plugin.status()["resources"] and "gpu-small" not in allocatable())
+    with stream_of_pods({"rtx4090": 1}, before=1, after=3):
+        assert plugin.run("cordon", 2, "--reason", "fan rattles").returncode == 0
+    with stream_of_pods({"t4": 1}, before=1, after=3):
+        plugin.configure(config(ada="rtx4090", replicas=2, aliases=()))
+    assert refused_at_admission() == refused
+    kubectl("delete", "pods", "--all")
+    plugin.configure(config(ada="rtx4090", aliases=()))
+    eventually(allocatable, {"t4": 200})
+
+    # A restart.
+    with stream_of_pods({"t4": 1}, before=1, after=3):
+        plugin.process.terminate()
+        assert plugin.process.wait(19) == 0
+        plugin.start(None, "--fence", NODE_NAME)
+    eventually(unscheduled, [])
+    assert refused_at_admission() == refused
+
+
+def test_fault_shows_in_kubectl_describe_and_can_be_removed_after_an_uninstall(node, plugin):
+    node.plug(T4, T4)
+    plugin.start({}, "--publish-status", NODE_NAME)
+    eventually(conditions, {"GPUsHealthy": "True", "GPUConfigInForce": "True"})
+    eventually(allocatable, {"gpu": 2})
+    hit = Pod("hit", {"gpu": 1}).running()
+    spared = Pod("spared", {"gpu": 1}).running()
+    index = int(hit.visible()[-1])
+
+    for times in ("", r"\(x2 over .*\)"):
+        node.xid(index, 48)
+        event = re.compile(rf"Warning +GpuFault +\S+ *{times} +nvdp +GPU {index}.*XID 48")
+        eventually(lambda event=event: bool(event.search(kubectl("describe", "node/node-1"))))
+        eventually(lambda event=event: bool(event.search(kubectl("describe", *hit.ref))))
+        eventually(lambda: conditions()["GPUsHealthy"], "False")
+        assert re.search(rf"GPUsHealthy +False .* GpuFault +GPU {index}", kubectl("describe", "node/node-1"))
+        plugin.run("health", "clear", "all")
+        eventually(lambda: conditions()["GPUsHealthy"], "True")
+    assert "XID" not in kubectl("describe", *spared.ref)
+
+    plugin.process.terminate()
+    plugin.process.wait(19)
+    assert json.loads(get("node/node-1")["metadata"]["annotations"][ANNOTATION])["stopped"] is True
+    removal = [{"type": kind, "$patch": "delete"} for kind in conditions()]
+    patch = {"metadata": {"annotations": {ANNOTATION: None}}, "status": {"conditions": removal}}
+    kubectl("patch", "node/node-1", "--subresource=status", "-p", json.dumps(patch))
+    assert conditions() == {}
+    assert ANNOTATION not in get("node/node-1")["metadata"]["annotations"]
+    kubectl("wait", "--for=condition=Ready", "node/node-1", "--timeout=0")
