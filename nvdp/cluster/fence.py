@@ -11,7 +11,8 @@ wants and reads the verdict, and waits for neither job.
 import logging
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 from http import HTTPStatus
 from math import inf
 from typing import Literal, NamedTuple
@@ -80,6 +81,7 @@ class Fence:
         self._mend_until: dict[str, float] = {}  # infinite until the count has been written
         self._zero_since: dict[str, float] = {}  # of the closed names for which the Node says 0
         self._drained: set[str] = set()
+        self._heartbeat_at: float | None = None  # by the wall clock, which the kubelet shares
         self._write_retries = _Retries()
         self._proof_retries = _Retries()
         own_node.on_stop(self._on_stop)
@@ -99,8 +101,10 @@ class Fence:
             if counts != self._served or closed != self._closed:
                 self._want(dict(counts), closed)
 
-    def verdict(self, names: Iterable[str]) -> Verdict:
+    def verdict(self, names: Collection[str]) -> Verdict:
         with self._changed:
+            if not self._closed.issuperset(names):
+                return "waiting"  # failures from before they were closed say nothing
             if self._drained.issuperset(names):
                 return "drained"
             if self._write_retries.is_unreachable or self._proof_retries.is_unreachable:
@@ -143,6 +147,7 @@ class Fence:
         """Write again what the kubelet has overwritten, and start the wait of a closed name anew."""
         now = time.monotonic()
         with self._changed:
+            self._heartbeat_at = _heartbeat_of(node)
             for name, count in self._wanted.items():
                 is_ours = name in self._closed or now < self._mend_until.get(name, 0.0)
                 if is_ours and not count.is_on(node, name):
@@ -212,7 +217,7 @@ class Fence:
                     return
                 unproven = {name: at for name, at in self._zero_since.items() if name not in self._drained}
                 proven = proof.drained(unproven, pods, listed_at, self._claims)
-                due_at = 0.0 if proven else _next_list_at(unproven.values(), listed_at)
+                due_at = self._clear_at() if proven else _next_list_at(unproven.values(), listed_at)
                 if self._sleep_until(max(due_at, self._proof_retries.due_at) if unproven else inf):
                     continue
             try:
@@ -227,13 +232,32 @@ class Fence:
                     self._proof_retries.record(failure)
                 self._workers.wake("the fence")
 
+    def _clear_at(self) -> float:
+        """When a withdrawal will be clear of the kubelet's next update; 0 if it is now."""
+        if self._heartbeat_at is None or not self._zero_since:
+            return 0.0
+        now = time.monotonic()
+        seconds = proof.seconds_until_clear_of_update(
+            heartbeat_age=time.time() - self._heartbeat_at, zero_age=now - min(self._zero_since.values())
+        )
+        return now + seconds if seconds else 0.0
+
     def _confirm(self, zero_since: dict[str, float]) -> None:
         """Read the Node afresh, because the watch may lag behind the kubelet's update, or be broken."""
         self._on_node(self._node.get(_FEATURE))
         with self._changed:
-            self._drained |= {name for name, at in zero_since.items() if self._zero_since.get(name) == at}
             self._proof_retries.reset()
+            if self._clear_at():
+                return
+            self._drained |= {name for name, at in zero_since.items() if self._zero_since.get(name) == at}
         self._workers.wake("the fence")
+
+
+def _heartbeat_of(node: ApiObject) -> float | None:
+    for condition in node.get("status", {}).get("conditions", ()):
+        if condition["type"] == "Ready" and condition.get("lastHeartbeatTime"):
+            return datetime.fromisoformat(condition["lastHeartbeatTime"]).timestamp()
+    return None
 
 
 def _next_list_at(zero_since: Iterable[float], listed_at: float) -> float:

@@ -11,8 +11,21 @@ from typing import Protocol
 
 from nvdp.model import Claim, Plan, Resource
 from nvdp.reporting.view import FenceStatus
+from nvdp.support.reasons import ReasonType
 
 log = logging.getLogger(__name__)
+
+FENCE_TIMED_OUT = ReasonType(
+    "FenceTimedOut",
+    "the fence has not drained {names} in {seconds} s; the change goes ahead, and may fail pods",
+    "The API server or the kubelet was too slow. Pods that the scheduler has just sent may fail admission, "
+    "and their controllers replace them. If it recurs, raise `--fence-timeout` and the pod's grace period.",
+)
+FENCE_UNREACHABLE = ReasonType(
+    "FenceUnreachable",
+    "the API server does not let the fence drain {names}; the change goes ahead, and may fail pods",
+    "An earlier warning, ApiUnavailable or ApiForbidden, gives the cause and the fix.",
+)
 
 
 class Fence(Protocol):
@@ -37,9 +50,13 @@ def _offered_ids(resource: Resource) -> set[str]:
     return {device.id for device in resource.devices() if device.healthy} if resource.healthy else set()
 
 
+def _listed(names: frozenset[str]) -> str:
+    return ", ".join(sorted(names))
+
+
 class FenceGate:
     def __init__(self, fence: Callable[[], Fence | None], seconds: float) -> None:
-        """`fence` gives None while there is no client for the API server."""
+        """`fence` gives None while the client for the API server is being loaded."""
         self._fence = fence
         self._seconds = seconds
         self._closed_at: dict[str, float] = {}
@@ -52,29 +69,27 @@ class FenceGate:
 
     @property
     def due(self) -> float | None:
-        """When the change that waits goes ahead in any case."""
-        return max(self._closed_at.values()) + self._seconds if self._closed_at else None
+        """When the change that waits goes ahead in any case. A later change does not put that off."""
+        return min(self._closed_at.values()) + self._seconds if self._closed_at else None
 
     def may_withdraw(self, names: frozenset[str], now: float) -> bool:
         """Hold just these names at 0, and say whether the change that takes their devices may be made."""
         if new := names - self._closed_at.keys():
-            log.info(
-                "fence: holding %s at 0 until the pods on their way have arrived", ", ".join(sorted(new))
-            )
+            log.info("fence: holding %s at 0 until the pods on their way have arrived", _listed(new))
         self._closed_at = {name: self._closed_at.get(name, now) for name in names}
         if self.due is None:
             return True
         fence = self._fence()
-        outcome = fence.verdict(names) if fence else "unreachable"
+        outcome = fence.verdict(names) if fence else "waiting"
         if outcome == "waiting" and now < self.due:
             return False
         if outcome == "drained":
             log.info("fence: no pod is on its way, so the change goes ahead")
+        elif outcome == "unreachable":
+            log.warning("%s", FENCE_UNREACHABLE(names=_listed(names)))
         else:
-            outcome = "timeout" if outcome == "waiting" else outcome
-            log.warning(
-                "fence: the change goes ahead without it (%s), and may fail pods that arrive now", outcome
-            )
+            outcome = "timeout"
+            log.warning("%s", FENCE_TIMED_OUT(names=_listed(names), seconds=f"{self._seconds:g}"))
         self._outcomes[outcome] += 1
         self._reopening |= names
         self._closed_at = {}

@@ -3,6 +3,9 @@
 The fence tells the scheduler that the node has none of a resource. The scheduler may still bind pods for a
 moment, and the kubelet may be slow to admit those that are bound. So the proof has two parts: the Node has
 said 0 for SCHEDULER_SECONDS without a break, and every pod that is bound after that time has been admitted.
+
+Each status update of the kubelet restores the count for a moment. Pods that are sent then do no harm before
+the withdrawal, but fail if the two coincide. So the withdrawal also keeps clear of the kubelet's next update.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +14,11 @@ from typing import NamedTuple
 from nvdp.model import Claim
 
 SCHEDULER_SECONDS = 1.0
+# By default the kubelet pauses 10 s between updates, plus up to 4% of jitter. An update takes time too.
+_SHORTEST_PERIOD_SECONDS = 10.0
+_LONGEST_PERIOD_SECONDS = 10.5
+_HEARTBEAT_ROUNDING_SECONDS = 1.0
+_WITHDRAWAL_SECONDS = 1.0  # from the verdict until the kubelet has the new list
 
 
 class ContainerRequest(NamedTuple):
@@ -46,6 +54,20 @@ def drained(
     awaited = {name for pod in pods for name in awaited_resources(pod, claims)}
     settled = {name for name, since in zero_since.items() if listed_at >= since + SCHEDULER_SECONDS}
     return frozenset(settled - awaited)
+
+
+def seconds_until_clear_of_update(heartbeat_age: float, zero_age: float) -> float:
+    """How long a withdrawal must wait so that no status update of the kubelet can coincide with it.
+
+    The Node's heartbeat dates the last update that wrote anything, and the later ones can be reckoned from
+    it, ever less exactly. While a count is held at 0 every update writes, which makes the heartbeat new. If
+    none has come for a whole period, the kubelet is down or has other timings, and waiting gains nothing.
+    """
+    periods = (heartbeat_age + _WITHDRAWAL_SECONDS) // _SHORTEST_PERIOD_SECONDS
+    if periods < 1:
+        return 0.0
+    until_latest_update = periods * _LONGEST_PERIOD_SECONDS + _HEARTBEAT_ROUNDING_SECONDS - heartbeat_age
+    return max(min(until_latest_update, _LONGEST_PERIOD_SECONDS + _WITHDRAWAL_SECONDS - zero_age), 0.0)
 
 
 def awaited_resources(pod: BoundPod, claims: Sequence[Claim]) -> set[str]:

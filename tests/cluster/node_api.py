@@ -109,9 +109,11 @@ class NodeApi(ThreadingHTTPServer):
                 self.send_to_watches({"type": "MODIFIED", "object": after})
             return after
 
-    def kubelet_writes(self, **counts):
+    def kubelet_writes(self, heartbeat_age=0, **counts):
         written = {f"nvidia.com/{name}": str(count) for name, count in counts.items()}
-        self.patch_node({"status": {"capacity": written, "allocatable": written}})
+        heartbeat = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - heartbeat_age))
+        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": heartbeat}
+        self.patch_node({"status": {"capacity": written, "allocatable": written, "conditions": [ready]}})
 
     def counts(self, field="allocatable"):
         with self.lock:

@@ -1,7 +1,10 @@
+import random
+from itertools import accumulate
+
 import pytest
 
 from nvdp.model import Claim
-from nvdp.planning.fence import BoundPod, ContainerRequest, drained
+from nvdp.planning.fence import BoundPod, ContainerRequest, drained, seconds_until_clear_of_update
 
 GPU = "nvidia.com/gpu"
 ALIAS = "nvidia.com/gpu-t4"
@@ -62,3 +65,29 @@ def test_pods_that_were_listed_before_the_scheduler_had_a_second_prove_nothing()
 
 def test_a_restored_count_restarts_the_wait_of_that_name_alone():
     assert drained({GPU: 10.0, ALIAS: 10.8}, [], 11.0, []) == {GPU}
+
+
+@pytest.mark.parametrize(
+    ("heartbeat_age", "zero_age", "seconds"),
+    [(-30, 1, 0), (2, 1, 0), (9, 1, 2.5), (12, 1, 0), (30, 1, 2.5), (280, 1, 10.5), (280, 11.5, 0)],
+)
+def test_withdrawal_waits_only_while_an_update_may_be_due(heartbeat_age, zero_age, seconds):
+    assert seconds_until_clear_of_update(heartbeat_age, zero_age) == seconds
+
+
+def test_withdrawal_never_meets_a_status_update_and_fits_the_time_limit():
+    draw = random.Random(1)
+    for _ in range(2000):
+        pauses = (10 * draw.uniform(1, 1.04) + draw.uniform(0, 0.1) for _ in range(35))
+        updates = list(accumulate(pauses, initial=draw.random()))
+        closed_at = draw.uniform(1, 300)
+        now = closed_at
+        while True:
+            now += 0.1
+            restored_at = [at for at in updates if closed_at <= at <= now]
+            zero_age = now - max([closed_at, *restored_at])
+            heartbeat_age = now - int(max([updates[0], *restored_at]))
+            if zero_age >= 1 and not seconds_until_clear_of_update(heartbeat_age, zero_age):
+                break
+        assert not any(now <= at <= now + 0.9 for at in updates)
+        assert now - closed_at < 12

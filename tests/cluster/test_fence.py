@@ -82,6 +82,15 @@ def test_kubelets_tick_closes_the_name_again_and_restarts_the_wait(node_api, fen
     eventually(verdict_of(fence), "drained")
 
 
+def test_verdict_waits_for_an_update_of_the_kubelet_that_may_be_due(node_api, fence):
+    node_api.kubelet_writes(heartbeat_age=200, gpu=4)
+    fence.apply(COUNTS, CLOSED, ())
+    eventually(lambda: bool(node_api.made("list pods")))
+    steadily(verdict_of(fence), "waiting")
+    node_api.kubelet_writes(gpu=4)
+    eventually(verdict_of(fence), "drained", 8)
+
+
 def test_tick_that_the_watch_misses_is_found_before_the_verdict(node_api, fence):
     node_api.is_watch_silent = True
     node_api.fail(only="list pods", is_slow=True)
@@ -122,6 +131,7 @@ def test_fence_is_unreachable_when_retries_fail_and_works_again_afterwards(node_
     eventually(verdict_of(fence), "unreachable")
     fence.apply(COUNTS, OPEN, ())
     node_api.recover()
+    assert fence.verdict([GPU]) == "waiting"
     fence.apply(COUNTS, CLOSED, ())
     assert fence.verdict([GPU]) == "waiting"
     eventually(verdict_of(fence), "drained")

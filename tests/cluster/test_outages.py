@@ -71,8 +71,9 @@ def test_missing_right_is_logged_once_with_the_value_to_set(served, node_api, pr
     process.configure(shared(gpu=2))
     served.expect(gpu=4)
     assert len(node_api.made("list pods")) > 1
-    (warning,) = warnings_of(process)
-    assert "may not list pods; set the chart value fence.enabled=true" in warning
+    cause, effect = warnings_of(process)
+    assert "may not list pods; set the chart value fence.enabled=true" in cause
+    assert "the change goes ahead" in effect
     assert [detail["code"] for detail in process.status()["warningDetails"]] == ["ApiForbidden"]
 
 
