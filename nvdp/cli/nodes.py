@@ -1,4 +1,4 @@
-"""The hardware that a command works on: this node's, or the one that --node names."""
+"""Several commands work on this node's hardware or on the one that --node names. This module reads either."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ NODE_HELP = (
 
 def read_node(name: str | None, flags: Flags) -> tuple[Node, RuntimeFiles]:
     if name:
-        simulated = SimulatedNode(catalog.load(name))
+        simulated = SimulatedNode(catalog.load("/dev/stdin" if name == "-" else name))
         return simulated.node, simulated
     inventory = read_inventory(flags)
     tell(inventory.notices)

@@ -17,6 +17,7 @@ from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
 from nvdp.config import envelope, reader, value_types
+from nvdp.config.document import MAX_BYTES
 from nvdp.config.envelope import Choices, Selection
 from nvdp.config.fields import Field, Invalid, Report
 from nvdp.config.reader import Override, Overrides
@@ -94,6 +95,20 @@ class Flag(click.Option):
             return [CompletionItem(incomplete, type="file")]
         choices = getattr(self.parse, "choices", ())
         return [CompletionItem(choice) for choice in choices if choice.startswith(incomplete)]
+
+
+class RepeatedFlag(Flag):
+    """Keeps each of its values whole, for paths that may have a comma in them."""
+
+    def __init__(self, names: list[str], **attributes: Any) -> None:
+        attributes["multiple"] = True
+        super().__init__(names, **attributes)
+
+    def process_value(self, ctx: click.Context, value: Any) -> tuple[str, ...]:
+        given = self.given(ctx, value)
+        if ctx.get_parameter_source(self.name) is ParameterSource.COMMANDLINE:
+            return tuple(filter(None, value))
+        return (given.text,) if given else ()
 
 
 class ConfigFlag(Flag):
@@ -239,9 +254,12 @@ class ConfigOptions(NamedTuple):
 
     def choices(self) -> Choices:
         """Reads the file. A pipe can be read only once, so keep the result."""
-        if self.file == Path("-"):
-            return envelope.of_file("standard input", sys.stdin.buffer.read())
-        return config_files.read(self.file).choices()
+        if self.file != Path("-"):
+            return config_files.read(self.file).choices()
+        data = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+        if not data.strip():
+            raise InputError("standard input is empty; did the command before the pipe fail?")
+        return envelope.of_file("standard input", data)
 
     def settings(self) -> Settings:
         choices = self.choices()

@@ -1,23 +1,78 @@
-"""`nvdp plan`"""
+"""`nvdp plan` lets an operator see what a config would do before any node runs it.
+
+It plans each chosen config on each chosen node. One refusal does not hide the other results, so a single
+run shows everything that needs fixing.
+"""
 
 import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from nvdp.cli import nodes, options, render
-from nvdp.config.settings import Settings
-from nvdp.hardware import ctk
-from nvdp.hardware.runtime import RuntimeFiles
+import click
+from click.core import ParameterSource
+
+from nvdp.cli import nodes, options, preview, render
+from nvdp.cli.preview import settled_plan as settled_plan
+from nvdp.cli.tables import table
+from nvdp.config import reader
+from nvdp.config.envelope import NO_CONFIG_FOUND, NO_KEY_CHOSEN
+from nvdp.config.settings import Flags, Settings
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.model import Node, Plan
-from nvdp.planning import allocation_state, imex, partitioning
-from nvdp.planning.facts import Facts, OtherPlugins
-from nvdp.planning.plan import plan
-from nvdp.reporting import changes, status
-from nvdp.support.errors import InputError
+from nvdp.reporting.status import Document
+from nvdp.support.errors import InputError, one_line
+from nvdp.support.reasons import Reason, ReasonType
+
+ONLY_LABELLED_NODES = ReasonType(
+    "ConfigOnlyOnLabelledNodes",
+    "{where}: a node with no label gets no config; to plan the keys, add --all-keys or --default-config KEY",
+    "No key is the default and the fallback is `empty`, as it always is with the GPU Operator. So a key "
+    "applies only to the nodes whose label names it.",
+)
+
+_NOT_WITH = {
+    "cluster": ("node_names", "old_file", "all_keys", "check"),
+    "check": ("old_file",),
+    "file": ("config_file",),
+}
+_ONLY_WITH_CLUSTER = ("selector", "kubeconfig", "context", "resource")
 
 
-@options.command("Show what a config would offer and why. Changes nothing.")
-@options.flag("--node", nodes.NODE_HELP, parameter="node_name")
+class _Configs(NamedTuple):
+    by_key: dict[str | None, Settings | InputError]  # None stands for a node that gets no config
+    # These two are about which key a node with no label gets.
+    problems: tuple[Reason, ...] = ()
+    warnings: tuple[Reason, ...] = ()
+
+
+class _Outcome(NamedTuple):
+    node: str | None
+    key: str | None
+    document: Document
+    problems: tuple[str, ...] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.document.get("warnings", ()))
+
+
+@options.command(
+    "Show what a config would offer and why. Changes nothing. FILE is the same as --config-file: a config, "
+    "a ConfigMap, chart values, a Flux HelmRelease or an Argo CD Application, or - for standard input."
+)
+@click.argument("file", required=False, type=click.Path(readable=False, path_type=Path))
+@options.flag(
+    "--node",
+    f"{nodes.NODE_HELP}; may be repeated",
+    default=(),
+    parameter="node_names",
+    cls=options.RepeatedFlag,
+)
+@options.switch("--all-keys", "plan every config of a ConfigMap, not only the one that this node would get")
+@options.switch("--check", "only say whether every config is accepted; needs no GPU, and no --node")
+@options.switch("--strict", "exit with 2 on any warning; with --cluster, if anything would break")
 @options.flag(
     "--from",
     "an older config: show the difference, and which pods it waits for",
@@ -28,56 +83,188 @@ from nvdp.support.errors import InputError
 @options.config
 @options.kubelet
 def command(
-    node_name: str | None,
+    file: Path | None,
+    node_names: tuple[str, ...],
+    all_keys: bool,
+    check: bool,
+    strict: bool,
     old_file: Path | None,
     output: str,
     config: options.ConfigOptions,
     kubelet: KubeletPaths,
 ) -> None:
-    settings = config.settings()
-    old_settings = config._replace(file=old_file).settings() if old_file else None
-    node, machine = nodes.read_node(node_name, settings.flags)
+    _refuse_contradicting_flags()
+    config = config._replace(file=file or config.file)
+    if [str(config.file), str(old_file), *node_names].count("-") > 1:
+        raise InputError("standard input can be read only once; give a file in place of one of the -")
 
-    after = settled_plan(settings, node, machine)
-    nodes.tell(after.notices)
-    document = status.describe_plan(after)
+    every_key = all_keys or check
+    configs = _every_config(config) if every_key else _chosen_config(config)
+    if check and not node_names:
+        outcomes = [_checked(key, settings) for key, settings in configs.by_key.items()]
+    else:
+        old = _old_settings(config._replace(file=old_file), configs, every_key) if old_file else {}
+        outcomes = list(_planned(configs, old, node_names, kubelet))
+
+    warnings = [*configs.warnings, *_each_once(outcomes, lambda outcome: outcome.warnings)]
+    problems = [*configs.problems, *_each_once(outcomes, lambda outcome: outcome.problems)]
+    for warning in warnings:
+        options.warn(warning)
+    if every_key or len(outcomes) > 1:
+        draw = _verdicts if check else _sections
+        print(json.dumps(_describe(configs, outcomes), indent=2) if output == "json" else draw(outcomes))
+    elif not problems:
+        document = outcomes[0].document
+        print(json.dumps(document, indent=2) if output == "json" else _tables(document))
+    if problems:
+        raise InputError(*problems)
+    if strict and warnings:
+        raise InputError("--strict: fix the warnings above")
+
+
+def _refuse_contradicting_flags() -> None:
+    """A variable may be set for another command, so only what was typed counts."""
+    context = click.get_current_context()
+    typed = {
+        param.name: param.opts[0] if isinstance(param, click.Option) else "FILE"
+        for param in context.command.params
+        if context.get_parameter_source(param.name) is ParameterSource.COMMANDLINE
+        and context.params[param.name]
+    }
+    for name, others in _NOT_WITH.items():
+        for other in others:
+            if name in typed and other in typed:
+                context.fail(f"give either {typed[name]} or {typed[other]}")
+    for name in _ONLY_WITH_CLUSTER:
+        if name in typed and not context.params["cluster"]:
+            context.fail(f"add --cluster, or leave out {typed[name]}")
+
+
+def _chosen_config(config: options.ConfigOptions) -> _Configs:
+    choices = config.choices()
+    key = choices.pick(config.selection)
+    settings = reader.read(choices, key, config.overrides)
+    if key is None and choices.configs:
+        settings = replace(settings, warnings=(*settings.warnings, ONLY_LABELLED_NODES(where=choices.file)))
+    return _Configs({key: settings})
+
+
+def _every_config(config: options.ConfigOptions) -> _Configs:
+    choices = config.choices()
+    if not choices.configs:
+        problem = "there is no config here; does the ConfigMap exist, and has it any data?"
+        raise InputError(NO_CONFIG_FOUND(where=choices.file, problem=problem))
+    try:
+        return _Configs(reader.read_all(choices, config.overrides, first=choices.pick(config.selection)))
+    except InputError as error:
+        by_key = reader.read_all(choices, config.overrides)
+        reasons = tuple(map(_as_reason, error.problems))
+        # A fleet in which every node has a label needs no default.
+        is_harmless = reasons[0].code == NO_KEY_CHOSEN.code
+        return _Configs(by_key, warnings=reasons) if is_harmless else _Configs(by_key, problems=reasons)
+
+
+def _old_settings(old: options.ConfigOptions, new: _Configs, every_key: bool) -> dict[str | None, Settings]:
+    """By the new key. With every key planned, each is compared with the old config of its name."""
+    choices = old.choices()
+    compared = {
+        key: key if every_key and key in choices.configs else choices.pick(old.selection)
+        for key in new.by_key
+    }
+    # The old config may be running with a misspelt section, which is perhaps what the new one fixes.
+    return {
+        key: reader.read(choices, old_key, old.overrides, lenient=True) for key, old_key in compared.items()
+    }
+
+
+def _checked(key: str | None, settings: Settings | InputError) -> _Outcome:
+    if isinstance(settings, InputError):
+        return _Outcome(None, key, {}, settings.problems)
+    document = {
+        "warnings": list(settings.warnings),
+        "warningDetails": [warning.as_dict() for warning in settings.warnings],
+    }
+    return _Outcome(None, key, document, tuple(preview.errors_on_any_node(settings)))
+
+
+def _planned(
+    configs: _Configs, old: dict[str | None, Settings], node_names: Sequence[str], kubelet: KubeletPaths
+) -> Iterator[_Outcome]:
+    read_node = cache(nodes.read_node)
+    names: Sequence[str | None] = list(dict.fromkeys(node_names))
+    for name in names or [None]:
+        for key, settings in configs.by_key.items():
+            if isinstance(settings, InputError):
+                yield _Outcome(name, key, {}, settings.problems)
+                continue
+            # No flag matters to a simulated node, which may be a pipe that can be read only once.
+            node, machine = read_node(name, Flags() if name else settings.flags)
+            try:
+                document = preview.describe(settings, node, machine, old.get(key), None if name else kubelet)
+            except InputError as error:
+                yield _Outcome(name, key, {}, error.problems)
+            else:
+                yield _Outcome(name, key, document)
+
+
+def _each_once(outcomes: list[_Outcome], messages_of: Callable[[_Outcome], Sequence[str]]) -> Iterator[str]:
+    """A message that holds on only some of the nodes starts with their names."""
+    nodes_by_message: dict[str, dict[str | None, None]] = {}
+    for outcome in outcomes:
+        for message in messages_of(outcome):
+            nodes_by_message.setdefault(message, {})[outcome.node] = None
+    node_count = len({outcome.node for outcome in outcomes})
+    for message, names in nodes_by_message.items():
+        yield message if len(names) == node_count else f"on {one_line(', '.join(map(str, names)))}: {message}"
+
+
+def _as_reason(problem: str) -> Reason:
+    return problem if isinstance(problem, Reason) else Reason(problem)
+
+
+def _describe(configs: _Configs, outcomes: list[_Outcome]) -> Document:
+    plans = [
+        {
+            "node": outcome.node,
+            "configKey": outcome.key,
+            "problems": [_as_reason(problem).as_dict() for problem in outcome.problems],
+            **outcome.document,
+        }
+        for outcome in outcomes
+    ]
+    return {
+        "plans": plans,
+        "problems": [problem.as_dict() for problem in configs.problems],
+        "warningDetails": [warning.as_dict() for warning in configs.warnings],
+    }
+
+
+def _tables(document: Document) -> str:
     sections = [render.plan_tables(document)]
-    before = plan(Facts(old_settings, partitioning.foreseen(old_settings, node)[0])) if old_settings else None
-    document["migLayouts"] = changes.describe_layouts(before.node if before else node, after.node)
     if document["migLayouts"]:
         sections.append(render.layouts_table(document["migLayouts"]))
-    if before:
-        busy = None if node_name else _with_holders(kubelet, settings, node)
-        document["changes"] = changes.describe_changes(before, after, busy)
+    if "changes" in document:
         sections.append(render.changes_table(document["changes"]))
-    print(json.dumps(document, indent=2) if output == "json" else "\n\n".join(sections))
+    return "\n\n".join(sections)
 
 
-def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
-    """The plan once the node is idle and its MIG layouts are in place."""
-    flags = settings.flags
-    future, assumed = partitioning.foreseen(settings, node)
-    for gpu in assumed:
-        options.warn(f"{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices")
-    missing = machine.missing_channels(flags, imex.channels_wanted(settings), create=False)
-    cdi = None
-    if flags.uses_cdi and future == node and ctk.find(flags) is None:
-        cdi = machine.resolve_cdi(flags, node, generate=False)._replace(
-            problem=f"no CDI spec gives it, and {ctk.ABSENT}",
+def _sections(outcomes: list[_Outcome]) -> str:
+    def section(outcome: _Outcome) -> str:
+        config = {None: ", with no config", "": ""}.get(outcome.key, f", with the key {outcome.key}")
+        body = "The config is refused." if outcome.problems else _tables(outcome.document)
+        return f"== {one_line((outcome.node or 'This node') + config)} ==\n{body}"
+
+    return "\n\n".join(map(section, outcomes))
+
+
+def _verdicts(outcomes: list[_Outcome]) -> str:
+    rows = [
+        (
+            "(no config)" if outcome.key is None else outcome.key,
+            outcome.node or "any",
+            "refused" if outcome.problems else "accepted",
+            len(outcome.warnings),
         )
-    result = plan(Facts(settings, future, missing_channels=missing, cdi=cdi))
-    if result.errors:
-        raise InputError(*result.errors)
-    return result
-
-
-def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:
-    from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
-
-    snapshot = KubeletReader(kubelet).read()
-    if snapshot.blind_spot:
-        options.warn(snapshot.blind_spot)
-    if snapshot.listing is None and snapshot.checkpoint is None:
-        return None
-    holders = allocation_state.holders(allocation_state.observe(None, snapshot), {}, {})
-    return plan(Facts(settings, node, holders=holders._replace(others=OtherPlugins())))
+        for outcome in outcomes
+    ]
+    return table("KEY NODE RESULT WARNINGS", rows)

@@ -1,0 +1,89 @@
+"""This module works out what one config would do on one node, for `nvdp plan` and `nvdp quota`.
+
+The daemon reaches its plan in steps, as pods end and GPUs are repartitioned. A preview shows where it ends.
+"""
+
+from dataclasses import replace
+
+from nvdp.cli.options import warn
+from nvdp.config.settings import Settings
+from nvdp.hardware import ctk
+from nvdp.hardware.runtime import RuntimeFiles
+from nvdp.kubelet.paths import KubeletPaths
+from nvdp.model import Gpu, Node, Notice, Plan
+from nvdp.planning import allocation_state, imex, partitioning
+from nvdp.planning.facts import Facts, OtherPlugins
+from nvdp.planning.plan import plan
+from nvdp.reporting import changes, status
+from nvdp.reporting.status import Document
+from nvdp.support.errors import InputError
+from nvdp.support.reasons import Reason, ReasonType
+
+PROFILES_ASSUMED = ReasonType(
+    "MigProfilesAssumed",
+    "{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices",
+    "The preview of a GPU whose MIG mode is off rests on the profiles that such cards usually have. The "
+    "daemon turns MIG on first, and then goes by the real ones.",
+)
+
+# Its UUID is as long as a real one, since the size of the kubelet's device list depends on that.
+_ANY_GPU = Gpu("GPU-00000000-0000-0000-0000-000000000000", 0, "any model")
+
+
+def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
+    """The plan once the node is idle and its MIG layouts are in place."""
+    flags = settings.flags
+    future, assumed = partitioning.foreseen(settings, node)
+    missing = machine.missing_channels(flags, imex.channels_wanted(settings), create=False)
+    cdi = None
+    if flags.uses_cdi and future == node and ctk.find(flags) is None:
+        cdi = machine.resolve_cdi(flags, node, generate=False)._replace(
+            problem=f"no CDI spec gives it, and {ctk.ABSENT}",
+        )
+    result = plan(Facts(settings, future, missing_channels=missing, cdi=cdi))
+    if result.errors:
+        raise InputError(*result.errors)
+    assumptions = (Notice("warning", PROFILES_ASSUMED(gpu=str(gpu))) for gpu in assumed)
+    return result._replace(notices=(*assumptions, *result.notices))
+
+
+def describe(
+    settings: Settings,
+    node: Node,
+    machine: RuntimeFiles,
+    old_settings: Settings | None,
+    kubelet: KubeletPaths | None,
+) -> Document:
+    """With `old_settings` it also says what changes, and with `kubelet` which pods each change waits for."""
+    after = settled_plan(settings, node, machine)
+    document = status.describe_plan(after)
+    if old_settings is None:
+        return document | {"migLayouts": changes.describe_layouts(node, after.node)}
+    old_node, _ = partitioning.foreseen(old_settings, node)
+    before = plan(Facts(old_settings, old_node))
+    busy = _with_holders(kubelet, settings, node) if kubelet else None
+    return document | {
+        "migLayouts": changes.describe_layouts(before.node, after.node),
+        "changes": changes.describe_changes(before, after, busy),
+    }
+
+
+def errors_on_any_node(settings: Settings) -> list[Reason]:
+    """What can be refused with no hardware to look at: rules that not even one GPU alone could follow."""
+    errors = list(plan(Facts(settings, Node(()))).errors)
+    for rule in {(rule.strategy, rule.replicas): rule for rule in settings.sharing}.values():
+        alone = Settings(sharing=(replace(rule, name="*", devices=None),))
+        errors += plan(Facts(alone, Node((_ANY_GPU,)))).errors
+    return errors
+
+
+def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:
+    from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
+
+    snapshot = KubeletReader(kubelet).read()
+    if snapshot.blind_spot:
+        warn(snapshot.blind_spot)
+    if snapshot.listing is None and snapshot.checkpoint is None:
+        return None
+    holders = allocation_state.holders(allocation_state.observe(None, snapshot), {}, {})
+    return plan(Facts(settings, node, holders=holders._replace(others=OtherPlugins())))
