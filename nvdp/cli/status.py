@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nvdp.cli import options, render
 from nvdp.daemon import control
+from nvdp.support.errors import InputError
 
 
 @options.command("Ask the running daemon what it offers, who holds it and what waits.")
@@ -22,5 +23,14 @@ def command(
     context: str | None,
     resource: tuple[str, ...],
 ) -> None:
+    if cluster:
+        from nvdp.cli import cluster_status  # a node's own status needs none of the fleet's code
+
+        cluster_status.show(
+            kubeconfig=kubeconfig, context=context, output=output, selector=selector, resources=resource
+        )
+        return
+    if selector:
+        raise InputError("--selector chooses among the cluster's nodes; add --cluster")
     document = control.ask(state_dir, control.Status())
     print(json.dumps(document, indent=2) if output == "json" else render.status_tables(document))

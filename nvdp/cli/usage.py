@@ -1,66 +1,148 @@
-"""`nvdp usage`"""
+"""`nvdp usage` shows a cluster's owner who has the GPUs, and what really limits each namespace."""
 
-import json
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
 
-from nvdp.cli import arguments
+from nvdp.cli import cluster_access, options
+from nvdp.cli.cluster_access import Document
 from nvdp.cli.tables import table
-from nvdp.fleet.usage import Census
+from nvdp.fleet.usage import Usage
+
+if TYPE_CHECKING:
+    from nvdp.cluster.census import Census
+
+_SUPPLY = ("capacity", "healthy", "requested", "free")
 
 
-def parser() -> arguments.Parser:
-    parser = arguments.Parser(
-        "usage", "Show the cluster's GPUs by model, and each namespace's use and quota."
-    )
-    parser.flag("--namespace -n", "show this namespace's use alone", arguments.object_name)
-    parser.output_flag()
-    parser.cluster_flags()
-    return parser
+@options.command("Show the cluster's GPUs, and each namespace's use and quota.")
+@options.flag("--by", "namespace, model or node", options.one_of("namespace", "model", "node"), "namespace")
+@options.flag("--namespace -n", "show this namespace's use alone", options.object_name)
+@options.switch("--all-namespaces -A", "show every namespace, as without -n", variables="NVDP_ALL_NAMESPACES")
+@options.flag("--selector -l", "count only the nodes that have these labels")
+@options.flag(
+    "--output -o",
+    "table, wide (every view), json or yaml",
+    options.one_of("table", "wide", "json", "yaml"),
+    "table",
+)
+@options.cluster
+@cluster_access.aliases
+def command(
+    by: str,
+    namespace: str | None,
+    all_namespaces: bool,
+    selector: str | None,
+    output: str,
+    kubeconfig: str | None,
+    context: str | None,
+    resource: tuple[str, ...],
+    aliases: tuple[str, ...],
+) -> None:
+    with cluster_access.census(kubeconfig, context, resource, aliases) as census:
+        document = _describe(census, None if all_namespaces else namespace, selector)
+    cluster_access.warn_of(f"leaving out the cluster's totals: {lack}" for lack in census.hidden)
+    cluster_access.warn_of(warning["message"] for warning in document["warningDetails"])
+    views = ("model", "node", "namespace") if output == "wide" else (by,)
+    cluster_access.show(document, output, partial(_sections, views=views))
 
 
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    from nvdp.cluster.api import Api, Forbidden  # the extra may be missing, and --help must still work
-    from nvdp.cluster.census import count
-
-    api, census, namespace = Api(found.kubeconfig, found.context), Census(found.resource), found.namespace
-    with progress_line() as progress:
-        try:
-            count(api, census, "nodes", None, progress)
-            count(api, census, "pods", None, progress)
-            models = census.by_model()
-        except Forbidden as error:
-            if not namespace:
-                raise Forbidden(f"{error}, or look at one namespace with -n") from None
-            progress("")
-            arguments.warn(f"leaving out the table of models: {error}")
-            models = None
-            count(api, census, "pods", namespace, progress)
-        count(api, census, "resourcequotas", namespace, progress)
-    namespaces = census.by_namespace(namespace)
-    if found.output == "json":
-        print(json.dumps({"resources": models, "namespaces": namespaces}, indent=2))
-        return
-    if models is not None:
-        rows = [(name, *counts.values()) for name, counts in models.items()]
-        print(table("RESOURCE NODES CAPACITY HEALTHY REQUESTED FREE PENDING", rows), end="\n\n")
-    cells = [
-        (namespace, name, *("unlimited" if count is None else count for count in counts.values()))
-        for namespace, names in namespaces.items()
-        for name, counts in names.items()
-    ]
-    print(table("NAMESPACE RESOURCE QUOTA USED LEFT", cells))
-
-
-@contextmanager
-def progress_line() -> Iterator[Callable[[str], None]]:
-    def show(text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+def _describe(census: "Census", namespace: str | None, selector: str | None) -> Document:
+    from nvdp.cluster.api import PODS, Forbidden
 
     try:
-        yield show
-    finally:
-        show("")
+        usage = Usage(census.nodes(selector), census.names, all_nodes=not selector)
+        usage.add_pods(census.api.list(PODS))
+    except Forbidden as error:
+        if not namespace:
+            raise Forbidden(
+                error.lack, "ask for a role that grants it, or look at one namespace with -n"
+            ) from None
+        census.hidden.append(error.lack)
+        usage = Usage((), census.names)
+        usage.add_pods(census.api.list(PODS, namespace))
+    quotas = census.quotas(namespace)
+    warnings = census.names.doubts() + quotas.ineffective_keys()
+    if census.has_seen_policies:
+        warnings += quotas.unenforced()
+    totals = {
+        "resources": usage.by_resource(),
+        "units": usage.units(),
+        "models": usage.by_model(),
+        "nodes": usage.by_node(),
+    }
+    return {
+        **(dict.fromkeys(totals) if census.hidden else totals),
+        "namespaces": usage.by_namespace(quotas, [namespace] if namespace else None),
+        "warningDetails": [warning.as_dict() for warning in warnings],
+    }
+
+
+def _sections(document: Document, views: tuple[str, ...]) -> Iterator[str]:
+    has_totals = document["resources"] is not None
+    if has_totals and "model" in views:
+        yield _models_table(document["models"])
+    if has_totals and "node" in views:
+        yield _nodes_table(document["nodes"])
+    if has_totals and "namespace" in views:
+        yield _resources_table(document["resources"], document["units"])
+    if "namespace" in views or not has_totals:
+        yield _namespaces_table(document["namespaces"])
+
+
+def _unit(entry: Document, unit: str) -> str:
+    return f"alias of {entry['aliasOf']}" if "aliasOf" in entry else unit
+
+
+def _resources_table(resources: Document, units: Document) -> str:
+    header = "RESOURCE NODES CAPACITY HEALTHY REQUESTED FREE PENDING"
+    rows = [
+        [name, *(entry[column] for column in ("nodes", *_SUPPLY, "pending"))]
+        for name, entry in resources.items()
+    ]
+    kinds = [_unit(entry, " and ".join(units.get(name, ()))) for name, entry in resources.items()]
+    if set(kinds) <= {"", "devices"}:  # nothing in the cluster says what the numbers count
+        return table(header, rows)
+    return table(f"{header} UNIT", ([*row, kind] for row, kind in zip(rows, kinds, strict=True)))
+
+
+def _models_table(models: Document) -> str:
+    rows = []
+    for model, totals in models.items():
+        cards = totals["cards"]
+        if totals["uncountedNodes"]:
+            cards = f"{cards} or more" if cards else "unknown"
+        # The cards stand once for each model, so that the column adds up.
+        lead = [totals["nodes"] or None, cards or None]
+        for entry in totals["resources"]:
+            rows.append([model, *lead, entry["name"], *map(entry.get, _SUPPLY), _unit(entry, entry["unit"])])
+            lead = [None, None]
+        if not totals["resources"]:
+            rows.append([model, *lead, None, *[None] * len(_SUPPLY), None])
+    return table("MODEL NODES CARDS RESOURCE CAPACITY HEALTHY REQUESTED FREE UNIT", rows)
+
+
+def _nodes_table(nodes: Document) -> str:
+    rows = (
+        [node, entry["model"], name, *map(entry.get, _SUPPLY), _unit(entry, entry["unit"])]
+        for node, described in nodes.items()
+        for name, entry in described["resources"].items()
+    )
+    return table("NODE MODEL RESOURCE CAPACITY HEALTHY REQUESTED FREE UNIT", rows)
+
+
+def _namespaces_table(namespaces: Document) -> str:
+    rows = []
+    scopes = []
+    for namespace, shares in namespaces.items():
+        for name, share in shares.items():
+            scoped = share.get("scoped", [])
+            for limit in (*scoped, share):
+                numbers = [limit[column] for column in ("quota", "used", "left")]
+                rows.append([namespace, name, *("unlimited" if n is None else n for n in numbers)])
+            scopes += [limit["scope"] for limit in scoped]
+            scopes.append("any pod" if scoped else None)
+    header = "NAMESPACE RESOURCE QUOTA USED LEFT"
+    if not any(scopes):
+        return table(header, rows)
+    return table(f"{header} SCOPE", ([*row, scope] for row, scope in zip(rows, scopes, strict=True)))

@@ -1,108 +1,254 @@
-"""The API server, as plain dictionaries and errors that say what to do."""
+"""The commands' view of the API server: typed objects, a page at a time, and errors that say what to do.
+
+nvdp has no credential code. kubectl makes the connection where the user has it, and lightkube otherwise.
+lightkube skips the kubeconfig fields that it does not know, and would so act as another user or bypass a
+proxy; such a kubeconfig is refused here.
+"""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import msgspec
 import yaml
 
+from nvdp.cluster import kubectl
+from nvdp.fleet import objects
+from nvdp.fleet.objects import Quantity
 from nvdp.support.errors import InputError, MachineError, NvdpError, one_line, quoted
 
 try:
-    from lightkube import ApiError, Client, KubeConfig
+    import httpx2
+    from lightkube import ApiError, Client, KubeConfig, SingleConfig
+    from lightkube.config.models import User
     from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+    from lightkube.utils.quantity import parse_quantity
 except ImportError:
     raise MachineError(
         "the API server needs nvdp's `cluster` extra; in its checkout, run pip install '.[cluster]'"
     ) from None
 
+T = TypeVar("T")
 _PAGE = 500
-_WATCH_SECONDS = 120
-_PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
-# Untyped resources skip building models, and accept fields of any Kubernetes release.
-_KINDS: dict[str, Any] = {
-    "nodes": create_global_resource("", "v1", "Node", "nodes"),
-    "pods": create_namespaced_resource("", "v1", "Pod", "pods"),
-    "resourcequotas": create_namespaced_resource("", "v1", "ResourceQuota", "resourcequotas"),
+_TIMEOUT = httpx2.Timeout(60, connect=10)
+_LOGIN_TIMEOUT = httpx2.Timeout(300)  # the first answer through kubectl may wait for a login in a browser
+_HONOURED_BY_LIGHTKUBE = {
+    *("server", "certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify"),
+    *("client-certificate", "client-certificate-data", "client-key", "client-key-data"),
+    *("token", "tokenFile", "username", "password", "exec", "extensions", "disable-compression"),
 }
+_GET_KUBECTL = "put kubectl on PATH, and nvdp connects through it"
 
 
 class Forbidden(MachineError):
     """The user is known, but lacks a right."""
 
+    def __init__(self, lack: str, fix: str = "ask for a role that grants it") -> None:
+        super().__init__(f"{lack}; {fix}")
+        self.lack = lack
+
+
+class NotFound(MachineError):
+    """There is no such object, or the API server has no such kind."""
+
+
+class Kind(NamedTuple, Generic[T]):
+    name: str
+    plural: str
+    decoded_as: type[T]
+    group: str = ""
+    namespaced: bool = True
+
+    def resource(self) -> Any:
+        return _resource(self.group, self.name, self.plural, self.namespaced)
+
+
+NODES = Kind("Node", "nodes", objects.Node, namespaced=False)
+NAMESPACES = Kind("Namespace", "namespaces", objects.Object, namespaced=False)
+PODS = Kind("Pod", "pods", objects.Pod)
+QUOTAS = Kind("ResourceQuota", "resourcequotas", objects.ResourceQuota)
+POLICIES = Kind(
+    "ValidatingAdmissionPolicy",
+    "validatingadmissionpolicies",
+    objects.Object,
+    group="admissionregistration.k8s.io",
+    namespaced=False,
+)
+CONTROLLERS = {
+    name: Kind(name, f"{name.lower()}s", objects.Controller, group)
+    for name, group in objects.CONTROLLER_GROUPS.items()
+}
+
 
 class Api:
-    def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
-        try:
-            config = _kubeconfig(kubeconfig)
-            if context and context not in config.contexts:
-                raise InputError(
-                    f"no context {quoted(context)}; the kubeconfig has {', '.join(config.contexts)}"
-                )
-            chosen: Any = config.get(context)
-            self._server, self._client = chosen.cluster.server, Client(chosen)
-        except NvdpError:
-            raise
-        except Exception as error:  # lightkube lets through whatever a malformed file causes
-            raise InputError(
-                f"cannot use the kubeconfig ({one_line(repr(error))}); try it with kubectl"
-            ) from None
+    def __init__(self, client: Client, server: str, remedy: str, progress: Callable[[str], None]) -> None:
+        self.namespace = client.config.context.namespace  # None if the context names none
+        self._client = client
+        self._server = server
+        self._remedy = remedy
+        self._progress = progress
 
-    def each(self, kind: str, namespace: str | None = None) -> Iterator[dict[str, Any]]:
-        scope = None if kind == "nodes" else namespace or "*"
+    def list(self, kind: Kind[T], namespace: str | None = None, selector: str | None = None) -> Iterator[T]:
+        """Across the cluster unless a namespace is given."""
+        scope = (namespace or "*") if kind.namespaced else None
+        # lightkube writes a key without a value as it stands, so the API server parses the selector.
+        labels: Any = {selector: None} if selector else None
         with self._explained("list", kind, namespace):
-            yield from self._client.list(_KINDS[kind], namespace=scope, chunk_size=_PAGE)
+            items = self._client.list(kind.resource(), namespace=scope, labels=labels, chunk_size=_PAGE)
+            for count, item in enumerate(items, 1):
+                yield _decode(item, kind)
+                if count % _PAGE == 0:
+                    self._progress(f"reading {kind.plural}: {count:,}")
+        self._progress("")
 
-    def follow_node(self, name: str) -> Iterator[dict[str, Any]]:
-        """The node now, and again after each change."""
-        with self._explained("watch", "nodes", None):
-            yield self._client.get(_KINDS["nodes"], name)
-            fields: Any = {"metadata.name": name}
-            for _, node in self._client.watch(_KINDS["nodes"], fields=fields, server_timeout=_WATCH_SECONDS):
-                yield node
-
-    def close(self) -> None:
-        self._client.close()
+    def get(self, kind: Kind[T], namespace: str, name: str) -> T:
+        with self._explained("get", kind, namespace):
+            return _decode(self._client.get(kind.resource(), name, namespace=namespace), kind)
 
     @contextmanager
-    def _explained(self, verb: str, kind: str, namespace: str | None) -> Iterator[None]:
+    def _explained(self, verb: str, kind: Kind[T], namespace: str | None) -> Iterator[None]:
         try:
             yield
         except ApiError as error:
             where = f"in the namespace {namespace}" if namespace else "across the cluster"
-            if error.status.code == 403:
-                raise Forbidden(
-                    f"not allowed to {verb} {kind} {where}; ask for a role that grants it"
-                ) from None
-            fix = "log in again" if error.status.code == 401 else "try again"
-            raise MachineError(f"the API server says: {one_line(str(error.status.message))}; {fix}") from None
+            message = one_line(str(error.status.message).strip())
+            match error.response.status_code:
+                case 400:
+                    raise InputError(f"the API server refuses the request: {message}") from error
+                case 401:
+                    raise MachineError(f"the API server says: {message}; log in again") from error
+                case 403 if "impersonate" in message:
+                    raise MachineError(f"the API server says: {message}; check the kubeconfig") from error
+                case 403:
+                    raise Forbidden(f"not allowed to {verb} {kind.plural} {where}") from error
+                case 404:
+                    raise NotFound(f"the API server at {self._server} says: {message}") from error
+            if error.status.kind == "Status":
+                raise MachineError(f"the API server says: {message}; try again") from error
+            raise self._unreachable(message) from error  # kubectl or another proxy has answered
         except Exception as error:  # network, TLS and credential plugins each have their own
-            fix = "check the kubeconfig and --context"
-            raise MachineError(
-                f"cannot reach the API server at {self._server} ({one_line(str(error))}); {fix}"
-            ) from None
+            raise self._unreachable(one_line(str(error) or repr(error))) from error
+
+    def _unreachable(self, cause: str) -> MachineError:
+        return MachineError(f"cannot reach the API server at {self._server} ({cause}); {self._remedy}")
 
 
-def _kubeconfig(given: str | None) -> KubeConfig:
-    """As kubectl: the flag, else every file in KUBECONFIG with the first winning, else the pod's account."""
-    paths = [given] if given else (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    files = [Path(path).expanduser() for path in paths if os.path.isfile(os.path.expanduser(path))]
-    if not files and not given and "KUBERNETES_SERVICE_HOST" in os.environ:
-        return KubeConfig.from_service_account()
-    if not files:
-        raise InputError(f"no kubeconfig at {os.pathsep.join(paths)}; give --kubeconfig or set KUBECONFIG")
-    merged: dict[str, Any] = {"clusters": [], "contexts": [], "users": []}
-    for file in reversed(files):
-        content = yaml.safe_load(file.read_bytes()) or {}
-        for kind in ("cluster", "context", "user"):
-            for entry in content.get(f"{kind}s") or ():
-                merged[f"{kind}s"].append(entry | {kind: _anchored(entry[kind] or {}, file)})
-        merged["current-context"] = content.get("current-context") or merged.get("current-context")
-    return KubeConfig.from_dict(merged)
+@contextmanager
+def connect(
+    kubeconfig: str | None, context: str | None, progress: Callable[[str], None] = lambda _: None
+) -> Iterator[Api]:
+    program = shutil.which("kubectl")
+    files = _kubeconfig_files(kubeconfig)
+    config = None
+    try:
+        config = _read_with_lightkube(files, context)
+    except InputError:
+        if not (program and files):
+            raise
+    remedy = "check the kubeconfig and --context"
+    with ExitStack() as stack:
+        # kubectl sends no credentials over plain HTTP, and a pod's own account needs no kubectl.
+        if config and not (program and files and config.cluster.server.startswith("https:")):
+            server = config.cluster.server
+            client = _direct_client(config)
+            if config.user and config.user.exec:
+                remedy += f"; if the login plugin is at fault, {_GET_KUBECTL}"
+        else:
+            assert program
+            proxy = stack.enter_context(kubectl.proxy(program, kubeconfig and str(files[0]), context))
+            server = proxy.server
+            client = Client(
+                _with_user(KubeConfig.from_server("http://localhost", proxy.namespace).get()),
+                transport=httpx2.HTTPTransport(uds=str(proxy.socket)),
+                timeout=_LOGIN_TIMEOUT,
+            )
+        stack.enter_context(closing(client))
+        stack.callback(progress, "")
+        yield Api(client, server, remedy, progress)
 
 
-def _anchored(entry: dict[str, Any], file: Path) -> dict[str, Any]:
-    """A path in a kubeconfig is relative to that file."""
-    return entry | {key: str(file.absolute().parent / entry[key]) for key in _PATH_KEYS if entry.get(key)}
+def _kubeconfig_files(given: str | None) -> list[Path]:
+    """Empty in a pod that has no kubeconfig."""
+    listed = [given] if given else (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    paths = dict.fromkeys(map(os.path.expanduser, listed))
+    files = [Path(path) for path in paths if os.path.isfile(path)]
+    if not files and (given or "KUBERNETES_SERVICE_HOST" not in os.environ):
+        raise InputError(f"no kubeconfig at {os.pathsep.join(listed)}; give --kubeconfig or set KUBECONFIG")
+    return files
+
+
+def _read_with_lightkube(files: list[Path], context: str | None) -> SingleConfig:
+    if len(files) > 1:
+        raise InputError(f"KUBECONFIG lists several files; give one with --kubeconfig, or {_GET_KUBECTL}")
+    with _usable_kubeconfig():
+        if not files:
+            return _with_user(KubeConfig.from_service_account().get())
+        document = yaml.safe_load(files[0].read_bytes())
+        kubeconfig = KubeConfig.from_dict(document, fname=files[0])
+        if context and context not in kubeconfig.contexts:
+            raise InputError(
+                f"no context {quoted(context)}; the kubeconfig has {', '.join(kubeconfig.contexts)}"
+            )
+        config = _with_user(kubeconfig.get(context))
+        entries = [
+            entry[part]
+            for part, name in (("cluster", config.context.cluster), ("user", config.context.user))
+            for entry in document.get(f"{part}s", ())
+            if entry["name"] == name
+        ]
+    ignored = [key for entry in entries for key in entry if entry[key] and key not in _HONOURED_BY_LIGHTKUBE]
+    ignored += [
+        "a relative tokenFile" for entry in entries if not os.path.isabs(entry.get("tokenFile") or "/")
+    ]
+    if ignored:
+        raise InputError(
+            f"the kubeconfig has {', '.join(ignored)}, which only kubectl honours; {_GET_KUBECTL}"
+        )
+    return config
+
+
+def _with_user(config: SingleConfig | None) -> SingleConfig:
+    """lightkube insists on a user, even one without credentials."""
+    assert config
+    return config._replace(user=config.user or User())
+
+
+def _direct_client(config: SingleConfig) -> Client:
+    with _usable_kubeconfig():
+        return Client(config, timeout=_TIMEOUT)
+
+
+@contextmanager
+def _usable_kubeconfig() -> Iterator[None]:
+    try:
+        yield
+    except NvdpError:
+        raise
+    except Exception as error:  # lightkube lets through whatever a malformed file causes
+        # A YAML error quotes the line, which may hold a token.
+        problem = "it is not YAML" if isinstance(error, yaml.YAMLError) else one_line(repr(error))
+        raise InputError(f"cannot use the kubeconfig ({problem}); mend it, or {_GET_KUBECTL}") from error
+
+
+@cache  # lightkube refuses to make one kind twice
+def _resource(group: str, name: str, plural: str, namespaced: bool) -> Any:
+    """Untyped resources skip building lightkube's models, and accept fields of any Kubernetes release."""
+    create = create_namespaced_resource if namespaced else create_global_resource
+    return create(group, "v1", name, plural)
+
+
+def _decode(item: dict[str, Any], kind: Kind[T]) -> T:
+    return msgspec.convert(dict(item), kind.decoded_as, dec_hook=lambda _, text: parse_amount(str(text)))
+
+
+@lru_cache(maxsize=1024)
+def parse_amount(text: str) -> Quantity:
+    try:
+        return Quantity(parse_quantity(text) or 0)
+    except ValueError:  # the API server has checked its form, so it is too large for the parser
+        return Quantity(sys.maxsize)

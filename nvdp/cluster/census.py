@@ -1,19 +1,51 @@
-"""Reading nodes, pods and quotas into a Census, a page at a time."""
+"""Every cluster command starts by learning the GPU nodes and their names, and this module reads them.
 
-from collections.abc import Callable
+A tenant may not list everything, so it also keeps a record of what had to be left out.
+"""
 
-from nvdp.cluster.api import Api
-from nvdp.fleet.usage import Census
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-_PROGRESS_STEP = 500
+from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden
+from nvdp.fleet import inventory
+from nvdp.fleet.objects import Node, Object
+from nvdp.fleet.published import ANNOTATION
+from nvdp.fleet.quota_audit import Quotas
+from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
+from nvdp.support.errors import MachineError
 
 
-def count(
-    api: Api, census: Census, kind: str, namespace: str | None, progress: Callable[[str], None]
-) -> None:
-    add = {"nodes": census.add_node, "pods": census.add_pod, "resourcequotas": census.add_quota}[kind]
-    progress(f"reading {kind}")
-    for seen, item in enumerate(api.each(kind, namespace), 1):
-        add(item)
-        if seen % _PROGRESS_STEP == 0:
-            progress(f"reading {kind}: {seen:,}")
+class Census:
+    def __init__(self, api: Api, resources: Iterable[str] = (), aliases: Iterable[str] = ()) -> None:
+        self.api = api
+        self.names = ResourceNames(resources, aliases)
+        self.has_seen_policies = False
+        self.hidden: list[str] = []  # for each thing that was skipped, the right that the user lacks
+
+    def nodes(self, selector: str | None = None) -> list[Node]:
+        """Those that have or might have GPUs. Their names, and the policies' aliases, go into `names`."""
+        nodes = []
+        for node in self.api.list(NODES, selector=selector):
+            self.names.add_node(node)
+            is_extended = any("/" in name for name in node.status.capacity)
+            if is_extended or ANNOTATION in node.metadata.annotations or inventory.has_gpus(node, self.names):
+                nodes.append(node)
+        # Policies are the last source of aliases. Old clusters have none, and few users may read them.
+        with suppress(MachineError):
+            for policy in self.api.list(POLICIES, selector=f"{POLICY_LABEL}=true"):
+                self.names.add_policy(policy)
+            self.has_seen_policies = True
+        return nodes
+
+    def namespaces(self, selector: str | None = None) -> Iterator[Object]:
+        return self.api.list(NAMESPACES, selector=selector)
+
+    def quotas(self, namespace: str | None = None) -> Quotas:
+        return Quotas(self.api.list(QUOTAS, namespace), self.names)
+
+    @contextmanager
+    def if_allowed(self) -> Iterator[None]:
+        try:
+            yield
+        except Forbidden as error:
+            self.hidden.append(error.lack)

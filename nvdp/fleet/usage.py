@@ -1,127 +1,230 @@
-"""Counting a cluster's GPUs by model and namespace, one API object at a time."""
+"""Counting a cluster's GPUs by resource, model, node and namespace.
 
-import re
+A resource's count may mean cards, replicas, slices or an alias's tokens, so cards are counted apart from
+the names that they stand behind. Pods leave only sums behind, so memory does not grow with them.
+"""
+
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from decimal import Decimal
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from nvdp.config.selectors import glob
-from nvdp.model import DEFAULT_DOMAIN
+from nvdp.config.names import product_name
+from nvdp.fleet import annotation, inventory
+from nvdp.fleet.inventory import DeviceGroup
+from nvdp.fleet.objects import Node, Pod
+from nvdp.fleet.published import NodeStatus
+from nvdp.fleet.quota_audit import Quotas
+from nvdp.fleet.resource_names import ResourceNames
 
-Object = dict[str, Any]
-# NVIDIA's Network Operator shares the domain.
-_NETWORK = r"rdma|sriov|hostdev|mlnx|roce|ipoib|bf_"
-_SUFFIXES = {suffix: Decimal(1000) ** n for n, suffix in enumerate(("m", "", *"kMGTPE"), -1)}
-_SUFFIXES |= {f"{s}i": Decimal(1024) ** n for n, s in enumerate("KMGTPE", 1)}
-
-
-def quantity(text: object) -> int:
-    """The API server rewrites 1000 as "1k"."""
-    found = re.fullmatch(r"([+-]?[\d.]+(?:[eE][+-]?\d+)?)([A-Za-z]*)", str(text))
-    return int(Decimal(found[1]) * _SUFFIXES[found[2]]) if found else 0
+Document = dict[str, Any]
+_UNKNOWN_MODEL = "unknown"
+_SEVERAL_MODELS = "mixed"
 
 
-def pod_requests(pod: Object) -> Counter[str]:
-    """As the scheduler counts: an init container runs beside the sidecars that came before it."""
-    sidecars: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
-    for container in pod["spec"].get("initContainers") or ():
-        if container.get("restartPolicy") == "Always":
-            sidecars += _requests(container)
-        else:
-            peak |= sidecars + _requests(container)
-    return peak | sum(map(_requests, pod["spec"]["containers"]), sidecars)
+@dataclass(slots=True)
+class _Supply:
+    """One resource on one node."""
+
+    model: str
+    unit: str  # cards, replicas, slices, channels, alias, or devices where nothing says
+    capacity: int
+    healthy: int
+    requested: int = 0
 
 
-def _requests(container: Object) -> Counter[str]:
-    resources = container.get("resources") or {}
-    asked = (resources.get("limits") or {}) | (resources.get("requests") or {})
-    return Counter({name: quantity(amount) for name, amount in asked.items() if "/" in name})
+@dataclass(slots=True)
+class _NodeUsage:
+    takes_pods: bool
+    cards: dict[str, int | None]  # by model; None where nothing says
+    supplies: dict[str, _Supply]
 
 
-class Census:
-    """Keeps sums, never pods. Give it the nodes first."""
+class Usage:
+    def __init__(self, nodes: Iterable[Node], names: ResourceNames, *, all_nodes: bool = True) -> None:
+        """Without `all_nodes`, pods on other nodes count only towards their namespace's use."""
+        self._names = names
+        self._all_nodes = all_nodes
+        self._nodes = {node.name: _node_usage(node, names) for node in nodes}
+        self._requested: Counter[str] = Counter()
+        self._pending: Counter[str] = Counter()
+        self._used: dict[str, Counter[str]] = defaultdict(Counter)  # by namespace
 
-    def __init__(self, patterns: Iterable[str] = ()) -> None:
-        self._patterns = list(patterns)
-        self._labelled: set[str] = set()
-        self._models: dict[str, Counter[str]] = defaultdict(Counter)
-        self._free: dict[tuple[str, str], int] = {}  # by node and resource
-        self._used: Counter[tuple[str, str]] = Counter()  # by namespace and resource
-        self._quotas: dict[tuple[str, str], int] = {}
+    def add_pods(self, pods: Iterable[Pod]) -> None:
+        for pod in pods:
+            if not pod.has_ended:
+                self._add_pod(pod)
 
-    def is_gpu(self, name: str) -> bool:
-        ours = name.startswith(DEFAULT_DOMAIN) and not re.search(_NETWORK, name)
-        return ours or name in self._labelled or any(glob(pattern, name) for pattern in self._patterns)
+    def _add_pod(self, pod: Pod) -> None:
+        node = self._nodes.get(pod.spec.node_name or "")
+        for name, count in pod.spec.requests().items():
+            if not self._names.is_gpu(name):
+                continue
+            self._used[pod.metadata.namespace][name] += count
+            if not pod.spec.node_name:
+                self._pending[name] += count
+            elif node or self._all_nodes:
+                self._requested[name] += count
+            if node and name in node.supplies:
+                node.supplies[name].requested += count
 
-    def add_node(self, node: Object) -> None:
-        status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
-        down = any(c["type"] == "Ready" and c["status"] != "True" for c in status.get("conditions") or ())
-        schedulable = not down and not (node.get("spec") or {}).get("unschedulable")
-        for name, amount in (status.get("capacity") or {}).items():
-            if f"{name}.replicas" in labels:
-                self._labelled.add(name)
-            if "/" in name:
-                capacity, healthy = quantity(amount), quantity((status.get("allocatable") or {}).get(name, 0))
-                self._models[name].update(nodes=int(capacity > 0), capacity=capacity, healthy=healthy)
-                if schedulable and healthy:
-                    self._free[node["metadata"]["name"], name] = healthy
-
-    def add_pod(self, pod: Object) -> None:
-        if (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
-            return
-        node = pod["spec"].get("nodeName")
-        for name, count in pod_requests(pod).items():
-            self._models[name]["requested" if node else "pending"] += count
-            self._used[pod["metadata"]["namespace"], name] += count
-            if (node, name) in self._free:
-                self._free[node, name] = max(self._free[node, name] - count, 0)
-
-    def add_quota(self, quota: Object) -> None:
-        spec = quota.get("spec") or {}
-        if spec.get("scopes") or spec.get("scopeSelector"):
-            return  # it binds some pods only
-        for key, amount in (spec.get("hard") or {}).items():
-            if key.startswith("requests.") and "/" in key:
-                place, hard = (
-                    (quota["metadata"]["namespace"], key.removeprefix("requests.")),
-                    quantity(amount),
-                )
-                self._quotas[place] = min(hard, self._quotas.get(place, hard))
-
-    def names(self) -> list[str]:
-        """A name at 0 counts too: its nodes may only be waiting for their plugin."""
-        return sorted(filter(self.is_gpu, self._models))
-
-    def strangers(self) -> list[str]:
-        """Names that look like GPUs but are not known to be nvdp's."""
-        return sorted(name for name in self._models if "gpu" in name and not self.is_gpu(name))
-
-    def by_model(self) -> dict[str, dict[str, int]]:
-        free: Counter[str] = Counter()
-        for (_, name), count in self._free.items():
-            free[name] += count
-        columns = ("nodes", "capacity", "healthy", "requested", "free", "pending")
+    def by_resource(self) -> Document:
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        for node in self._nodes.values():
+            for name in node.supplies:
+                totals[name].update(self._counts(node, name), nodes=1)
         return {
-            name: {column: self._models[name][column] for column in columns} | {"free": free[name]}
-            for name in self.names()
-            if any(self._models[name].values())
+            name: {
+                "nodes": totals[name]["nodes"],
+                "capacity": totals[name]["capacity"],
+                "healthy": totals[name]["healthy"],
+                "requested": self._requested[name],
+                "free": totals[name]["free"],
+                "pending": self._pending[name],
+                **self._alias_field(name),
+            }
+            for name in sorted({*totals, *self._requested, *self._pending})
         }
 
-    def by_namespace(self, only: str | None = None) -> dict[str, dict[str, dict[str, int | None]]]:
+    def units(self) -> dict[str, list[str]]:
+        """What each resource's numbers count. That can differ from node to node."""
+        units = defaultdict(set)
+        for node in self._nodes.values():
+            for name, supply in node.supplies.items():
+                units[name].add(supply.unit)
+        return {name: sorted(units[name]) for name in sorted(units)}
+
+    def by_node(self) -> Document:
+        return {
+            node_name: {
+                "cards": node.cards,
+                "schedulable": node.takes_pods,
+                "resources": {
+                    name: {"model": supply.model, "unit": supply.unit}
+                    | self._counts(node, name)
+                    | self._alias_field(name)
+                    for name, supply in node.supplies.items()
+                },
+            }
+            for node_name, node in sorted(self._nodes.items())
+            if node.supplies
+        }
+
+    def by_model(self) -> Document:
+        """`cards` leaves out the `uncountedNodes`, on which nothing says how many cards there are."""
+        models: Document = defaultdict(lambda: {"nodes": 0, "cards": 0, "uncountedNodes": 0, "resources": []})
+        totals: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+        for node in self._nodes.values():
+            for model, cards in node.cards.items():
+                models[model]["nodes"] += 1
+                models[model]["cards"] += cards or 0
+                models[model]["uncountedNodes"] += cards is None
+            for name, supply in node.supplies.items():
+                totals[supply.model, name, supply.unit].update(self._counts(node, name))
+        for (model, name, unit), counts in sorted(totals.items()):
+            models[model]["resources"].append(
+                {"name": name, "unit": unit, **counts, **self._alias_field(name)}
+            )
+        return dict(sorted(models.items()))
+
+    def by_namespace(self, quotas: Quotas, only: Iterable[str] | None = None) -> Document:
         """`used` counts pending pods too, as a quota does. A `quota` of None limits nothing."""
-        own: dict[str, set[str]] = defaultdict(set)
-        for namespace, name in (*self._used, *self._quotas):
-            if self.is_gpu(name):
-                own[namespace].add(name)
-        offered = {name for name in self.names() if self._models[name]["capacity"]}
-
-        def row(place: tuple[str, str]) -> dict[str, int | None]:
-            quota, used = self._quotas.get(place), self._used[place]
-            return {"quota": quota, "used": used, "left": None if quota is None else max(quota - used, 0)}
-
+        own = defaultdict(set, {namespace: set(used) for namespace, used in self._used.items()})
+        for quota in quotas:
+            for name in quotas.gpu_limits(quota):
+                own[quota.metadata.namespace].add(name)
+        offered = {name for node in self._nodes.values() for name in node.supplies}
         return {
-            namespace: {name: row((namespace, name)) for name in sorted(offered | own[namespace])}
-            for namespace in ([only] if only else sorted(own))
+            namespace: {
+                name: self._share(namespace, name, quotas) for name in sorted(offered | own[namespace])
+            }
+            for namespace in sorted(own if only is None else only)
         }
+
+    def _share(self, namespace: str, name: str, quotas: Quotas) -> Document:
+        used = self._used.get(namespace, Counter())
+        # Each of an alias takes one of its base too, so the base's quota also bounds what is left.
+        remainders = [
+            max(limit - used[bound], 0)
+            for bound in (name, self._names.base_of(name))
+            if bound and (limit := quotas.limit(namespace, bound)) is not None
+        ]
+        share: Document = {
+            "quota": quotas.limit(namespace, name),
+            "used": used[name],
+            "left": min(remainders, default=None),
+            **self._alias_field(name),
+        }
+        scoped = [
+            {
+                "name": quota.metadata.name,
+                "scope": quota.scope,
+                "quota": quota.limits[name],
+                "used": quota.used(name),
+                "left": max(quota.limits[name] - quota.used(name), 0),
+            }
+            for quota in quotas.of(namespace)
+            if quota.scope and name in quota.limits
+        ]
+        return share | {"scoped": scoped} if scoped else share
+
+    def _counts(self, node: _NodeUsage, name: str) -> Document:
+        supply = node.supplies[name]
+        free = supply.healthy - supply.requested if node.takes_pods else 0
+        # A pod that asks for the base alone takes a GPU and leaves the alias's token unused.
+        if base := node.supplies.get(self._names.base_of(name) or ""):
+            free = min(free, base.healthy - base.requested)
+        return {
+            "capacity": supply.capacity,
+            "healthy": supply.healthy,
+            "requested": supply.requested,
+            "free": max(free, 0),
+        }
+
+    def _alias_field(self, name: str) -> Document:
+        base = self._names.base_of(name)
+        return {"aliasOf": base} if base else {}
+
+
+def _node_usage(node: Node, names: ResourceNames) -> _NodeUsage:
+    capacity = inventory.offered(node, names)
+    status = annotation.read(node).current
+    groups: dict[str, DeviceGroup] = {}
+    products: dict[str, int | None] = {}
+    with suppress(inventory.UnknownHardware):
+        labelled = inventory.read(node, names)
+        groups = {group.resource: group for group in labelled.groups}
+        products = labelled.cards()
+    if status and status.models:
+        products = dict(status.models)
+    cards = {product_name(product): count for product, count in products.items()}
+    if capacity and not cards:
+        cards = {_UNKNOWN_MODEL: None}
+
+    supplies = {}
+    for name, count in capacity.items():
+        base = names.base_of(name)
+        group = groups.get(base or name)
+        node_model = next(iter(cards)) if len(cards) == 1 else _SEVERAL_MODELS
+        supplies[name] = _Supply(
+            model=product_name(group.product) if group else node_model,
+            unit="alias" if base else _unit(name, group, status),
+            capacity=count,
+            healthy=int(node.status.allocatable.get(name, 0)),
+        )
+    return _NodeUsage(node.takes_pods, cards, supplies)
+
+
+def _unit(name: str, group: DeviceGroup | None, status: NodeStatus | None) -> str:
+    if group:
+        return "replicas" if group.replicas > 1 else "slices" if group.profile else "cards"
+    if inventory.is_channel(name, status):
+        return "channels"
+    if name.endswith(".shared"):
+        return "replicas"
+    if "/mig-" in name:
+        return "slices"
+    if status and (published := status.resources.get(name)):
+        return "cards" if published.cards == published.capacity else "replicas or slices"
+    return "devices"

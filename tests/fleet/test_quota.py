@@ -3,10 +3,18 @@ import json
 import pytest
 import yaml
 
-from tests.support.api_server import node
+from tests.fleet.fleets import ALIASES, closed, json_of, policy, served_node, stock_node
+from tests.support.api_server import node, quota
+from tests.support.configs import text_of
 
 OFFLINE = ("quota", "-n", "team-a", "--node=a100-t4", "--node=workstation", "--default-gpu-name={model}")
-LIMITS = {"nvidia.com/a100": 1, "nvidia.com/rtx3090": 0, "nvidia.com/rtx4090": 0, "nvidia.com/t4": 5}
+LIMITS = {
+    "nvidia.com/a100": 1,
+    "nvidia.com/gpu": 0,
+    "nvidia.com/rtx3090": 0,
+    "nvidia.com/rtx4090": 0,
+    "nvidia.com/t4": 5,
+}
 
 
 def manifests(command, *arguments):
@@ -65,3 +73,150 @@ def test_wrong_request_prints_no_manifest(command, arguments, words):
 
 def test_force_accepts_a_name_that_nothing_offers(command):
     assert manifests(command, "h100=2", "--force")[0]["spec"]["hard"]["requests.nvidia.com/h100"] == "2"
+
+
+def hard_limits(manifest):
+    return {key.partition("/")[2]: int(count) for key, count in manifest["spec"]["hard"].items()}
+
+
+@pytest.mark.parametrize("source", ["status", "labels", "policy", "flag"])
+def test_quota_by_alias_covers_the_base_whichever_source_knows_the_alias(api, command, source):
+    served = served_node("n", ALIASES, "8xa100")
+    for part, needed_by in (("annotations", "status"), ("labels", "labels")):
+        if source != needed_by:
+            served["metadata"][part] = {}
+    api.objects["nodes"] = [served]
+    api.objects["validatingadmissionpolicies"] = [policy()] if source == "policy" else []
+    flags = ["--alias", "gpu-{model}"] if source == "flag" else []
+    made = json_of(command, "quota", "-n", "a", "gpu-a100=1", *flags)
+    assert hard_limits(made) == {"gpu": 1, "gpu-a100": 1}
+    assert made["metadata"]["labels"] == {"nvdp.local/closed": "true"}
+    assert made["metadata"]["annotations"] == {
+        "nvdp.local/only-with-alias": "nvidia.com/gpu=nvidia.com/gpu-a100"
+    }
+
+
+def test_name_that_may_be_an_alias_gets_a_warning(api, command):
+    api.objects["nodes"] = [node("n", **{"gpu": 8, "gpu-a100": 8})]
+    assert (
+        "if it is an alias, add --alias nvidia.com/gpu-a100" in command("quota", "-n", "a", "gpu-a100=1")[2]
+    )
+
+
+@pytest.fixture
+def aliased(api):
+    api.objects["nodes"] = [served_node("a", ALIASES, "8xa100"), served_node("h", ALIASES, "8xh100")]
+    return api
+
+
+def test_base_gets_the_sum_of_its_aliases_unless_it_has_a_count_of_its_own(aliased, command):
+    summed = json_of(command, "quota", "-n", "a", "gpu-a100=1", "gpu-h100=2")
+    assert hard_limits(summed) == {"gpu": 3, "gpu-a100": 1, "gpu-h100": 2}
+    given = json_of(command, "quota", "-n", "a", "gpu-a100=1", "gpu=4")
+    assert hard_limits(given) == {"gpu": 4, "gpu-a100": 1, "gpu-h100": 0}
+    assert "annotations" not in given["metadata"]
+    assert "gpu-a100=2 cannot be reached" in command("quota", "-n", "a", "gpu-a100=2", "gpu=1")[2]
+
+
+def test_way_around_a_quota_by_alias_is_named_until_a_policy_closes_it(aliased, command):
+    assert "admission.closedQuotas.enabled" in command("quota", "-n", "a", "gpu-a100=1")[2]
+    aliased.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True)]
+    assert command("quota", "-n", "a", "gpu-a100=1")[2] == ""
+
+
+def test_kueue_and_yunikorn_give_the_base_room_for_its_alias(aliased, command):
+    expected = {"nvidia.com/gpu": 2, "nvidia.com/gpu-a100": 2, "nvidia.com/gpu-h100": 0}
+    _, output, errors = command("quota", "-n", "a", "gpu-a100=2", "--format=kueue")
+    _, queue, _ = yaml.safe_load_all(output)
+    resources = queue["spec"]["resourceGroups"][0]["flavors"][0]["resources"]
+    assert {entry["name"]: entry["nominalQuota"] for entry in resources}.items() > expected.items()
+    assert yaml.safe_load(errors.partition("Configuration: ")[2])["resources"]["transformations"] == [
+        {"input": "nvidia.com/gpu-a100", "strategy": "Retain", "outputs": {"nvidia.com/gpu": 1}}
+    ]
+    made = json_of(command, "quota", "-n", "a", "gpu-a100=2", "--format=yunikorn")
+    (annotation,) = made["metadata"]["annotations"].values()
+    assert json.loads(annotation) == {name: str(count) for name, count in expected.items()}
+
+
+def test_config_file_gives_the_aliases_even_of_hardware_that_is_not_named(command, tmp_path):
+    (tmp_path / "config").write_text(text_of(ALIASES))
+    offline = ("quota", "-n", "a", "--node=8xa100", "--config-file", tmp_path / "config")
+    assert hard_limits(json_of(command, *offline, "gpu-a100=1")) == {"gpu": 1, "gpu-a100": 1}
+    forced = json_of(command, *offline, "--force", "gpu-b200=2")
+    assert hard_limits(forced) == {"gpu": 2, "gpu-a100": 0, "gpu-b200": 2}
+
+
+def namespace(name, **labels):
+    return {"metadata": {"name": name, "labels": labels}}
+
+
+def test_selector_writes_a_quota_for_each_namespace(aliased, command):
+    aliased.objects["namespaces"] = [namespace("a", team="ml"), namespace("b"), namespace("c", team="ml")]
+    items = json_of(command, "quota", "-l", "team=ml", "gpu=1")["items"]
+    assert [item["metadata"]["namespace"] for item in items] == ["a", "c"]
+    kinds = [item["kind"] for item in json_of(command, "quota", "-l", "team=ml", "--format=kueue")["items"]]
+    assert kinds == ["ResourceFlavor", *["ClusterQueue", "LocalQueue"] * 2]
+    assert "no namespace has the labels" in command("quota", "-l", "team=none")[2]
+
+
+def test_namespace_comes_from_the_context_only_if_that_names_one(aliased, command):
+    assert "--namespace is required" in command("quota", "gpu=1")[2]
+    assert "--namespace is required" in command("quota", "--node=8xa100")[2]
+    config = json.loads(aliased.kubeconfig.read_text())
+    config["contexts"][0]["context"]["namespace"] = "mine"
+    aliased.kubeconfig.write_text(json.dumps(config))
+    assert json_of(command, "quota", "gpu=1")["metadata"]["namespace"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["-A", "gpu=1"], "-A works with --check"),
+        (["--check", "gpu=1"], "leave out counts"),
+        (["-n", "a", "-l", "x=y"], "give one"),
+    ],
+)
+def test_flags_that_contradict_each_other_are_refused(command, arguments, words):
+    status, output, errors = command("quota", *arguments)
+    assert (status, output, words in errors) == (2, "", True)
+
+
+def test_check_lists_each_namespace_that_leaves_a_name_open(api, command):
+    def with_hard(name, hard, **spec):
+        return quota(name) | {"spec": {"hard": hard, **spec}}
+
+    def open_names(*flags):
+        status, output, _ = command("quota", "--check", "-o", "json", *flags)
+        listed = {entry["namespace"]: entry["names"] for entry in json.loads(output)["open"]}
+        assert status == (2 if listed else 0)
+        return {name: [text.partition("/")[2] for text in names] for name, names in listed.items()}
+
+    api.objects["nodes"] = [stock_node("old", "Tesla-T4", 4), node("new", h100=8)]
+    every_name = quota("", gpu=1, h100=0)["spec"]["hard"]
+    api.objects["resourcequotas"] = [
+        with_hard("whole", every_name),
+        quota("outdated", gpu=1),
+        closed(quota("closed", gpu=1)),
+        with_hard("scoped", every_name, scopes=["Terminating"]),
+        with_hard("wrong-key", {"limits.nvidia.com/gpu": "1"}),
+        with_hard("cpu-only", {"requests.cpu": "4"}),
+        with_hard("kube-system", {"pods": "1G"}),
+    ]
+    expected = {
+        "outdated": ["h100"],
+        **{name: ["gpu", "h100"] for name in ("scoped", "wrong-key", "cpu-only")},
+    }
+    assert open_names() == expected | {"closed": ["h100"]}
+    api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True)]
+    assert open_names("-A") == expected
+    assert open_names("-n", "whole") == {}
+    assert open_names("-n", "no-quota") == {"no-quota": ["gpu", "h100"]}
+    assert (
+        command("quota", "--check", "-n", "whole")[1] == "Checked 2 GPU names in 1 namespace: none is open.\n"
+    )
+    assert "gpus (scope: Terminating)" in command("quota", "--check")[1]
+
+
+def test_alias_whose_base_is_at_zero_is_not_open(aliased, command):
+    aliased.objects["resourcequotas"] = [quota("a", gpu=0)]
+    assert command("quota", "--check")[0] == 0

@@ -2,9 +2,12 @@ import json
 import sys
 
 import pytest
+import yaml
 
-from nvdp.fleet.usage import pod_requests, quantity
+from nvdp.cluster.api import parse_amount
+from tests.fleet.fleets import ALIASES, closed, decoded_pod, json_of, policy, served_node, stock_node, wanting
 from tests.support.api_server import asking, node, pod, quota
+from tests.support.configs import partitioned, shared
 
 
 @pytest.mark.parametrize(
@@ -18,11 +21,12 @@ from tests.support.api_server import asking, node, pod, quota
     ],
 )
 def test_pod_counts_as_the_scheduler_counts_it(init, expected):
-    assert pod_requests(pod("a", "n", asking(t4=1), asking(t4=2), init=init)) == {"nvidia.com/t4": expected}
+    decoded = decoded_pod(pod("a", "n", asking(t4=1), asking(t4=2), init=init))
+    assert decoded.spec.requests() == {"nvidia.com/t4": expected}
 
 
 def test_quantities_have_suffixes():
-    assert list(map(quantity, ["8", "1k", "2Ki", "1e3", 4, "3000m"])) == [8, 1000, 2048, 1000, 4, 3]
+    assert list(map(parse_amount, ["8", "1k", "2Ki", "1e3", "4", "3000m"])) == [8, 1000, 2048, 1000, 4, 3]
 
 
 @pytest.fixture
@@ -67,20 +71,93 @@ def test_one_namespace_as_json_with_progress_on_a_terminal(cluster, command, mon
     assert "reading pods: 1,000" in progress
 
 
-def test_kubeconfigs_merge_and_their_paths_are_relative_to_each_file(cluster, command, tmp_path, monkeypatch):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/token").write_text("secret")
-    (tmp_path / "mine/config").write_text("clusters: null\nusers: [{name: u, user: {tokenFile: token}}]")
-    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/mine/config:{cluster.kubeconfig}")
-    cluster.token = "secret"
-    assert command("usage")[0] == 0
+def cells(output):
+    return [" ".join(line.split()) for line in output.splitlines()]
 
 
-def test_failures_say_what_to_do(api, command, monkeypatch):
-    assert command("usage", "--context=x") == (2, "", 'error: no context "x"; the kubeconfig has test\n')
-    assert "give --kubeconfig or set KUBECONFIG" in command("usage", "--kubeconfig=/absent")[2]
-    api.token = "another"
-    assert command("usage") == (1, "", "error: the API server says: no; log in again\n")
-    monkeypatch.delitem(sys.modules, "nvdp.cluster.api")
-    monkeypatch.setitem(sys.modules, "lightkube", None)
-    assert "needs nvdp's `cluster` extra" in command("usage")[2]
+@pytest.fixture
+def fleet(api):
+    api.objects["nodes"] = [
+        served_node("whole", ALIASES, "8xa100"),
+        served_node("cut", partitioned(7), "8xa100"),
+        served_node("shared", shared(gpu=2), "8xh100"),
+        stock_node("stock", "Tesla-T4-SHARED", 4, replicas=3, pool="old"),
+    ]
+    api.objects["pods"] = [
+        pod("a", "whole", wanting({"gpu": 2, "gpu-a100": 2})),
+        pod("a", "whole", wanting({"gpu": 5})),
+        pod("b", "stock", wanting({"gpu": 1})),
+    ]
+    return api
+
+
+def test_view_by_model_counts_each_card_once_and_tells_the_units_apart(fleet, command):
+    assert cells(command("usage", "--by", "model")[1]) == [
+        "MODEL NODES CARDS RESOURCE CAPACITY HEALTHY REQUESTED FREE UNIT",
+        "a100-sxm4-40gb 2 16 nvidia.com/gpu 8 8 7 1 cards",
+        "a100-sxm4-40gb - - nvidia.com/gpu-a100 8 8 2 1 alias of nvidia.com/gpu",
+        "a100-sxm4-40gb - - nvidia.com/mig-1g.5gb 56 56 0 56 slices",
+        "h100-80gb-hbm3 1 8 nvidia.com/gpu 16 16 0 16 replicas",
+        "tesla-t4 1 4 nvidia.com/gpu 12 12 1 11 replicas",
+    ]
+
+
+def test_view_by_node_takes_a_selector(fleet, command):
+    assert cells(command("usage", "--by", "node", "-l", "pool=old")[1])[1:] == [
+        "stock tesla-t4 nvidia.com/gpu 12 12 1 11 replicas"
+    ]
+    totals = json_of(command, "usage", "-l", "pool=old")["resources"]["nvidia.com/gpu"]
+    assert (totals["capacity"], totals["requested"]) == (12, 1)
+
+
+def test_kubectls_flags_and_formats(fleet, command):
+    everything = json_of(command, "usage")
+    assert json_of(command, "usage", "-n", "a", "-A") == everything
+    assert yaml.safe_load(command("usage", "-o", "yaml")[1]) == everything
+    headers = [section.split()[0] for section in command("usage", "-o", "wide")[1].split("\n\n")]
+    assert headers == ["MODEL", "NODE", "RESOURCE", "NAMESPACE"]
+
+
+def test_what_is_left_of_an_alias_is_bounded_by_its_base(fleet, command):
+    fleet.objects["resourcequotas"] = [quota("a", **{"gpu": 8, "gpu-a100": 6})]
+    share = json_of(command, "usage")["namespaces"]["a"]["nvidia.com/gpu-a100"]
+    assert share == {"quota": 6, "used": 2, "left": 1, "aliasOf": "nvidia.com/gpu"}
+
+
+def test_closed_quota_leaves_nothing_unlimited_but_only_with_its_policy(fleet, command):
+    def limit():
+        return json_of(command, "usage")["namespaces"]["a"]["nvidia.com/mig-1g.5gb"]["quota"]
+
+    fleet.objects["resourcequotas"] = [closed(quota("a", gpu=8))]
+    assert limit() is None
+    fleet.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True)]
+    assert limit() == 0
+
+
+def test_scoped_quota_is_shown_with_its_scope(cluster, command):
+    scoped = quota("team-b", t4=2) | {"status": {"used": {"requests.nvidia.com/t4": "2"}}}
+    low = {"scopeName": "PriorityClass", "operator": "In", "values": ["low"]}
+    scoped["spec"] |= {"scopes": ["NotTerminating"], "scopeSelector": {"matchExpressions": [low]}}
+    cluster.objects["resourcequotas"] = [scoped]
+    assert cells(command("usage", "-n", "team-b")[1])[-2:] == [
+        "team-b nvidia.com/t4 2 2 0 NotTerminating, PriorityClass In (low)",
+        "team-b nvidia.com/t4 unlimited 2 unlimited any pod",
+    ]
+
+
+@pytest.mark.parametrize("key", ["limits.nvidia.com/gpu", "nvidia.com/gpu"])
+def test_key_that_counts_nothing_is_named_even_where_no_pod_is(api, command, key):
+    api.objects["resourcequotas"] = [quota("idle") | {"spec": {"hard": {key: "1", "count/pods": "3"}}}]
+    assert command("usage")[2] == (
+        f"warning: the quota idle/gpus has the key {key}, which counts nothing; "
+        "write requests.nvidia.com/gpu\n"
+    )
+
+
+def test_tenant_sees_its_own_namespace(cluster, command):
+    cluster.forbidden = {"nodes", "pods", "resourcequotas"}
+    assert "look at one namespace with -n" in command("usage")[2]
+    status, output, errors = command("usage", "-n", "team-a")
+    assert (status, cells(output)[1]) == (0, "team-a nvidia.com/a100 4 1 3")
+    assert "not allowed to list nodes" in errors
+    assert json_of(command, "usage", "-n", "team-a")["resources"] is None

@@ -1,11 +1,17 @@
-"""Enough of an API server to list in pages, watch one node, and go down."""
+"""Enough of an API server to list in pages, select by label, refuse a right, watch one node, and go down."""
 
 import json
+import re
 import threading
 import time
+from collections import defaultdict
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
+
+_PATH = re.compile(
+    r"/(api|apis/[^/]+)/v1(/namespaces/(?P<namespace>[^/]+))?/(?P<plural>[^/]+)(/(?P<name>.+))?"
+)
 
 
 def node(name, labels=None, sick=0, **capacity):
@@ -21,21 +27,24 @@ def asking(restart=None, **limits):
     return {"resources": resources, "restartPolicy": restart}
 
 
-def pod(namespace, on, *containers, init=(), phase="Running"):
-    spec = {"nodeName": on, "containers": containers, "initContainers": init}
-    return {"metadata": {"namespace": namespace}, "spec": spec, "status": {"phase": phase}}
+def pod(namespace, on, *containers, init=(), phase="Running", name="job", **spec):
+    spec |= {"nodeName": on, "containers": containers, "initContainers": init}
+    return {"metadata": {"namespace": namespace, "name": name}, "spec": spec, "status": {"phase": phase}}
 
 
 def quota(namespace, **hard):
     limits = {f"requests.nvidia.com/{model}": str(count) for model, count in hard.items()}
-    return {"metadata": {"namespace": namespace}, "spec": {"hard": limits}}
+    return {"metadata": {"namespace": namespace, "name": "gpus"}, "spec": {"hard": limits}}
 
 
 class ApiServer(ThreadingHTTPServer):
     def __init__(self, kubeconfig, **objects):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.objects = {"nodes": [], "pods": [], "resourcequotas": []} | objects
-        self.kubeconfig, self.down, self.requests = kubeconfig, False, []
+        self.objects = defaultdict(list, objects)  # by plural
+        self.kubeconfig = kubeconfig
+        self.down = False
+        self.requests = []
+        self.forbidden = set()  # the plurals that may not be read across the cluster
         self.issue_token("first")
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -57,21 +66,39 @@ class ApiServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        url, server = urlsplit(self.path), self.server
-        query, last = dict(parse_qsl(url.query)), url.path.rpartition("/")[2]
-        server.requests.append(last)
+        server = self.server
+        url = urlsplit(self.path)
+        query = dict(parse_qsl(url.query))
+        path = _PATH.fullmatch(url.path)
+        server.requests.append(path["name"] or path["plural"])
+        items = server.objects[path["plural"]]
+        if path["namespace"]:
+            items = [item for item in items if item["metadata"]["namespace"] == path["namespace"]]
         if server.down or not self.is_known():
-            code = 503 if server.down else 401
-            self.reply(code, {"kind": "Status", "code": code, "message": "no"})
+            self.refuse(503 if server.down else 401)
+        elif path["plural"] in server.forbidden and not path["namespace"]:
+            self.refuse(403)
         elif "watch" in query:
             self.watch()
-        elif last in server.objects:
-            first = int(query.get("continue", 0))
-            end = first + int(query["limit"])
-            more = {"continue": str(end)} if end < len(server.objects[last]) else {}
-            self.reply(200, {"items": server.objects[last][first:end], "metadata": more})
+        elif not path["name"]:
+            self.list(items, query)
+        elif named := [item for item in items if item["metadata"]["name"] == path["name"]]:
+            self.reply(200, named[0])
         else:
-            self.reply(200, server.objects["nodes"][0])
+            self.refuse(404)
+
+    def list(self, items, query):
+        """A selector may only be KEY=VALUE pairs."""
+        if selector := query.get("labelSelector"):
+            wanted = {tuple(term.split("=")) for term in selector.split(",")}
+            items = [item for item in items if wanted <= item["metadata"].get("labels", {}).items()]
+        first = int(query.get("continue", 0))
+        end = first + int(query.get("limit", len(items)))
+        more = {"continue": str(end)} if end < len(items) else {}
+        self.reply(200, {"items": items[first:end], "metadata": more})
+
+    def refuse(self, code):
+        self.reply(code, {"kind": "Status", "code": code, "message": "no"})
 
     def is_known(self):
         return self.headers["Authorization"] == f"Bearer {self.server.token}"

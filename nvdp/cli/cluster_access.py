@@ -1,0 +1,72 @@
+"""The commands that ask the API server share their connection, their progress line and their output.
+
+The client is an optional extra. It is imported only here and only when a command runs, so that `--help`
+and the offline commands work without it.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from nvdp.cli import options
+from nvdp.support.errors import one_line
+
+if TYPE_CHECKING:
+    from nvdp.cluster.census import Census
+
+Document = dict[str, Any]
+_MOST_NAMES = 3
+
+aliases = options.flag(
+    "--alias",
+    "an alias, as NAME or NAME=BASE, where no node or policy says that it is one",
+    options.words,
+    (),
+    parameter="aliases",
+)
+
+
+@contextmanager
+def census(
+    kubeconfig: str | None, context: str | None, resources: Iterable[str], aliases: Iterable[str] = ()
+) -> Iterator["Census"]:
+    from nvdp.cluster.api import connect
+    from nvdp.cluster.census import Census
+
+    with connect(kubeconfig, context, _show_progress) as api:
+        yield Census(api, resources, aliases)
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def show(document: Document, output: str, sections: Callable[[Document], Iterable[str]]) -> None:
+    """`sections` gives the text for people, which is drawn from the same document that scripts get."""
+    if output == "json":
+        print(json.dumps(document, indent=2))
+    elif output == "yaml":
+        # The trip through JSON leaves only the plain types that YAML can write.
+        print(yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False), end="")
+    else:
+        print("\n\n".join(sections(document)))
+
+
+def warn_of(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        options.warn(one_line(warning))
+
+
+def some_of(names: Sequence[str]) -> str:
+    """A list that stays one short cell on a fleet of any size."""
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,133 @@
+"""`nvdp explain` tells a pod's owner why it has no GPU, and what would change that.
+
+A tenant may read little beyond the pod. So each other source is tried in turn, and the answer ends with
+what could not be seen.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import click
+
+from nvdp.cli import cluster_access, options
+from nvdp.cli.cluster_access import Document
+from nvdp.fleet import explain
+from nvdp.fleet.objects import CONTROLLER_GROUPS
+from nvdp.fleet.quota_audit import Quotas
+from nvdp.support.errors import InputError, one_line, quoted
+
+if TYPE_CHECKING:
+    from nvdp.cluster.census import Census
+
+_SHORT_NAMES = {
+    "po": "Pod",
+    "deploy": "Deployment",
+    "sts": "StatefulSet",
+    "ds": "DaemonSet",
+    "rs": "ReplicaSet",
+    "rc": "ReplicationController",
+    "cj": "CronJob",
+}
+_KINDS = _SHORT_NAMES | {
+    f"{kind.lower()}{plural}{group}": kind
+    for kind in ("Pod", *CONTROLLER_GROUPS)
+    for plural in ("", "s")
+    for group in ("", f".{CONTROLLER_GROUPS.get(kind)}")
+}
+_NAME = r"[a-z0-9](?:[-a-z0-9.]{0,251}[a-z0-9])?"
+
+
+class _Target(NamedTuple):
+    kind: str
+    name: str
+    namespace: str | None = None
+
+
+@options.command(
+    "Say why a pod has no GPU, and what would change that. POD is a name, NAMESPACE/NAME, or a controller "
+    "such as deployment/NAME, for a pod that a quota keeps from being made."
+)
+@click.argument("pod")
+@options.flag("--namespace -n", "the pod's namespace, if not the context's", options.object_name)
+@options.output
+@options.cluster
+@cluster_access.aliases
+def command(
+    pod: str,
+    namespace: str | None,
+    output: str,
+    kubeconfig: str | None,
+    context: str | None,
+    resource: tuple[str, ...],
+    aliases: tuple[str, ...],
+) -> None:
+    target = _parse_target(pod)
+    with cluster_access.census(kubeconfig, context, resource, aliases) as census:
+        namespace = target.namespace or namespace or census.api.namespace or "default"
+        document = _describe(census, target, namespace)
+    cluster_access.show(document, output, _sections)
+
+
+def _parse_target(text: str) -> _Target:
+    parts = re.fullmatch(rf"(?:(?P<prefix>(?i:{_NAME}))/)?(?P<name>{_NAME})", text)
+    if not parts:
+        raise InputError(f"{quoted(text)} is not a pod's name; write NAME, NAMESPACE/NAME or deployment/NAME")
+    prefix = (parts["prefix"] or "pod").lower()
+    if prefix in _KINDS:
+        return _Target(_KINDS[prefix], parts["name"])
+    return _Target("Pod", parts["name"], namespace=prefix)
+
+
+def _describe(census: "Census", target: _Target, namespace: str) -> Document:
+    from nvdp.cluster.api import CONTROLLERS, PODS, NotFound
+
+    pod = None
+    try:
+        if target.kind == "Pod":
+            pod = census.api.get(PODS, namespace, target.name)
+            spec = pod.spec
+        else:
+            spec = census.api.get(CONTROLLERS[target.kind], namespace, target.name).pod_spec
+    except NotFound as error:
+        fix = "give its namespace with -n"
+        if target.kind == "Pod":
+            fix += ". A pod that a quota refused was never made: name its controller, as in deployment/NAME"
+        raise InputError(f"the namespace {namespace} has no {target.kind} {target.name}; {fix}") from error
+
+    cluster = explain.ClusterView(census.names, Quotas((), census.names))
+    with census.if_allowed():
+        cluster = cluster._replace(nodes=census.nodes())
+    with census.if_allowed():
+        cluster = cluster._replace(quotas=census.quotas(namespace))
+    requests = explain.gpu_requests(spec, census.names)
+    if requests and cluster.nodes and not (pod and pod.spec.node_name):
+        with census.if_allowed():
+            cluster = cluster._replace(requested=explain.requested_by_node(census.api.list(PODS)))
+    findings = (
+        explain.explain_pod(pod, cluster) if pod else explain.explain_template(namespace, spec, cluster)
+    )
+    return {
+        "kind": target.kind,
+        "namespace": namespace,
+        "name": target.name,
+        "phase": pod and pod.status.phase,
+        "requests": requests,
+        "reasons": [finding.reason.as_dict() | {"fix": finding.fix} for finding in findings],
+        "schedulerMessage": pod and explain.scheduler_message(pod),
+        "notSeen": census.hidden,
+    }
+
+
+def _sections(document: Document) -> Iterator[str]:
+    state = f" is {document['phase']}, and" if document["phase"] else ""
+    asked = " and ".join(f"{count} of {name}" for name, count in document["requests"].items())
+    subject = f"{document['kind']} {document['namespace']}/{document['name']}"
+    yield f"{subject}{state} asks for {asked or 'no GPU'}."
+    for reason in document["reasons"]:
+        yield f"{reason['code']}: {one_line(reason['message'])}\n  {reason['fix']}"
+    if document["schedulerMessage"]:
+        yield f"The scheduler says: {one_line(document['schedulerMessage'])}"
+    if document["notSeen"]:
+        lacks = "".join(f"\n  {lack}" for lack in document["notSeen"])
+        yield f"The answer may be incomplete, because you are:{lacks}\nThe chart's viewer role grants these."

@@ -1,0 +1,294 @@
+"""The fields of Kubernetes objects that the cluster commands read, as typed values.
+
+Every other field is skipped when an object is decoded, so these classes fit any Kubernetes release.
+"""
+
+from collections import Counter
+
+import msgspec
+
+
+class Quantity(int):
+    """A resource amount. The API client parses its text, in which 1000 may stand as "1k"."""
+
+
+class _Part(msgspec.Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Owner(_Part, frozen=True):
+    kind: str
+    name: str
+    controller: bool = False
+
+
+class Metadata(_Part, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((owner for owner in self.owner_references if owner.controller), None)
+
+
+class Condition(_Part, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+
+
+class Object(_Part, frozen=True):
+    """Any object, and all that is read of a Namespace or an admission policy."""
+
+    metadata: Metadata = Metadata()
+
+
+class Taint(_Part, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+class NodeSpec(_Part, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeInfo(_Part, frozen=True):
+    boot_id: str = msgspec.field(default="", name="bootID")
+
+
+class NodeState(_Part, frozen=True):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = NodeSpec()
+    status: NodeState = NodeState()
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def is_down(self) -> bool:
+        conditions = self.status.conditions
+        return any(condition.type == "Ready" and condition.status != "True" for condition in conditions)
+
+    @property
+    def takes_pods(self) -> bool:
+        return not (self.is_down or self.spec.unschedulable)
+
+
+class Requirement(_Part, frozen=True):
+    """One expression of a node selector or of a quota's scope selector."""
+
+    operator: str
+    key: str = ""
+    scope_name: str = ""
+    values: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        subject = self.key or self.scope_name
+        values = f" ({', '.join(self.values)})" if self.values else ""
+        return f"{subject} {self.operator}{values}"
+
+
+class SelectorTerm(_Part, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(_Part, frozen=True):
+    node_selector_terms: tuple[SelectorTerm, ...] = ()
+
+
+class NodeAffinity(_Part, frozen=True):
+    required: NodeSelector = msgspec.field(
+        default=NodeSelector(), name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(_Part, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
+class Toleration(_Part, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class Resources(_Part, frozen=True):
+    limits: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = {}
+
+
+class Container(_Part, frozen=True):
+    name: str = ""
+    resources: Resources = Resources()
+    restart_policy: str | None = None
+
+    def requests(self) -> Counter[str]:
+        """Its extended resources. In a template they may stand under limits alone."""
+        amounts = self.resources.limits | self.resources.requests
+        return Counter({name: int(amount) for name, amount in amounts.items() if "/" in name and amount})
+
+
+class SchedulingGate(_Part, frozen=True):
+    name: str
+
+
+class PodSpec(_Part, frozen=True):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    node_name: str | None = None
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    scheduling_gates: tuple[SchedulingGate, ...] = ()
+    priority_class_name: str = ""
+    active_deadline_seconds: int | None = None
+
+    @property
+    def all_containers(self) -> tuple[Container, ...]:
+        return self.init_containers + self.containers
+
+    def requests(self) -> Counter[str]:
+        """As the scheduler counts: an init container runs beside the sidecars that came before it."""
+        running: Counter[str] = Counter()
+        peak: Counter[str] = Counter()
+        for container in self.init_containers:
+            if container.restart_policy == "Always":
+                running += container.requests()
+            else:
+                peak |= running + container.requests()
+        for container in self.containers:
+            running += container.requests()
+        return peak | running
+
+
+class Waiting(_Part, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(_Part, frozen=True):
+    waiting: Waiting | None = None
+
+
+class ContainerStatus(_Part, frozen=True):
+    name: str = ""
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(_Part, frozen=True):
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    conditions: tuple[Condition, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class QuotaSpec(_Part, frozen=True):
+    hard: dict[str, Quantity] = {}
+    scopes: tuple[str, ...] = ()
+    scope_selector: SelectorTerm = SelectorTerm()
+
+
+class QuotaStatus(_Part, frozen=True):
+    used: dict[str, Quantity] = {}
+
+
+class ResourceQuota(Object, frozen=True):
+    spec: QuotaSpec = QuotaSpec()
+    status: QuotaStatus = QuotaStatus()
+
+    @property
+    def scope(self) -> str:
+        """Empty for a quota that binds every pod of its namespace."""
+        return ", ".join([*self.spec.scopes, *map(str, self.spec.scope_selector.match_expressions)])
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """By extended resource. Kubernetes counts one only under a `requests.` key."""
+        return {
+            key.removeprefix("requests."): int(amount)
+            for key, amount in self.spec.hard.items()
+            if key.startswith("requests.") and "/" in key
+        }
+
+    def used(self, name: str) -> int:
+        return int(self.status.used.get(f"requests.{name}", 0))
+
+
+class PodTemplate(_Part, frozen=True):
+    spec: PodSpec = PodSpec()
+
+
+class JobTemplate(_Part, frozen=True):
+    spec: "ControllerSpec"
+
+
+class ControllerSpec(_Part, frozen=True):
+    template: PodTemplate = PodTemplate()
+    replicas: int | None = None
+    job_template: JobTemplate | None = None
+
+
+class ControllerStatus(_Part, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+
+
+class Controller(Object, frozen=True):
+    """Any built-in object that makes pods from a template."""
+
+    spec: ControllerSpec = ControllerSpec()
+    status: ControllerStatus = ControllerStatus()
+
+    @property
+    def pod_spec(self) -> PodSpec:
+        spec = self.spec.job_template.spec if self.spec.job_template else self.spec
+        return spec.template.spec
+
+    @property
+    def has_ended(self) -> bool:
+        conditions = self.status.conditions
+        return any(state.type in ("Complete", "Failed") and state.status == "True" for state in conditions)
+
+
+# The API group of each built-in controller.
+CONTROLLER_GROUPS = {
+    "Deployment": "apps",
+    "StatefulSet": "apps",
+    "DaemonSet": "apps",
+    "ReplicaSet": "apps",
+    "ReplicationController": "",
+    "CronJob": "batch",
+    "Job": "batch",
+}

@@ -1,0 +1,361 @@
+"""What a config would do to a whole fleet: its names, its workloads, its quotas and its running pods.
+
+Equal nodes are planned once. Pods and controllers are judged as they are read, and only those that the
+change touches are kept.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from nvdp.config import reader
+from nvdp.config.envelope import Choices, Selection
+from nvdp.config.reader import Overrides
+from nvdp.config.settings import Settings
+from nvdp.fleet import inventory, scheduling
+from nvdp.fleet.forecast import Forecast, forecast
+from nvdp.fleet.inventory import Inventory, UnknownHardware
+from nvdp.fleet.objects import CONTROLLER_GROUPS, Controller, Node, Object, Pod, PodSpec
+from nvdp.fleet.quota_audit import Quotas
+from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
+from nvdp.model import DEFAULT_DOMAIN
+from nvdp.support.errors import InputError
+from nvdp.support.reasons import Reason, ReasonType
+
+Document = dict[str, Any]
+_DEFAULT_GPU_LABEL = "nvidia.com/default-gpu"
+
+CONFIG_WOULD_BE_REFUSED = ReasonType(
+    "ConfigWouldBeRefused",
+    "{problem}",
+    "The daemon on these nodes would reject the config. Mend it, or the nodes' config label.",
+)
+NAME_WOULD_GO = ReasonType(
+    "NameWouldGo",
+    "no node would offer {name}{successors}",
+    "Edit the workload, or keep the name: an alias stands beside it, and a naming rule replaces it.",
+)
+NO_NODE_WOULD_FIT = ReasonType(
+    "NoNodeWouldFit",
+    "none of the nodes that it may use would have {request}",
+    "Its selector, its tolerations or its size leave it no node. Edit the workload or the config.",
+)
+FEWER_PODS_WOULD_FIT = ReasonType(
+    "FewerPodsWouldFit",
+    "only {after} of its {wanted} pods would fit",
+    "The nodes that it may use would offer less. Scale it down, or keep more of the name.",
+)
+ONE_REPLICA_PER_CONTAINER = ReasonType(
+    "OneReplicaPerContainer",
+    "it asks for several of {name} in one container, which would be refused",
+    "Ask for one replica, or turn `failRequestsGreaterThanOne` off.",
+)
+NAME_WOULD_BECOME_ALIAS = ReasonType(
+    "NameWouldBecomeAlias",
+    "{name} would be an alias, and it does not ask for as many {base}",
+    "Add the base to the workload, or turn on the chart's `admission.aliases.enabled`.",
+)
+QUOTA_WOULD_NOT_LIMIT = ReasonType(
+    "QuotaWouldNotLimit",
+    "it limits {name}, and those GPUs would be on offer as {successors}, which nothing limits there",
+    "Before the change, add the new names to the quota: `nvdp quota --config-file FILE --node NODE`.",
+)
+ASSUMED_DEFAULT_MODEL = ReasonType(
+    "AssumedDefaultModel",
+    "the namespace {namespace} has a default GPU; "
+    "this assumes that admission.defaultModel gives its pods {name}",
+    "Turn that chart value on before the change, or its workloads are stranded.",
+)
+
+
+class Candidate(NamedTuple):
+    """The config that is tried, and what picks each node's key."""
+
+    choices: Choices
+    selection: Selection
+    overrides: Overrides
+    label: str
+
+
+@dataclass
+class _NodeGroup:
+    key: str | None
+    inventory: Inventory
+    forecast: Forecast
+    nodes: list[Node] = field(default_factory=list)
+
+
+class _Offering(NamedTuple):
+    """What one node offers, now and with the config."""
+
+    node: Node
+    before: dict[str, int]
+    after: dict[str, int]
+    one_per_request: Collection[str] = ()
+    waits: dict[str, bool] = {}  # noqa: RUF012
+    is_unknown: bool = False
+
+
+class Preflight:
+    def __init__(
+        self, candidate: Candidate, nodes: Iterable[Node], names: ResourceNames, targets: Collection[str]
+    ) -> None:
+        """Nodes that are no target keep what they offer now, and workloads may move to them."""
+        self._candidate = candidate
+        self._names = names
+        self._settings: dict[str | None, Settings | InputError] = {}
+        self._groups: dict[Hashable, _NodeGroup] = {}
+        self._refused: dict[Reason, list[str]] = defaultdict(list)
+        self._unjudged: dict[Reason, list[str]] = defaultdict(list)
+        self._offerings = {
+            node.name: self._foresee(node) if node.name in targets else self._unchanged(node)
+            for node in sorted(nodes, key=lambda node: node.name)
+            if inventory.has_gpus(node, names)
+        }
+
+        self._aliases: dict[str, str] = {}
+        self._successors: dict[str, set[str]] = defaultdict(set)
+        for group in self._groups.values():
+            resources = group.forecast.plan.resources
+            self._aliases |= {name: resource.base for name, resource in resources.items() if resource.base}
+            for name, successors in group.forecast.successors.items():
+                self._successors[name] |= successors
+        self._offered_after = {name for offering in self._offerings.values() for name in offering.after}
+        self._at_risk = {name for name in self._aliases if not names.base_of(name)}
+        for offering in self._offerings.values():
+            shrunk = (name for name, count in offering.before.items() if offering.after.get(name, 0) < count)
+            self._at_risk.update(() if offering.is_unknown else shrunk, offering.one_per_request)
+
+        self._default_names: dict[str, str] = {}  # by namespace
+        self._verdicts: dict[bytes, Reason | None] = {}
+        self._stranded: dict[tuple[str, str, str], Reason] = {}  # by namespace, kind and name
+        self._assumptions: set[Reason] = set()
+        self._waits: list[Document] = []
+        self._quotas: list[Document] = []
+
+    def _unchanged(self, node: Node) -> _Offering:
+        offered = inventory.offered(node, self._names)
+        return _Offering(node, before=offered, after=offered)
+
+    def _foresee(self, node: Node) -> _Offering:
+        before = inventory.offered(node, self._names)
+        try:
+            group = self._group_of(node, before)
+            if group.forecast.plan.errors:
+                raise InputError(*group.forecast.plan.errors)
+        except InputError as error:
+            for problem in error.problems:
+                self._refused[CONFIG_WOULD_BE_REFUSED(problem=str(problem))].append(node.name)
+            return _Offering(node, before, after={}, is_unknown=True)
+        except UnknownHardware as unknown:
+            self._unjudged[unknown.reason].append(node.name)
+            return _Offering(node, before, after={}, is_unknown=True)
+        group.nodes.append(node)
+        plan = group.forecast.plan
+        return _Offering(
+            node,
+            before,
+            after={name: resource.capacity for name, resource in plan.resources.items() if resource.capacity},
+            one_per_request={
+                o.resource for o in plan.offers if o.resource and o.one_per_request and o.replicas > 1
+            },
+            waits=group.forecast.waits,
+        )
+
+    def _group_of(self, node: Node, before: dict[str, int]) -> _NodeGroup:
+        candidate = self._candidate
+        label = node.metadata.labels.get(candidate.label)
+        key = candidate.choices.pick(candidate.selection._replace(label=label))
+        if key not in self._settings:
+            try:
+                self._settings[key] = reader.read(candidate.choices, key, candidate.overrides)
+            except InputError as error:
+                self._settings[key] = error
+        settings = self._settings[key]
+        if isinstance(settings, InputError):
+            raise InputError(*settings.problems)
+        hardware = inventory.read(node, self._names)
+        likeness = (key, hardware, *before.items())
+        if likeness not in self._groups:
+            self._groups[likeness] = _NodeGroup(key, hardware, forecast(hardware, settings))
+        return self._groups[likeness]
+
+    def add_namespace(self, namespace: Object) -> None:
+        """Give it the namespaces before the workloads."""
+        name = DEFAULT_DOMAIN + namespace.metadata.labels.get(_DEFAULT_GPU_LABEL, "")
+        if name in self._offered_after and name not in self._aliases and name != STOCK_NAME:
+            self._default_names[namespace.metadata.name] = name
+
+    def add_controller(self, kind: str, controller: Controller) -> None:
+        owner = controller.metadata.controller
+        if controller.has_ended or (owner and owner.kind in CONTROLLER_GROUPS):
+            return  # a ReplicaSet is judged as its Deployment, and a Job as its CronJob
+        wanted = None if kind == "DaemonSet" else controller.spec.replicas or 1
+        self._judge(
+            controller.metadata.namespace, kind, controller.metadata.name, controller.pod_spec, wanted
+        )
+
+    def add_pod(self, pod: Pod) -> None:
+        if pod.has_ended:
+            return
+        owner = pod.metadata.controller
+        if owner and owner.kind not in CONTROLLER_GROUPS:
+            # Another controller's template is not read, but its next pod will be like this one.
+            unplaced = msgspec.structs.replace(pod.spec, node_name=None)
+            self._judge(pod.metadata.namespace, owner.kind, owner.name, unplaced, wanted=1)
+        elif not owner and not pod.spec.node_name:
+            self._judge(pod.metadata.namespace, "Pod", pod.metadata.name, pod.spec, wanted=1)
+        offering = self._offerings.get(pod.spec.node_name or "")
+        if offering and (held := sorted(pod.spec.requests().keys() & offering.waits.keys())):
+            self._waits.append(
+                {
+                    "node": pod.spec.node_name,
+                    "namespace": pod.metadata.namespace,
+                    "pod": pod.metadata.name,
+                    "resources": held,
+                    "certain": any(offering.waits[name] for name in held),
+                }
+            )
+
+    def add_quotas(self, quotas: Quotas) -> None:
+        for quota in quotas:
+            for name in quotas.gpu_limits(quota):
+                # A limit on an alias was a limit on its base's GPUs, unless the alias stays.
+                source = name if name in self._aliases else self._names.base_of(name) or name
+                successors = self._successors.get(source, set()) - quota.limits.keys() - {source}
+                unlimited = [new for new in successors if quotas.limit(quota.metadata.namespace, new) is None]
+                if unlimited:
+                    reason = QUOTA_WOULD_NOT_LIMIT(name=name, successors=sorted(unlimited))
+                    place = {"namespace": quota.metadata.namespace, "name": quota.metadata.name}
+                    self._quotas.append(place | reason.as_dict())
+
+    def _judge(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
+        """`wanted` is how many pods it runs, or None for one on every node."""
+        requests = {resource: n for resource, n in spec.requests().items() if self._names.is_gpu(resource)}
+        if not self._at_risk & requests.keys():
+            return
+        default_name = self._default_names.get(namespace) if STOCK_NAME in requests else None
+        if default_name:
+            self._assumptions.add(ASSUMED_DEFAULT_MODEL(namespace=namespace, name=default_name))
+        # Many workloads differ only in their names, and each verdict walks every node.
+        placement = (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
+        asked = [container.requests() for container in spec.all_containers]
+        shape = msgspec.json.encode((placement, asked, requests, wanted, default_name))
+        if shape not in self._verdicts:
+            self._verdicts[shape] = self._why_stranded(spec, requests, wanted, default_name)
+        if reason := self._verdicts[shape]:
+            self._stranded[namespace, kind, name] = reason
+
+    def _why_stranded(
+        self, spec: PodSpec, requests: dict[str, int], wanted: int | None, default_name: str | None
+    ) -> Reason | None:
+        future = {default_name if default_name and n == STOCK_NAME else n: c for n, c in requests.items()}
+        unknown = [offering for offering in self._offerings.values() if offering.is_unknown]
+        for name in sorted(future.keys() & self._at_risk - self._offered_after):
+            successors = ", ".join(sorted(self._successors.get(name, ())))
+            hint = f" (it becomes {successors})" if successors else ""
+            if any(name in offering.before for offering in unknown):
+                hint += ", unless a node that is refused or not judged keeps it"
+            return NAME_WOULD_GO(name=name, successors=hint)
+        for container in spec.all_containers:
+            counts = container.requests()
+            for name in sorted(counts.keys() & self._aliases.keys()):
+                if counts[self._aliases[name]] != counts[name] and not self._names.adds_base:
+                    return NAME_WOULD_BECOME_ALIAS(name=name, base=self._aliases[name])
+
+        several = {name for c in spec.all_containers for name, count in c.requests().items() if count > 1}
+        before = Counter[str]()  # how many of its pods fit, by node
+        after = Counter[str]()
+        too_many: set[str] = set()
+        for node_name, offering in self._offerings.items():
+            if offering.is_unknown or not _may_use(spec, offering.node, requests):
+                continue
+            refused = several.intersection(offering.one_per_request)
+            too_many |= refused
+            before[node_name] = _room(offering.before, requests)
+            after[node_name] = 0 if refused else _room(offering.after, future)
+        if before.total() and not after.total():
+            if too_many:
+                return ONE_REPLICA_PER_CONTAINER(name=min(too_many))
+            return NO_NODE_WOULD_FIT(request=[f"{count} of {name}" for name, count in future.items()])
+        if wanted is None:
+            wanted = len(+before)
+            fitting = len(+after)
+        else:
+            fitting = after.total()
+        if fitting < min(wanted, before.total()):
+            return FEWER_PODS_WOULD_FIT(after=fitting, wanted=wanted)
+        return None
+
+    def describe(self) -> Document:
+        groups = [group for group in self._groups.values() if group.nodes]
+        before: Counter[str] = Counter()
+        resources: Document = defaultdict(lambda: {"capacity": 0, "healthy": 0, "devices": []})
+        for group in groups:
+            for node in group.nodes:
+                before.update(self._offerings[node.name].before)
+            for name, resource in group.forecast.plan.resources.items():
+                entry = resources[name]
+                entry["capacity"] += resource.capacity * len(group.nodes)
+                entry["healthy"] += resource.healthy * len(group.nodes)
+                # Labels give no UUIDs, so a device goes by its node and index.
+                entry["devices"] += [f"{n.name}/{o.unit.index}" for n in group.nodes for o in resource.offers]
+                if resource.base:
+                    entry["aliasOf"] = resource.base
+        stranded = [
+            {"namespace": namespace, "kind": kind, "name": name, **reason.as_dict()}
+            for (namespace, kind, name), reason in sorted(self._stranded.items())
+        ]
+        return {
+            "resources": dict(sorted(resources.items())),
+            "before": {name: {"capacity": count} for name, count in sorted(before.items())},
+            "groups": [self._describe_group(group) for group in sorted(groups, key=lambda g: -len(g.nodes))],
+            "stranded": stranded,
+            "quotas": self._quotas,
+            "handovers": self._waits,
+            "refused": [{"nodes": nodes, **reason.as_dict()} for reason, nodes in self._refused.items()],
+            "unjudged": [{"nodes": nodes, **reason.as_dict()} for reason, nodes in self._unjudged.items()],
+            "assumptions": _by_reason(groups, lambda group: group.forecast.assumptions)
+            + [{"nodes": [], **reason.as_dict()} for reason in sorted(self._assumptions)],
+            "warningDetails": (warnings := _by_reason(groups, _warnings)),
+            "warnings": [warning["message"] for warning in warnings],
+        }
+
+    def _describe_group(self, group: _NodeGroup) -> Document:
+        offering = self._offerings[group.nodes[0].name]
+        return {
+            "nodes": [node.name for node in group.nodes],
+            "configKey": group.key or None,
+            "gpus": [
+                {"product": devices.product, "profile": devices.profile, "count": devices.devices}
+                for devices in group.inventory.groups
+            ],
+            "before": offering.before,
+            "after": offering.after,
+        }
+
+
+def _may_use(spec: PodSpec, node: Node, requests: dict[str, int]) -> bool:
+    # Admission adds tolerations for the requested names to a pod, and never to its template.
+    taints = [t for t in scheduling.untolerated_taints(spec, node) if t.key not in (STOCK_NAME, *requests)]
+    return not taints and scheduling.selects(spec, node) and spec.node_name in (None, "", node.name)
+
+
+def _room(capacity: dict[str, int], requests: dict[str, int]) -> int:
+    return min(capacity.get(name, 0) // count for name, count in requests.items())
+
+
+def _warnings(group: _NodeGroup) -> list[Reason]:
+    texts = (notice.text for notice in group.forecast.plan.notices if notice.level == "warning")
+    return [text if isinstance(text, Reason) else Reason(text) for text in texts]
+
+
+def _by_reason(groups: list[_NodeGroup], reasons_of: Callable[[_NodeGroup], list[Reason]]) -> list[Document]:
+    nodes: dict[Reason, list[str]] = defaultdict(list)
+    for group in groups:
+        for reason in reasons_of(group):
+            nodes[reason] += [node.name for node in group.nodes]
+    return [{"nodes": sorted(names), **reason.as_dict()} for reason, names in nodes.items()]

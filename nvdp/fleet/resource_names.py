@@ -1,0 +1,188 @@
+"""Which of a cluster's extended resources are GPUs, and which of those are aliases.
+
+Kubernetes knows neither. An alias that is taken for a real name counts its GPUs twice and gives a quota
+that blocks every pod, so each source that can tell them apart is asked.
+"""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from nvdp.config import names
+from nvdp.fleet import annotation
+from nvdp.fleet.objects import Container, Node, Object, PodSpec, Quantity, Resources
+from nvdp.model import DEFAULT_DOMAIN
+from nvdp.support.errors import InputError, closest, quoted
+from nvdp.support.reasons import Reason, ReasonType
+
+STOCK_NAME = f"{DEFAULT_DOMAIN}gpu"
+POLICY_LABEL = "nvdp.local/aliases"  # also the key of the policy's annotation
+_CLOSES_QUOTAS_LABEL = "nvdp.local/closed-quotas"
+_ADDS_BASE_LABEL = "nvdp.local/adds-base"
+# NVIDIA's Network Operator shares the domain.
+_NETWORK_DEVICES = re.compile(
+    r"rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_|/(bf[0-9]?|ib|cx[0-9])[-_]"
+)
+
+POSSIBLE_ALIAS = ReasonType(
+    "PossibleAlias",
+    "{name} counts as a GPU of its own, but always stands beside as many {base}; "
+    "if it is an alias, add --alias {name}",
+    "Nothing in the cluster says which names are aliases. Turn on the chart's `status.enabled` or "
+    "`admission.aliases.enabled`, or pass `--alias`.",
+)
+UNRECOGNISED_NAME = ReasonType(
+    "UnrecognisedGpuName",
+    "{name} stays unlimited; if it is a GPU of nvdp's, add --resource {name}",
+    "A node offers a name outside nvidia.com, and neither its labels nor its status say that nvdp serves it.",
+)
+UNREADABLE_ALIAS_POLICY = ReasonType(
+    "UnreadableAliasPolicy",
+    "the aliases of the admission policy {policy} cannot be read: {problem}",
+    "The policy's annotation was edited, or is from a newer chart. Upgrade the command, or pass `--alias`.",
+)
+
+
+class _AliasTemplate(msgspec.Struct):
+    name: str
+    of: str = STOCK_NAME
+
+
+class _PolicyAliases(msgspec.Struct, rename="camel"):
+    version: int
+    aliases: tuple[_AliasTemplate, ...] = ()
+    not_aliases: tuple[str, ...] = ()
+    network_resources: str = ""  # a regular expression
+
+
+class ResourceNames:
+    def __init__(self, patterns: Iterable[str] = (), aliases: Iterable[str] = ()) -> None:
+        """`patterns` match GPU names outside nvidia.com. Each of `aliases` is NAME or NAME=BASE."""
+        self.closes_quotas = False  # an admission policy enforces closed quotas
+        self.adds_base = False  # an admission policy adds the base to a pod that names an alias alone
+        self._patterns = list(patterns)
+        self._given = [_parse_alias(text) for text in aliases]
+        self._from_policies: list[_AliasTemplate] = []
+        self._not_aliases: list[str] = []
+        self._network_devices: list[re.Pattern[str]] = []
+        self._bases: dict[str, str | None] = {}  # what nodes say of a name; None for a real one
+        self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
+        self._problems: list[Reason] = []
+
+    def add_node(self, node: Node) -> None:
+        labels = node.metadata.labels
+        capacity = node.status.capacity
+        for name, count in capacity.items():
+            if "/" not in name:
+                continue
+            mirrors = count in (0, capacity.get(STOCK_NAME))
+            self._mirrors_stock[name] = mirrors and self._mirrors_stock.get(name, bool(count))
+            if base := labels.get(f"{name}.alias-of"):
+                domain = labels.get(f"{name}.alias-of-domain")
+                self._bases.setdefault(name, f"{domain}/{base}" if domain else names.with_domain(base))
+            elif f"{name}.replicas" in labels:
+                self._bases.setdefault(name, None)
+        publication = annotation.read(node)
+        for name, resource in publication.status.resources.items() if publication.status else ():
+            if publication.current or name not in self._bases:
+                self._bases[name] = resource.base
+
+    def add_policy(self, policy: Object) -> None:
+        labels = policy.metadata.labels
+        self.closes_quotas |= labels.get(_CLOSES_QUOTAS_LABEL) == "true"
+        self.adds_base |= labels.get(_ADDS_BASE_LABEL) == "true"
+        try:
+            listed = msgspec.json.decode(
+                policy.metadata.annotations.get(POLICY_LABEL, ""), type=_PolicyAliases
+            )
+            if listed.version != 1:
+                raise ValueError(f"their format version is {listed.version}")
+            self._network_devices.append(re.compile(listed.network_resources))
+        except (ValueError, RecursionError, re.error) as error:
+            self._problems.append(UNREADABLE_ALIAS_POLICY(policy=policy.metadata.name, problem=str(error)))
+            return
+        self._from_policies += listed.aliases
+        self._not_aliases += listed.not_aliases
+
+    def is_gpu(self, name: str) -> bool:
+        if name in self._bases or any(fnmatchcase(name, pattern) for pattern in self._patterns):
+            return True
+        if _NETWORK_DEVICES.search(name) or any(pattern.fullmatch(name) for pattern in self._network_devices):
+            return False
+        return name.startswith(DEFAULT_DOMAIN) or bool(self.base_of(name))
+
+    def base_of(self, name: str) -> str | None:
+        """The real resource that an alias stands beside, or None for any other name."""
+        if base := _base_by_template(name, self._given):
+            return base
+        if name in self._bases:
+            return self._bases[name]
+        if any(_fits(name, template) for template in self._not_aliases):
+            return None
+        return _base_by_template(name, self._from_policies)
+
+    def with_bases(self, spec: PodSpec) -> PodSpec:
+        """The pod as the admission policy completes it: each alias with as many of its base."""
+
+        def completed(container: Container) -> Container:
+            requests = container.requests()
+            bases = {base: count for name, count in requests.items() if (base := self.base_of(name))}
+            limits = {name: Quantity(count) for name, count in (bases | dict(requests)).items()}
+            return msgspec.structs.replace(container, resources=Resources(limits))
+
+        return msgspec.structs.replace(
+            spec,
+            containers=tuple(map(completed, spec.containers)),
+            init_containers=tuple(map(completed, spec.init_containers)),
+        )
+
+    def on_nodes(self) -> list[str]:
+        """The GPU names that nodes list. One at 0 counts too: its nodes may be waiting for their plugin."""
+        return sorted(filter(self.is_gpu, self._mirrors_stock))
+
+    def unrecognised(self) -> list[Reason]:
+        """Names that look like GPUs but are not known to be nvdp's."""
+        names_of_gpus = (name for name in sorted(self._mirrors_stock) if "gpu" in name)
+        return [UNRECOGNISED_NAME(name=name) for name in names_of_gpus if not self.is_gpu(name)]
+
+    def doubts(self) -> list[Reason]:
+        suspects = [
+            name
+            for name in self.on_nodes()
+            if self._mirrors_stock[name] and name not in (STOCK_NAME, *self._bases) and not self.base_of(name)
+        ]
+        return self._problems + [POSSIBLE_ALIAS(name=name, base=STOCK_NAME) for name in suspects]
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that was most likely meant. The domain is left out, since most names share it."""
+    by_part = {other.partition("/")[2]: other for other in sorted(known) if other != name}
+    part = name.partition("/")[2]
+    containing = (other for other in by_part if part.lower() in other.lower())
+    guess = next(containing, None) or closest(part, by_part)
+    return by_part[guess] if guess else None
+
+
+def _parse_alias(text: str) -> _AliasTemplate:
+    name, _, base = text.partition("=")
+    alias = _AliasTemplate(names.with_domain(name), names.with_domain(base) if base else STOCK_NAME)
+    for written in (re.sub(r"\{\w+\}", "x", alias.name), alias.of):
+        if problem := names.name_problem(written):
+            raise InputError(f"--alias {quoted(text)} is not NAME or NAME=BASE: {problem}")
+    return alias
+
+
+def _base_by_template(name: str, templates: list[_AliasTemplate]) -> str | None:
+    if any(name == template.of for template in templates):
+        return None
+    # A name that is spelt out wins over one that a placeholder would produce.
+    for template in sorted(templates, key=lambda template: "{" in template.name):
+        if _fits(name, template.name) and name.endswith(".shared") == template.name.endswith(".shared"):
+            return template.of
+    return None
+
+
+def _fits(name: str, template: str) -> bool:
+    return fnmatchcase(name, re.sub(r"\{\w+\}", "?*", template))

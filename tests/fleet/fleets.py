@@ -1,0 +1,88 @@
+"""A fleet's objects as the API server gives them. A node that nvdp serves comes from nvdp's own plan."""
+
+import json
+
+import msgspec
+
+from nvdp.cluster.api import parse_amount
+from nvdp.fleet import objects, published
+from nvdp.hardware import catalog
+from nvdp.planning import partitioning
+from nvdp.reporting.labels import labels
+from nvdp.reporting.published import report_of
+from nvdp.reporting.view import ConfigStatus, View
+from tests.support.api_server import asking, node
+from tests.support.configs import plan_of, settings_of
+
+ALIASES = {"resources": {"aliases": [{"name": "gpu-{model}"}]}}
+BY_MODEL = {"resources": {"defaultGpuName": "gpu-{model}"}}
+_IN_FORCE = ConfigStatus(hash="c0ffee")
+
+
+def settled(config, hardware, **facts):
+    hardware = catalog.load(hardware) if isinstance(hardware, str) else hardware
+    return plan_of(config, partitioning.foreseen(settings_of(config), hardware)[0], **facts)
+
+
+def served_node(name, config, hardware, config_status=_IN_FORCE, **facts):
+    plan = settled(config, hardware, **facts)
+    status = report_of(View(plan, config_status), boot_id="boot").status
+    return {
+        "metadata": {
+            "name": name,
+            "labels": labels(plan, settings_of(config).flags),
+            "annotations": {published.ANNOTATION: published.encode(status)},
+        },
+        "status": {
+            "capacity": {name: str(resource.capacity) for name, resource in plan.resources.items()},
+            "allocatable": {name: str(resource.healthy) for name, resource in plan.resources.items()},
+            "nodeInfo": {"bootID": "boot"},
+        },
+    }
+
+
+def stock_node(name, product, count, memory=15360, replicas=1, **other_labels):
+    """As the stock plugin and GPU Feature Discovery leave it."""
+    values = {"product": product, "count": count, "memory": memory, "replicas": replicas}
+    gpu_labels = {f"nvidia.com/gpu.{key}": str(value) for key, value in values.items()}
+    return node(name, gpu_labels | other_labels, gpu=count * replicas)
+
+
+def wanting(limits):
+    return asking(**limits) | {"name": "main"}
+
+
+def controller(namespace, name, limits, replicas=1, **pod_spec):
+    template = {"spec": {"containers": [wanting(limits)], **pod_spec}}
+    return {
+        "metadata": {"namespace": namespace, "name": name},
+        "spec": {"replicas": replicas, "template": template},
+    }
+
+
+def closed(quota):
+    quota["metadata"]["labels"] = {"nvdp.local/closed": "true"}
+    return quota
+
+
+def policy(*, closes_quotas=False, adds_base=False):
+    """The chart's policy for the config ALIASES."""
+    switches = {"aliases": True, "closed-quotas": closes_quotas, "adds-base": adds_base}
+    aliases = {"version": 1, "aliases": [{"name": "nvidia.com/gpu-{model}", "of": "nvidia.com/gpu"}]}
+    return {
+        "metadata": {
+            "name": "nvdp",
+            "labels": {f"nvdp.local/{key}": json.dumps(value) for key, value in switches.items()},
+            "annotations": {"nvdp.local/aliases": json.dumps(aliases)},
+        }
+    }
+
+
+def decoded_pod(pod):
+    return msgspec.convert(pod, objects.Pod, dec_hook=lambda _, text: parse_amount(text))
+
+
+def json_of(command, *arguments):
+    status, output, errors = command(*arguments, "-o", "json")
+    assert status == 0, errors
+    return json.loads(output)

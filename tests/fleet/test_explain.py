@@ -1,0 +1,188 @@
+import pytest
+
+from nvdp.hardware import catalog
+from nvdp.model import Claim
+from nvdp.planning.facts import Holders
+from tests.fleet.fleets import ALIASES, BY_MODEL, closed, controller, json_of, policy, served_node, wanting
+from tests.support.api_server import node, pod, quota
+
+RTX3090, RTX4090 = (gpu.uuid for gpu in catalog.load("workstation").gpus)
+ONE_4090 = {"gpu-rtx4090": 1}
+
+
+def workstation(**facts):
+    return served_node("desk", BY_MODEL, "workstation", **facts)
+
+
+def pending(limits, **spec):
+    return pod("team", None, wanting(limits), phase="Pending", name="mine", **spec)
+
+
+@pytest.fixture
+def explain(api, command):
+    """Gives each reason's message by its code."""
+
+    def run(subject, *nodes, others=(), target="mine"):
+        api.objects["nodes"] = list(nodes)
+        api.objects["pods"] = [*filter(None, [subject]), *others]
+        reasons = json_of(command, "explain", "-n", "team", target)["reasons"]
+        assert all(reason["fix"] for reason in reasons)
+        return {reason["code"]: reason["message"] for reason in reasons}
+
+    return run
+
+
+def test_misspelt_name_gets_the_nearest_one(explain, command):
+    explain(pending({"gpu-rtx4900": 1}), workstation())
+    assert command("explain", "team/mine")[1].startswith("""\
+Pod team/mine is Pending, and asks for 1 of nvidia.com/gpu-rtx4900.
+
+NameNotOffered: no node offers nvidia.com/gpu-rtx4900; the nearest name is nvidia.com/gpu-rtx4090
+  Ask for a name that is offered""")
+
+
+def test_hand_over_names_the_node_and_the_holder(explain):
+    holders = Holders((Claim("nvidia.com/gpu", RTX4090, "other/long-job", listed=True),))
+    reasons = explain(pending(ONE_4090), workstation(holders=holders))
+    assert list(reasons) == ["WaitsForHandover"]
+    assert "GPU 1 of desk" in reasons["WaitsForHandover"]
+    assert "other/long-job" in reasons["WaitsForHandover"]
+
+
+@pytest.mark.parametrize(("fact", "code"), [("faults", "BlockedByFault"), ("cordons", "BlockedByCordon")])
+def test_gpu_that_is_out_is_named_with_its_cause_and_other_gpus_are_not(explain, fact, code):
+    reasons = explain(pending(ONE_4090), workstation(**{fact: {RTX4090: "the cause", RTX3090: "unrelated"}}))
+    assert list(reasons) == [code]
+    assert "the cause" in reasons[code]
+    assert "unrelated" not in reasons[code]
+
+
+def test_fault_is_found_behind_an_alias(explain):
+    faults = {catalog.load("8xa100").gpus[0].uuid: "XID 48"}
+    reasons = explain(pending({"gpu": 8, "gpu-a100": 8}), served_node("n", ALIASES, "8xa100", faults=faults))
+    assert list(reasons) == ["BlockedByFault"]
+
+
+def test_full_cluster_counts_only_pods_that_still_hold_a_gpu(explain):
+    holder = pod("other", "desk", wanting(ONE_4090))
+    assert "1 of 1 are in use" in explain(pending(ONE_4090), workstation(), others=[holder])["ClusterFull"]
+    holder["status"]["phase"] = "Succeeded"
+    assert list(explain(pending(ONE_4090), workstation(), others=[holder])) == ["GpusAreFree"]
+
+
+def test_request_that_no_single_node_can_meet(explain):
+    nodes = node("a", t4=4), node("b", t4=2, l4=0), node("c", l4=1)
+    assert "the largest node has 4" in explain(pending({"t4": 5}), *nodes)["TooManyForOneNode"]
+    assert list(explain(pending({"t4": 1, "l4": 1}), *nodes)) == ["NamesApart"]
+
+
+def test_alias_without_its_base_says_what_to_write(explain):
+    placed = pod("team", "n", wanting({"gpu-a100": 2}), phase="Pending", name="mine")
+    reasons = explain(placed, served_node("n", ALIASES, "8xa100"))
+    assert "write nvidia.com/gpu: 2" in reasons["AliasWithoutBase"]
+
+
+def test_alias_that_a_mixed_node_withholds(explain):
+    config = {"resources": {"aliases": [{"name": "gpu-large", "patterns": ["*A100*"]}]}}
+    reasons = explain(pending({"gpu": 1, "gpu-large": 1}), served_node("mixed", config, "a100-t4"))
+    assert list(reasons) == ["NameNotOffered", "AliasWithheld"]
+
+
+def affinity(operator, *values):
+    terms = [{"matchExpressions": [{"key": "size", "operator": operator, "values": values}]}]
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    return {"affinity": {"nodeAffinity": required}}
+
+
+TAINTED = {"taints": [{"key": "team", "value": "x", "effect": "NoSchedule"}]}
+
+
+@pytest.mark.parametrize(
+    ("node_spec", "pod_spec", "code"),
+    [
+        (TAINTED, {}, "TaintNotTolerated"),
+        (TAINTED, {"tolerations": [{"key": "team", "value": "y"}]}, "TaintNotTolerated"),
+        (TAINTED, {"tolerations": [{"key": "team", "value": "x"}]}, "GpusAreFree"),
+        (TAINTED, {"tolerations": [{"operator": "Exists"}]}, "GpusAreFree"),
+        ({"taints": [{"key": "team", "effect": "PreferNoSchedule"}]}, {}, "GpusAreFree"),
+        ({"unschedulable": True}, {}, "NodeUnschedulable"),
+        ({}, {"nodeSelector": {"size": "9"}}, "SelectorExcludesNodes"),
+        ({}, affinity("NotIn", "8"), "SelectorExcludesNodes"),
+        ({}, affinity("DoesNotExist"), "SelectorExcludesNodes"),
+        ({}, affinity("Gt", "8"), "SelectorExcludesNodes"),
+        ({}, affinity("Lt", "10"), "GpusAreFree"),
+    ],
+)
+def test_taints_and_selectors_follow_the_scheduler(explain, node_spec, pod_spec, code):
+    assert list(
+        explain(pending({"t4": 1}, **pod_spec), node("a", {"size": "8"}, t4=1) | {"spec": node_spec})
+    ) == [code]
+
+
+def test_pod_that_failed_admission_gets_the_kubelets_words_and_the_nodes_trouble(explain):
+    failed = pod("team", "desk", wanting(ONE_4090), name="mine")
+    failed["status"] = {
+        "phase": "Failed",
+        "reason": "UnexpectedAdmissionError",
+        "message": "no healthy devices",
+    }
+    reasons = explain(failed, workstation(faults={RTX4090: "XID 79"}))
+    assert list(reasons) == ["AdmissionFailed", "BlockedByFault"]
+    assert "no healthy devices" in reasons["AdmissionFailed"]
+
+
+@pytest.mark.parametrize(
+    ("subject", "code"),
+    [
+        (pending({}), "NoGpuRequested"),
+        (pod("team", "a", wanting({"t4": 1}), name="mine"), "GpusGranted"),
+        (pod("team", "a", wanting({"t4": 1}), name="mine", phase="Pending"), "ContainerWaiting"),
+        (pod("team", "a", wanting({"t4": 1}), name="mine", phase="Succeeded"), "PodEnded"),
+        (pending({"t4": 1}, schedulingGates=[{"name": "kueue"}]), "SchedulingGated"),
+    ],
+)
+def test_pod_that_does_not_wait_for_a_gpu(explain, subject, code):
+    assert next(iter(explain(subject, node("a", t4=1)))) == code
+
+
+def test_quota_is_explained_through_the_controller_whose_pod_it_refuses(api, explain, command):
+    api.objects["deployments"] = [controller("team", "web", {"t4": 2})]
+    full = quota("team", t4=3) | {"status": {"used": {"requests.nvidia.com/t4": "2"}}}
+    api.objects["resourcequotas"] = [full]
+    assert "2 of 3 are used" in explain(None, node("a", t4=8), target="deploy/web")["QuotaExceeded"]
+    full["spec"]["scopes"] = ["Terminating"]
+    assert list(explain(None, node("a", t4=8), target="Deployment.apps/web")) == ["GpusAreFree"]
+    status, _, errors = command("explain", "team/web-0")
+    assert (status, "name its controller, as in deployment/NAME" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [({"gpu": 1}, "only beside nvidia.com/gpu-a100"), ({"gpu-h100": 1}, "gpu-h100"), ({"gpu-a100": 1}, None)],
+)
+def test_closed_quota_is_judged_as_admission_judges_it(api, explain, command, limits, words):
+    nodes = api.objects["nodes"] = [served_node("n", ALIASES, "8xa100")]
+    api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True, adds_base=True)]
+    api.objects["resourcequotas"] = [closed(json_of(command, "quota", "-n", "team", "gpu-a100=1"))]
+    api.objects["jobs"] = [controller("team", "train", limits)]
+    reasons = explain(None, *nodes, target="job/train")
+    assert words in reasons["QuotaClosed"] if words else list(reasons) == ["GpusAreFree"]
+
+
+def test_tenant_is_told_what_could_not_be_seen(api, explain, command):
+    subject = pending(ONE_4090)
+    subject["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "Insufficient"}]
+    api.forbidden = {"pods"}
+    assert list(explain(subject, workstation())) == ["GpusMayBeInUse"]
+    assert "not allowed to list pods across the cluster" in command("explain", "team/mine")[1]
+    api.forbidden = {"pods", "nodes", "validatingadmissionpolicies"}
+    status, output, _ = command("explain", "team/mine")
+    assert status == 0
+    assert "The scheduler says: Insufficient" in output
+    assert "not allowed to list nodes" in output
+
+
+@pytest.mark.parametrize("name", ["../secrets/x", "a?watch=1", "a/b/c", "", "Mine"])
+def test_name_that_no_pod_can_have_reaches_no_server(api, command, name):
+    status, _, errors = command("explain", name)
+    assert (status, "is not a pod's name" in errors, api.requests) == (2, True, [])
