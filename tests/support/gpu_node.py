@@ -1,6 +1,12 @@
-"""A GPU node as a plugin sees it: the stand-in NVML library, and the driver's files under one root."""
+"""No test may need a GPU, so this module builds a GPU node as a plugin sees it.
+
+It has the stand-in NVML library, whose state a test changes through `GpuNode.state`, and the driver's files
+under one root.
+"""
 
 import ctypes as c
+import fcntl
+import importlib.metadata
 import importlib.util
 import mmap
 import os
@@ -15,7 +21,15 @@ OWN_LIBRARY_PATH = os.environ.get("LD_LIBRARY_PATH", "")  # some Pythons do not 
 IMEX_MAJOR = 234
 NVSWITCH = 100
 DOUBLE_BIT_ECC = -1
-NO_DRIVER, VERSION_MISMATCH = 9, 18
+NO_DRIVER = 9
+VERSION_MISMATCH = 18
+# Values of a GPU's `lost`, beside 0 and 1. With `spoils_init` set, it does the same to nvmlInit.
+HANGS = 2
+CRASHES = 3
+# Values of a GPU's `process_kind`, beside 0 for compute.
+GRAPHICS = 1
+MPS = 2
+FIRST_PID = 4242
 # Slices and eighths of memory, to NVML's profile index.
 PROFILES = {(1, 1): 0, (2, 2): 1, (3, 4): 2, (4, 4): 3, (7, 8): 4, (1, 2): 9}
 
@@ -32,7 +46,8 @@ class Card:
         return replace(self, slices=slices)
 
 
-RTX3090, RTX4090 = Card("NVIDIA GeForce RTX 3090"), Card("NVIDIA GeForce RTX 4090")
+RTX3090 = Card("NVIDIA GeForce RTX 3090")
+RTX4090 = Card("NVIDIA GeForce RTX 4090")
 T4 = Card("Tesla T4", 15360)
 A100 = Card("NVIDIA A100-SXM4-40GB", 40960, mig_capable=True)
 H100 = Card("NVIDIA H100 80GB HBM3", 81559, mig_capable=True)
@@ -50,12 +65,13 @@ _Instance = _struct(*_ints("live profile start has_ci busy"))
 _Gpu = _struct(
     *(("name", c.c_char * 96), ("uuid", c.c_char * 48), ("mib", c.c_uint64), ("numa_mask", c.c_uint64)),
     *_ints("lost busy mig_capable mig_on generation minor ecc_errors recovery_action"),
-    *_ints("mig_needs_reset mig_pending compute_mode attached no_events clique nvlink_peer"),
+    *_ints("mig_needs_reset mig_pending compute_mode no_events clique nvlink_peer"),
+    *_ints("pid process_kind removed spoils_init drops_instances"),
     ("instances", _Instance * 7),
 )
 _Event = _struct(*_ints("gpu xid instance"))
 _State = _struct(
-    *_ints("init_error count event_count mig_changes hung unprivileged"),
+    *_ints("init_error count event_count mig_changes hung unprivileged init_ms"),
     *(("gpus", _Gpu * 16), ("events", _Event * 256)),
 )
 
@@ -68,7 +84,8 @@ class GpuNode:
     """`root` serves as a driver root. `plug` makes it a fresh node."""
 
     def __init__(self, root, *, every_function=False):
-        self.root, self.library = root, root / "usr/lib64/libnvidia-ml.so.1"
+        self.root = root
+        self.library = root / "usr/lib64/libnvidia-ml.so.1"
         self.library.parent.mkdir(parents=True)
         _build(self.library, every_function)
         path = root / "nvml.state"
@@ -86,16 +103,40 @@ class GpuNode:
             shutil.rmtree(self.root / folder, ignore_errors=True)
         for index, card in enumerate(cards):
             gpu = self.gpus[index]
-            gpu.name, gpu.uuid, gpu.mib = card.name.encode(), uuid(index).encode(), card.mib
+            gpu.name = card.name.encode()
+            gpu.uuid = uuid(index).encode()
+            gpu.mib = card.mib
+            gpu.pid = FIRST_PID
             gpu.minor = len(cards) - 1 - index  # nothing makes minors and indices agree on real nodes
             gpu.ecc_errors = gpu.recovery_action = gpu.nvlink_peer = -1
             gpu.numa_mask = sum(1 << node for node in card.numa)
-            gpu.mig_capable, gpu.mig_on, start = card.mig_capable, bool(card.slices), 0
+            gpu.mig_capable = card.mig_capable
+            gpu.mig_on = bool(card.slices)
+            start = 0
             for slot, shape in enumerate(card.slices):
                 gpu.instances[slot] = _Instance(1, PROFILES[shape], start, 1, 0)
                 start += shape[1]
+            self.restore(index)
         self._make_driver_files(len(cards), any(card.mig_capable for card in cards))
         return self
+
+    def remove(self, gpu):
+        """Take a GPU out of the driver's list, so that those after it move up."""
+        self.gpus[gpu].removed = 1
+        shutil.rmtree(self.root / _proc_folder(gpu))
+
+    def restore(self, gpu):
+        self.gpus[gpu].removed = 0
+        (self.root / _proc_folder(gpu)).mkdir(parents=True)
+
+    def is_open(self, gpu):
+        """Whether any process has the GPU open, which keeps it from a reset."""
+        with (self.root / "nvml.state").open("r+b") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, gpu)
+            except OSError:
+                return True
+        return False
 
     def xid(self, gpu, code, instance=-1):
         self.state.events[self.state.event_count % 256] = _Event(gpu, code, instance)
@@ -105,18 +146,19 @@ class GpuNode:
     def layout(self, gpu):
         """Each usable instance's slices and eighths of memory, or None with MIG off."""
         shapes = {index: shape for shape, index in PROFILES.items()}
-        found = sorted(shapes[each.profile] for each in self.gpus[gpu].instances if each.live and each.has_ci)
-        return found if self.gpus[gpu].mig_on else None
+        instances = self._usable_instances(gpu).values()
+        return sorted(shapes[instance.profile] for instance in instances) if self.gpus[gpu].mig_on else None
 
     def uuids(self, gpu):
         """Of what can run work on that GPU now."""
-        each = self.gpus[gpu]
-        slots = [slot for slot, instance in enumerate(each.instances) if instance.live and instance.has_ci]
-        return (
-            [f"MIG-{each.generation:04x}{n:04x}{uuid(gpu)[12:]}" for n in slots]
-            if each.mig_on
-            else [uuid(gpu)]
-        )
+        if not self.gpus[gpu].mig_on:
+            return [uuid(gpu)]
+        generation = self.gpus[gpu].generation
+        return [f"MIG-{generation:04x}{slot:04x}{uuid(gpu)[12:]}" for slot in self._usable_instances(gpu)]
+
+    def _usable_instances(self, gpu):
+        instances = enumerate(self.gpus[gpu].instances)
+        return {slot: instance for slot, instance in instances if instance.live and instance.has_ci}
 
     def write(self, path, text):
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
@@ -145,6 +187,10 @@ class GpuNode:
             self.device(f"nvidia-caps/nvidia-cap{minor}", 236, minor)
 
 
+def _proc_folder(gpu):
+    return f"proc/driver/nvidia/gpus/0000:{0xA0 + gpu:02x}:00.0"
+
+
 def _build(library, every_function):
     """Functions that nvml.c lacks are missing, as from an old driver, or else answer NOT_SUPPORTED."""
     sources = [Path(__file__).with_name("nvml.c")]
@@ -154,6 +200,7 @@ def _build(library, every_function):
         aliases = (f'int {name}(void) __attribute__((weak, alias("unsupported")));\n' for name in names)
         sources.append(library.with_name("rest.c"))
         sources[-1].write_text("static int unsupported(void) { return 3; }\n" + "".join(aliases))
-    subprocess.run(
-        ["gcc", "-w", "-std=gnu17", "-O1", "-shared", "-fPIC", "-o", library, *sources], check=True
-    )
+    (header,) = (path for path in importlib.metadata.files("nvidia-nvml-dev-cu12") if path.name == "nvml.h")
+    checks = ["-Werror=incompatible-pointer-types", "-Werror=attribute-alias", "-Werror=int-conversion"]
+    options = ["-std=gnu17", "-O1", "-shared", "-fPIC", "-isystem", header.locate().parent, *checks]
+    subprocess.run(["gcc", *options, "-o", library, *sources], check=True)
