@@ -107,6 +107,7 @@ class Reading:
     lost: bool = False
     ecc_errors: int | None = None
     recovery_action: int | None = None
+    hung: bool = False  # it is lost because its calls hang or crash, and may answer again without a reset
 
 
 @dataclass(frozen=True)

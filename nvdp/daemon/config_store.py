@@ -14,12 +14,12 @@ from nvdp.config.fields import Report
 from nvdp.config.settings import Settings
 from nvdp.daemon.config_files import OnDisk, Source
 from nvdp.daemon.options import Options
-from nvdp.daemon.state import StateFile
 from nvdp.model import Node
 from nvdp.planning.plan import check
 from nvdp.reporting.view import ConfigStatus
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason
+from nvdp.support.state_file import StateFile
 
 log = logging.getLogger(__name__)
 NO_LABEL = ""

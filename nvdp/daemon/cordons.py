@@ -4,8 +4,8 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nvdp.daemon.state import StateFile
 from nvdp.support.reasons import Reason
+from nvdp.support.state_file import StateFile
 
 
 @dataclass(frozen=True)

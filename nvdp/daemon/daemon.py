@@ -18,7 +18,7 @@ from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.options import Options
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
-from nvdp.daemon.state import HistoryFiles, boot_id
+from nvdp.daemon.state import HistoryFiles
 from nvdp.hardware.cdi_resolver import CdiResolver
 from nvdp.hardware.client import DriverClient
 from nvdp.hardware.driver import Driver
@@ -30,6 +30,7 @@ from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
+from nvdp.support.state_file import boot_id
 from nvdp.support.threads import Workers, side_job_failure
 
 log = logging.getLogger(__name__)

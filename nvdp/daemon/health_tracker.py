@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvdp.config.settings import Settings
-from nvdp.daemon.state import StateFile
 from nvdp.hardware.driver import GpuInventory
 from nvdp.model import Event
 from nvdp.planning import health, xids
+from nvdp.support.state_file import StateFile
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The nodes that `--node` can name: built-in ones, and files from `nvdp capture`."""
+"""`--node` lets a command work without GPUs. It names a built-in node, or a file from `nvdp capture`."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the daemon needs of the NVIDIA driver, so that a simulated node can take its place."""
+"""This is what the daemon needs of the NVIDIA driver, so that a simulated node can take its place."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -18,6 +18,7 @@ class GpuInventory:
     notices: tuple[Notice, ...] = ()
     # Process IDs by GPU or slice UUID. A device whose processes cannot be read has no entry.
     processes: dict[str, frozenset[int]] = field(default_factory=dict)
+    polled_at: float = 0.0  # when the poll began, by the monotonic clock
 
 
 @dataclass(frozen=True)

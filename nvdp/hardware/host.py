@@ -1,4 +1,4 @@
-"""The driver's device nodes and /proc files, and what sysfs says of the machine."""
+"""Some facts about the GPUs are in /dev, /proc and sysfs, and not in NVML. This module reads those files."""
 
 import ctypes
 import os
@@ -42,7 +42,9 @@ def has_nodes(flags: Flags, gpus: tuple[Gpu, ...]) -> bool:
     return all(nodes and all(os.path.exists(f"{root}{node}") for node in nodes) for nodes in groups)
 
 
-def capability_nodes(gpu_nodes: tuple[str, ...], gpu_instance: int, compute_instance: int) -> tuple[str, ...]:
+def capability_nodes(
+    gpu_nodes: tuple[str, ...], gpu_instance: int | None, compute_instance: int | None
+) -> tuple[str, ...]:
     minors = read("/proc/driver/nvidia-caps/mig-minors")
     instance = f"gpu{''.join(gpu_nodes).removeprefix('/dev/nvidia')}/gi{gpu_instance}"
     lines = (rf"^{instance}/access (\d+)", rf"^{instance}/ci{compute_instance}/access (\d+)")

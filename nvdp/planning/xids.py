@@ -1,33 +1,51 @@
-"""Which signs of trouble withdraw a GPU."""
+"""This module says which of the driver's signs of trouble withdraw a GPU, and which only a reset ends.
+
+A cause is an XID's number or one of the words below. Causes are stored in health.json, so they never change.
+"""
 
 from nvdp.config.settings import Settings
 
-LOST, ECC, RECOVERY = "lost", "ecc", "recovery"
+LOST = "lost"
+HUNG = "hung"
+ECC = "ecc"
+RECOVERY = "recovery"
+DRAIN = "drain"
 
-# In NVIDIA's XID catalogue these call for restarting the application, or for nothing. 45 follows
-# another error and 154 announces a recovery action, so each is judged by that instead.
-_HARMLESS = frozenset(
+# The driver's recovery actions. Every other one asks for some kind of reset or reboot.
+NO_ACTION = 0
+DRAIN_PEER_TRAFFIC = 3
+RECOVER_IMEX = 5  # set on every GPU when nvidia-imex dies; the GPUs themselves work
+
+# These sets follow the immediate action in NVIDIA's XID catalogue.
+_RESTART_APPLICATION = frozenset(
     (
         *(8, 11, 13, 25, 31, 32, 39, 40, 41, 60, *range(68, 73), 75, 76, 77, 80, *range(82, 87)),
         *(88, 89, 94, *range(96, 106), *range(126, 136), 139),
-        *(37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161),
-        *(45, 154),
     )
 )
+_IGNORE = frozenset(
+    (14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161)
+)
+_RESET_OR_REBOOT = frozenset((46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158))
+# 45 follows another error and 154 announces a recovery action, so each is judged by that instead.
+_HARMLESS = _RESTART_APPLICATION | _IGNORE | {45, 154}
 # These raise the ECC counter too, and say better how far the damage goes.
 MEMORY_XIDS = frozenset((48, 94, 95))
 
 _DESCRIPTIONS = {
     LOST: "the GPU does not answer",
+    HUNG: "calls to the GPU hang or crash",
     ECC: "uncorrectable ECC error",
     RECOVERY: "the driver asks for a reset or reboot",
+    DRAIN: "the driver asks to stop the GPU's peer-to-peer traffic",
 }
 
 
 def counts(cause: str, settings: Settings) -> bool:
-    """Whether a cause (LOST, ECC, RECOVERY or an XID's number) withdraws a GPU under these settings."""
-    enabled, disabled = set(settings.flags.enabled_checks), set(settings.flags.disabled_checks)
-    if cause == LOST:
+    """Whether a cause withdraws a GPU under these settings."""
+    enabled = set(settings.flags.enabled_checks)
+    disabled = set(settings.flags.disabled_checks)
+    if cause in (LOST, HUNG):
         return True
     if not cause.isdecimal():
         return "all" not in disabled or "all" in enabled
@@ -37,6 +55,21 @@ def counts(cause: str, settings: Settings) -> bool:
         return False
     xid = int(cause)
     return xid in settings.fatal_xids or (xid not in settings.ignore_xids and xid not in _HARMLESS)
+
+
+def cause_of_action(action: int | None) -> str | None:
+    if action in (None, NO_ACTION, RECOVER_IMEX):
+        return None
+    return DRAIN if action == DRAIN_PEER_TRAFFIC else RECOVERY
+
+
+def is_over(cause: str, action: int | None) -> bool:
+    """Whether a GPU that answers with this recovery action is rid of the cause, with no sign of a reset."""
+    if cause in (LOST, HUNG):
+        return True
+    # The driver logs some of these without asking for any action, so its silence proves nothing.
+    needs_reset = cause.isdecimal() and int(cause) in _RESET_OR_REBOOT
+    return action in (NO_ACTION, RECOVER_IMEX) and not needs_reset
 
 
 def describe(cause: str) -> str:

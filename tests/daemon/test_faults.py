@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from nvdp.daemon import daemon, state
+from nvdp.daemon import daemon
+from nvdp.support import state_file
 from tests.support.configs import partitioned, shared
 from tests.support.gpu_node import A100, NO_DRIVER, uuid
 from tests.support.served import free_address
@@ -111,11 +112,11 @@ def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
         raise OSError(code, "no room")
 
     with monkeypatch.context() as patch:
-        patch.setattr(state, "replace_file", refuse)
+        patch.setattr(state_file, "replace_file", refuse)
         served.start({}).expect(gpu=2)
         gpus.xid(0, 79)
         served.expect(gpu=1)
-        steadily(lambda: caplog.text.count("cannot write"), 5, 0.3)
+        steadily(lambda: caplog.text.count("cannot write"), 6, 0.3)
     eventually((served.state / "health.json").exists)
 
 

@@ -1,20 +1,25 @@
-"""Changing MIG layouts through the real pynvml code, with each of its calls failing in turn."""
+"""These tests change MIG layouts through the real pynvml code, with each of its calls failing in turn."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import count
 
+import pynvml
 import pytest
 
 from nvdp.hardware import nvml
-from nvdp.hardware.backend import GpuBackend
+from nvdp.hardware.child import repartition
 from nvdp.model import State
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
 from tests.support.configs import offered, partitioned, settings_of, warnings_of
 from tests.support.gpu_node import A100, T4
+from tests.support.local_driver import LocalDriver
 
 WANTED = partitioned({"3g.20gb": 1, "1g.5gb": 1}, key="*A100*")
 SHAPES = [(1, 1), (3, 4)]
+FAILURE = nvml.Failure("nvmlAny", pynvml.NVML_ERROR_UNKNOWN)
 JOURNEYS = {
     "on": (A100, WANTED, SHAPES),
     "another layout": (A100.cut((4, 4), (2, 2)), WANTED, SHAPES),
@@ -29,23 +34,18 @@ class Crash(BaseException):
 class Node:
     """Plans and partitions in turn, as the daemon does."""
 
-    def __init__(self, config):
-        self.machine, self.settings, self.setbacks = GpuBackend(probing=False), settings_of(config), {}
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.machine.close()
+    def __init__(self, config, monkeypatch):
+        self.driver = LocalDriver(monkeypatch)
+        self.settings = settings_of(config)
+        self.failures = {}
 
     def plan(self, now=0):
-        node = self.machine.survey(self.settings.flags, frozenset()).node
-        return plan(Facts(self.settings, node, setbacks=self.setbacks, now=now))
+        return plan(Facts(self.settings, self.driver.inventory().node, setbacks=self.failures, now=now))
 
-    def apply(self, result):
+    def apply(self, result, *around):
         for change in result.mig_changes:
-            setback = self.machine.repartition(change, self.settings.flags, frozenset())
-            self.setbacks = {change.gpu.uuid: setback} if setback else {}
+            failure = self.driver.repartition(change, *around)
+            self.failures = {change.gpu.uuid: failure} if failure else {}
 
     def step(self, now=0):
         self.apply(self.plan(now))
@@ -54,19 +54,23 @@ class Node:
 
 def sabotaged(node, monkeypatch, number, error, times):
     """Repartitions with the calls from this one on failing. Says whether it came to that call."""
-    calls, real, result = count(), nvml.call, node.plan()
+    calls = count()
+    real_call = nvml.call
 
     def call(function, *arguments):
         if number <= next(calls) < number + times:
             raise error
-        return real(function, *arguments)
+        return real_call(function, *arguments)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(nvml, "call", call)
-        try:
-            node.apply(result)
-        except Crash:
-            return True
+    def with_failing_calls(run):
+        with monkeypatch.context() as patch:
+            patch.setattr(nvml, "call", call)
+            return run()
+
+    try:
+        node.apply(node.plan(), with_failing_calls)
+    except Crash:
+        return True
     return next(calls) > number
 
 
@@ -76,20 +80,20 @@ def test_no_gpu_is_wrongly_offered_whichever_call_fails(gpus, monkeypatch, journ
     card, config, wanted = JOURNEYS[journey]
     for number in count():
         before = gpus.plug(card, T4).layout(0)
-        with Node(config) as node:
-            if not sabotaged(node, monkeypatch, number, nvml.Failure("nvmlAny", nvml.UNKNOWN), times):
-                break
-            result = node.plan()
-            *first, other = result.offers
-            serving = [offer.unit for offer in first if offer.state is State.OFFERED]
-            assert other.state is State.OFFERED
-            if serving:
-                assert gpus.layout(0) in (before, wanted), number
-                assert len(serving) == len(gpus.layout(0) or ["whole"]), number
-            else:
-                assert "nvmlAny" in warnings_of(result), number
-            node.step(now=60)
-            assert gpus.layout(0) == wanted, number
+        node = Node(config, monkeypatch)
+        if not sabotaged(node, monkeypatch, number, FAILURE, times):
+            break
+        result = node.plan()
+        *first, other = result.offers
+        serving = [offer.unit for offer in first if offer.state is State.OFFERED]
+        assert other.state is State.OFFERED
+        if serving:
+            assert gpus.layout(0) in (before, wanted), number
+            assert len(serving) == len(gpus.layout(0) or ["whole"]), number
+        else:
+            assert "nvmlAny" in warnings_of(result), number
+        node.step(now=60)
+        assert gpus.layout(0) == wanted, number
     assert number > 50
 
 
@@ -98,57 +102,75 @@ def test_next_start_finishes_the_job_wherever_a_crash_cut_it(gpus, monkeypatch, 
     card, config, wanted = JOURNEYS[journey]
     for number in count():
         gpus.plug(card)
-        with Node(config) as node:
-            if not sabotaged(node, monkeypatch, number, Crash(), 1):
-                break
-        with Node(config) as node:
-            assert gpus.layout(0) == wanted or not offered(node.plan()), number
-            assert sum(offered(node.step()).values()) == len(wanted or ["whole"]), number
-            assert gpus.layout(0) == wanted, number
+        node = Node(config, monkeypatch)
+        if not sabotaged(node, monkeypatch, number, Crash(), 1):
+            break
+        node = Node(config, monkeypatch)
+        assert gpus.layout(0) == wanted or not offered(node.plan()), number
+        assert sum(offered(node.step()).values()) == len(wanted or ["whole"]), number
+        assert gpus.layout(0) == wanted, number
     assert number > 50
 
 
-def test_layout_in_place_is_left_alone(gpus):
+def test_layout_in_place_is_left_alone(gpus, monkeypatch):
     gpus.plug(A100.cut((3, 4), (1, 1)))
-    with Node(WANTED) as node:
-        assert (offered(node.step()), gpus.state.mig_changes) == ({"mig-1g.5gb": 1, "mig-3g.20gb": 1}, 0)
+    node = Node(WANTED, monkeypatch)
+    assert (offered(node.step()), gpus.state.mig_changes) == ({"mig-1g.5gb": 1, "mig-3g.20gb": 1}, 0)
 
 
 @pytest.mark.parametrize("sliced", [False, True])
-def test_gpu_that_a_host_process_uses_waits_for_it(gpus, sliced):
+def test_gpu_that_a_host_process_uses_waits_for_it(gpus, monkeypatch, sliced):
     gpus.plug(A100.cut((7, 8)) if sliced else A100)
     used = gpus.gpus[0].instances[0] if sliced else gpus.gpus[0]
     used.busy = 1
-    with Node(WANTED) as node:
-        assert "a process on the host uses it" in node.step().offers[0].reason
-        assert gpus.state.mig_changes == 0
-        used.busy = 0
-        node.step(now=3)
+    node = Node(WANTED, monkeypatch)
+    assert "a process on the host uses it" in node.step().offers[0].reason
+    assert gpus.state.mig_changes == 0
+    used.busy = 0
+    node.step(now=3)
     assert gpus.layout(0) == SHAPES
 
 
-def test_mode_change_that_needs_a_reset_is_shown_and_the_gpu_let_go(gpus):
+def test_mode_change_waits_for_a_brief_client_of_the_driver(gpus, monkeypatch):
+    gpus.plug(A100)
+    program = "import pynvml, time; pynvml.nvmlInit(); print(flush=True); time.sleep(1)"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other_client:
+        other_client.stdout.readline()
+        Node(WANTED, monkeypatch).step()
+    assert gpus.layout(0) == SHAPES
+
+
+def test_mode_change_that_needs_a_reset_is_shown(gpus, monkeypatch):
+    monkeypatch.setattr(repartition, "_MODE_RETRY_SECONDS", 0)
     gpus.plug(A100).gpus[0].mig_needs_reset = 1
-    with Node(WANTED) as node:
-        result = node.step()
-        assert (offered(result), result.mig_changes) == ({}, ())
-        assert {gpu.uuid for gpu in result.resets_needed} == result.released != set()
-        node.settings = replace(node.settings, partitions=settings_of(partitioned("none")).partitions)
-        assert (offered(node.step()), gpus.gpus[0].mig_pending) == ({"gpu": 1}, 0)
+    node = Node(WANTED, monkeypatch)
+    result = node.step()
+    assert (offered(result), result.mig_changes) == ({}, ())
+    assert {gpu.uuid for gpu in result.resets_needed} == result.released != set()
+    node.settings = replace(node.settings, partitions=settings_of(partitioned("none")).partitions)
+    assert (offered(node.step()), gpus.gpus[0].mig_pending) == ({"gpu": 1}, 0)
 
 
 @pytest.mark.parametrize("card", [A100, A100.cut((7, 8))])
-def test_missing_privilege_is_named_and_the_gpu_serves_on(gpus, card):
+def test_missing_privilege_is_named_and_the_gpu_serves_on(gpus, monkeypatch, card):
     gpus.plug(card).state.unprivileged = 1
-    with Node(WANTED) as node:
-        result = node.step()
+    node = Node(WANTED, monkeypatch)
+    result = node.step()
     assert "SYS_ADMIN" in warnings_of(result)
     assert sum(offered(result).values()) == 1
 
 
-def test_unfit_layout_on_a_gpu_that_hides_its_profiles_leaves_it_whole(gpus):
+def test_unfit_layout_on_a_gpu_that_hides_its_profiles_leaves_it_whole(gpus, monkeypatch):
     gpus.plug(A100)
-    with Node(partitioned(5)) as node:
-        result = node.step()
+    node = Node(partitioned(5), monkeypatch)
+    result = node.step()
     assert (offered(result), gpus.layout(0)) == ({"gpu": 1}, None)
     assert "what fits" in warnings_of(result)
+
+
+def test_layout_that_reads_back_otherwise_is_not_cut_again(gpus, monkeypatch):
+    gpus.plug(A100).gpus[0].drops_instances = 1
+    node = Node(WANTED, monkeypatch)
+    assert "the driver accepted it but then shows" in warnings_of(node.step())
+    changes = gpus.state.mig_changes
+    assert (node.step(now=10**6).mig_changes, gpus.state.mig_changes) == ((), changes)

@@ -8,12 +8,13 @@ from nvdp.config import reader
 from nvdp.daemon.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
-from nvdp.daemon.state import SavedHolders, SavedServing, StateFile
+from nvdp.daemon.state import SavedHolders, SavedServing
 from nvdp.hardware import catalog
 from nvdp.mps import files as mps_files
 from nvdp.planning import health
 from nvdp.support import stored
 from nvdp.support.errors import InputError
+from nvdp.support.state_file import StateFile
 from tests import PROJECT
 from tests.support.configs import offered, plan_of
 
