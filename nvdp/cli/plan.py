@@ -14,12 +14,12 @@ from typing import NamedTuple
 import click
 from click.core import ParameterSource
 
-from nvdp.cli import nodes, options, preview, render
-from nvdp.cli.preview import settled_plan as settled_plan
+from nvdp.cli import cluster_plan, nodes, options, preview, render
 from nvdp.cli.tables import table
 from nvdp.config import reader
 from nvdp.config.envelope import NO_CONFIG_FOUND, NO_KEY_CHOSEN
 from nvdp.config.settings import Flags, Settings
+from nvdp.daemon.options import NODE_LABEL
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting.status import Document
 from nvdp.support.errors import InputError, one_line
@@ -37,7 +37,7 @@ _NOT_WITH = {
     "check": ("old_file",),
     "file": ("config_file",),
 }
-_ONLY_WITH_CLUSTER = ("selector", "kubeconfig", "context", "resource")
+_ONLY_WITH_CLUSTER = ("selector", "node_label", "kubeconfig", "context", "resource")
 
 
 class _Configs(NamedTuple):
@@ -79,6 +79,10 @@ class _Outcome(NamedTuple):
     options.path,
     parameter="old_file",
 )
+@options.switch("--cluster", "plan every GPU node of the cluster from its labels, and list what would break")
+@options.flag("--selector -l", "with --cluster, only the nodes with these labels get the config")
+@options.flag("--node-label", "with --cluster, the label that picks a node's config", default=NODE_LABEL)
+@options.cluster
 @options.output
 @options.config
 @options.kubelet
@@ -89,6 +93,12 @@ def command(
     check: bool,
     strict: bool,
     old_file: Path | None,
+    cluster: bool,
+    selector: str | None,
+    node_label: str,
+    kubeconfig: str | None,
+    context: str | None,
+    resource: tuple[str, ...],
     output: str,
     config: options.ConfigOptions,
     kubelet: KubeletPaths,
@@ -97,6 +107,19 @@ def command(
     config = config._replace(file=file or config.file)
     if [str(config.file), str(old_file), *node_names].count("-") > 1:
         raise InputError("standard input can be read only once; give a file in place of one of the -")
+
+    if cluster:
+        cluster_plan.show(
+            config,
+            kubeconfig=kubeconfig,
+            context=context,
+            resources=resource,
+            selector=selector,
+            node_label=node_label,
+            strict=strict,
+            output=output,
+        )
+        return
 
     every_key = all_keys or check
     configs = _every_config(config) if every_key else _chosen_config(config)

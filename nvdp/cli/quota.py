@@ -14,7 +14,7 @@ import yaml
 
 from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.cluster_access import Document, counted
-from nvdp.cli.plan import settled_plan
+from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.fleet import quota
 from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames

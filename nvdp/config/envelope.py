@@ -128,7 +128,11 @@ def _of_objects(path: str, objects: list[Value]) -> Choices:
     found = f"several ConfigMaps ({names})" if config_maps else "Kubernetes objects, but no ConfigMap"
     problem = f"found {found}; give the plugin's ConfigMap alone"
     if not config_maps:
-        problem += ", or its chart's values, HelmRelease or Application"
+        kinds = list(dict.fromkeys(quoted(text_at(item, "kind")) for item in objects))
+        problem += (
+            ", or its chart's values, HelmRelease or Application; nothing here sets up the plugin "
+            f"(the kinds are {', '.join(kinds[:_MOST_KEYS_SHOWN])})"
+        )
     raise InputError(NO_CONFIG_FOUND(where=f"{path}:{objects[0].line}", problem=problem))
 
 

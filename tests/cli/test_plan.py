@@ -175,6 +175,8 @@ def test_empty_pipe_does_not_pass_for_the_default_config():
     [
         ("- --from -", "can be read only once"),
         ("a --config-file b", "give either FILE or --config-file"),
+        ("--cluster --node 8xa100", "give either --cluster or --node"),
+        ("-l pool=a", "add --cluster, or leave out --selector"),
         ("--check --from a", "give either --check or --from"),
     ],
 )
