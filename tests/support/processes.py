@@ -5,13 +5,21 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def resident_mib(pid):
-    """With its children."""
-    total = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+def children(pid):
+    pids = []
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
             if f"\nPPid:\t{pid}\n" in status.read_text():
-                total += resident_mib(status.parent.name)
+                pids.append(int(status.parent.name))
+    return pids
+
+
+def resident_mib(pid):
+    """With its children."""
+    total = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+    for child in children(pid):
+        with suppress(OSError):
+            total += resident_mib(child)
     return total
 
 

@@ -1,31 +1,58 @@
-"""Ways to measure one plugin process on the real kubelet."""
+"""The parts of the benchmark share these ways to run a plugin on the real kubelet, and to time it."""
 
 import json
 import os
+import shutil
+import sys
 import tempfile
 import time
 from collections import defaultdict
 from contextlib import contextmanager
 from math import inf
 from pathlib import Path
-from statistics import median
+from typing import NamedTuple
 
-from nvdp.kubelet import rpc
-from nvdp.kubelet.stubs import deviceplugin_pb2 as api
+from nvdp.kubelet import transport
+from nvdp.kubelet.stubs import podresources_pb2 as api
+from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
 from nvdp.support.files import identity
-from nvdp.support.sockets import is_listening
-from tests.e2e.rig import CHECKPOINT, SOCKETS
+from tests.e2e.rig import CHECKPOINT, SOCKETS, ClusterNode
+from tests.support.configs import shared
 from tests.support.plugin import Plugin
+from tests.support.processes import children
+
+NVDP = [Path(sys.executable).with_name("nvdp")]
+FENCED = [*NVDP, "--fence", "--publish-status", "--node-name=node-1"]
+
+
+class Bench(NamedTuple):
+    node: ClusterNode
+    peer: list[str] | None  # another plugin's command
+    rounds: int
+
+
+def replicated(replicas):
+    return shared(gpu=replicas) if replicas > 1 else {}
+
+
+@contextmanager
+def pod_resources():
+    with transport.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
+        yield PodResourcesListerStub(channel)
 
 
 def ms_until_kubelet_has(counts, act):
     """The kubelet rewrites its checkpoint on each list, and looking at that has no rate limit."""
-    seen, began, written = identity(CHECKPOINT), time.perf_counter(), inf
+    version = identity(CHECKPOINT)
+    began = time.perf_counter()
+    written = inf
     act()
     while (elapsed := time.perf_counter() - began) < 60:
         healthy = None
-        if seen != (seen := identity(CHECKPOINT)):
-            written, healthy = elapsed, json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+        if (latest := identity(CHECKPOINT)) != version:
+            version = latest
+            written = elapsed
+            healthy = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
         elif elapsed > written + 1:  # of several writes at once, an older one can land last
             healthy = _allocatable()
         if healthy and all(len(healthy.get(f"nvidia.com/{name}") or ()) == n for name, n in counts.items()):
@@ -36,11 +63,11 @@ def ms_until_kubelet_has(counts, act):
 
 def _allocatable():
     time.sleep(0.1)
-    found = defaultdict(set)
-    with rpc.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
-        for devices in rpc.call(channel, rpc.POD_RESOURCES, "GetAllocatableResources").devices:
-            found[devices.resource_name].update(devices.device_ids)
-    return found
+    device_ids = defaultdict(set)
+    with pod_resources() as kubelet:
+        for devices in kubelet.GetAllocatableResources(api.AllocatableResourcesRequest()).devices:
+            device_ids[devices.resource_name].update(devices.device_ids)
+    return device_ids
 
 
 @contextmanager
@@ -59,35 +86,19 @@ def serving(node, command, config, counts, **env):
         finally:
             plugin.process.terminate()
             plugin.process.wait()
+            shutil.rmtree(SOCKETS / "nvdp", ignore_errors=True)  # what nvdp keeps across reboots
             time.sleep(0.2)
 
 
-def admission_ms(device_ids, size, seconds=1.5):
-    """GetPreferredAllocation, then Allocate. The messages are made once, so the client costs little."""
-    (socket,) = (
-        path for path in SOCKETS.glob("*.sock") if path.name != "kubelet.sock" and is_listening(path)
-    )
-    offer = {"available_deviceIDs": device_ids, "allocation_size": size}
-    choose = api.PreferredAllocationRequest(container_requests=[offer]).SerializeToString()
-    times, deadline = [], time.monotonic() + seconds
-    with rpc.dial(socket) as channel:
-        prefer, allocate = (
-            channel.unary_unary(f"/{rpc.DEVICE_PLUGIN.full_name}/{name}")
-            for name in ("GetPreferredAllocation", "Allocate")
-        )
-        while time.monotonic() < deadline:
-            began = time.perf_counter()
-            allocate(chosen := prefer(choose))  # the answer has the wire form of an AllocateRequest
-            times.append(time.perf_counter() - began)
-    assert len(api.AllocateRequest.FromString(chosen).container_requests[0].devices_ids) == size
-    return median(times) * 1e3
-
-
 def cpu_percent(pid, seconds):
-    def used():
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-
-    before = used()
+    before = _cpu_seconds(pid)
     time.sleep(seconds)
-    return 100 * (used() - before) / seconds
+    return 100 * (_cpu_seconds(pid) - before) / seconds
+
+
+def _cpu_seconds(pid):
+    """Of the process and its children, whether those run or have ended."""
+    _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
+    user, system, ended_user, ended_system = map(int, after_name.split()[11:15])
+    own = (user + system + ended_user + ended_system) / os.sysconf("SC_CLK_TCK")
+    return own + sum(map(_cpu_seconds, children(pid)))

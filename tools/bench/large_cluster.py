@@ -1,4 +1,4 @@
-"""`nvdp usage` against a stand-in API server."""
+"""`nvdp usage` must not grow with a cluster's pods, so this module measures it on a stand-in API server."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from tests.support.api_server import ApiServer, asking, node, pod
+from tools.bench.rows import row
 
 # The process's own peak: getrusage would count the benchmark's, from before the exec.
 _USAGE = """
@@ -34,3 +35,10 @@ def measure(nodes, pods):
         seconds = time.perf_counter() - began
     assert json.loads(done.stdout)["resources"]["nvidia.com/t4"]["requested"] == pods
     return seconds, int(re.search(r"VmHWM:\s*(\d+)", done.stderr)[1]) / 1024
+
+
+def usage(_):
+    _, few_pods_mib = measure(5000, 5000)
+    seconds, mib = measure(5000, 50_000)
+    yield row("nvdp usage, 5,000 nodes and 50,000 pods (s)", seconds)
+    yield row("Its peak memory, against 5,000 pods (MiB)", mib, few_pods_mib, 1.1)
