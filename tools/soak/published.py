@@ -1,0 +1,63 @@
+"""Once the node is quiet, what nvdp has published must agree with the kubelet and with what was done."""
+
+import json
+import time
+from contextlib import suppress
+from hashlib import sha256
+from typing import NamedTuple
+
+from nvdp.fleet import published
+from tests.e2e.rig import CHECKPOINT, get
+from tests.support.configs import short
+
+_MOST_SECONDS = 60
+
+
+class Truth(NamedTuple):
+    sick: frozenset[int]
+    recovering: frozenset[int]  # mended, but perhaps still held down
+    cordoned: frozenset[int]
+    config_text: str | None  # None: the file on disk is invalid
+
+
+def mismatches_once_quiet(truth):
+    deadline = time.monotonic() + _MOST_SECONDS
+    while (findings := _mismatches(get("node/node-1"), truth)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return [f"published status at {time.strftime('%H:%M:%S')}: {finding}" for finding in findings]
+
+
+def _mismatches(node, truth):
+    text = node["metadata"].get("annotations", {}).get(published.ANNOTATION)
+    if text is None:
+        return ["there is none"]
+    status = published.decode(text)
+    conditions = {condition["type"]: condition["status"] for condition in node["status"]["conditions"]}
+    allocatable = {name: int(count) for name, count in node["status"]["allocatable"].items() if "/" in name}
+    healthy = short({name: resource.healthy for name, resource in status.resources.items()})
+
+    def gpus(*states):
+        return {int(device.index.partition(":")[0]) for device in status.withheld if device.state in states}
+
+    unhealthy = gpus("unhealthy")
+    is_valid = truth.config_text is not None
+    true_hash = sha256(truth.config_text.encode()).hexdigest()[:12] if is_valid else status.config.hash
+    comparisons = {
+        "staleness": (published.staleness(status, node["status"]["nodeInfo"]["bootID"], allocatable), None),
+        "counts, against the Node's": (healthy, short(allocatable)),
+        "counts, against the kubelet's": (healthy, _registered_counts()),
+        "unhealthy GPUs": (unhealthy, truth.sick | (truth.recovering & unhealthy)),
+        "cordoned GPUs": (gpus("cordoned") - unhealthy, truth.cordoned - unhealthy),
+        "config hash": (status.config.hash, true_hash),
+        "config accepted": (not status.config.problems, is_valid),
+        published.CONFIG_CONDITION: (conditions.get(published.CONFIG_CONDITION), str(is_valid)),
+        published.HEALTHY_CONDITION: (conditions.get(published.HEALTHY_CONDITION), str(not unhealthy)),
+    }
+    return [f"{what}: {seen}, not {wanted}" for what, (seen, wanted) in comparisons.items() if seen != wanted]
+
+
+def _registered_counts():
+    with suppress(OSError, ValueError):
+        registered = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+        return short({name: len(device_ids or ()) for name, device_ids in registered.items()})
+    return None
