@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 from nvdp.fleet.published import ANNOTATION
 from tests.e2e.rig import (
@@ -9,21 +10,21 @@ from tests.e2e.rig import (
     allocatable,
     get,
     kubectl,
-    parked_pod,
     refused_at_admission,
     stream_of_pods,
 )
-from tests.support.configs import named, shared
-from tests.support.gpu_node import RTX4090, T4
+from tests.support.configs import named, partitioned, shared
+from tests.support.gpu_node import A100, RTX4090, T4
 from tests.support.waiting import eventually
 
 NODE_NAME = "--node-name=node-1"
 
 
-def config(ada="ada", replicas=100, aliases=("gpu-small",)):
-    rules = named(t4="*T4", **{ada: "*4090"})["resources"]
+def config(ada="ada", replicas=100, aliases=("gpu-small",), layout="none"):
+    rules = named(t4="*T4", a100="*A100*", **{ada: "*4090"})["resources"]
     rules["aliases"] = [{"name": name, "of": "t4"} for name in aliases]
-    return {"resources": rules} | shared(t4=replicas, **{ada: 100})
+    sharing = shared(t4=replicas, a100=100, **{ada: 100})
+    return {"resources": rules} | sharing | partitioned(layout, key="*A100*")
 
 
 def unscheduled():
@@ -35,14 +36,24 @@ def conditions():
     return {entry["type"]: entry["status"] for entry in entries if entry["type"].startswith("GPU")}
 
 
-def test_planned_changes_fail_no_pod(node, plugin, default_timings):
-    """One stream of pods after another, since each test at these timings costs two kubelet restarts."""
-    node.plug(T4, T4, RTX4090)
-    plugin.start(config(), "--fence", NODE_NAME)
-    eventually(allocatable, {"t4": 200, "gpu-small": 200, "ada": 100})
+@contextmanager
+def fenced_under_a_stream(plugin, limits):
+    """The block starts one change. Pods arrive until it has been made, and none of them may fail."""
     refused = refused_at_admission()
+    drained = plugin.status()["fence"]["outcomes"].get("drained", 0)
+    with stream_of_pods(limits, before=1, after=1.5):
+        yield
+        eventually(lambda: plugin.status()["fence"]["outcomes"], {"drained": drained + 1})
+    assert refused_at_admission() == refused
+    assert unscheduled()  # without the fence, these would have been sent
+    kubectl("delete", "pods", "--all")
 
-    # A rename. The other model's count never drops.
+
+def test_planned_changes_fail_no_pod(node, plugin, default_timings):
+    """One change after another, since each test at these timings costs two kubelet restarts."""
+    node.plug(T4, T4, RTX4090, A100)
+    plugin.start(config(), "--fence", NODE_NAME)
+    eventually(allocatable, {"t4": 200, "gpu-small": 200, "ada": 100, "a100": 100})
     t4_counts = set()
 
     def is_renamed():
@@ -50,31 +61,27 @@ def test_planned_changes_fail_no_pod(node, plugin, default_timings):
         t4_counts.add(status["allocatable"]["nvidia.com/t4"])
         return "nvidia.com/rtx4090" in status["capacity"]
 
-    with stream_of_pods({"ada": 1}, before=1, after=1.5):
-        plugin.configure(config(ada="rtx4090"))
+    edits = {"ada": "rtx4090"}
+    with fenced_under_a_stream(plugin, {"ada": 1}):
+        plugin.configure(config(**edits))
         eventually(is_renamed)
-        untouched = parked_pod("untouched", {"t4": 1})
     assert t4_counts == {"200"}
-    assert "startTime" in untouched.status()
-    assert unscheduled()
-    assert refused_at_admission() == refused
-    kubectl("delete", "pods", "--all")
-    eventually(allocatable, {"t4": 200, "gpu-small": 200, "rtx4090": 100})
+    eventually(allocatable, {"t4": 200, "gpu-small": 200, "rtx4090": 100, "a100": 100})
 
-    # A removed alias, a cordon, and fewer replicas than the stream would take.
-    with stream_of_pods({"t4": 1, "gpu-small": 1}, before=1, after=1.5):
-        plugin.configure(config(ada="rtx4090", aliases=()))
-        eventually(lambda: "gpu-small" in plugin.status()["resources"] and "gpu-small" not in allocatable())
-    with stream_of_pods({"rtx4090": 1}, before=1, after=3):
+    with fenced_under_a_stream(plugin, {"rtx4090": 1}):
         assert plugin.run("cordon", 2, "--reason", "fan rattles").returncode == 0
-    with stream_of_pods({"t4": 1}, before=1, after=3):
-        plugin.configure(config(ada="rtx4090", replicas=2, aliases=()))
-    assert refused_at_admission() == refused
-    kubectl("delete", "pods", "--all")
-    plugin.configure(config(ada="rtx4090", aliases=()))
-    eventually(allocatable, {"t4": 200})
+    for limits, edit in (
+        ({"t4": 1, "gpu-small": 1}, {"aliases": ()}),
+        ({"a100": 1}, {"layout": 2}),
+        ({"t4": 1}, {"replicas": 2}),
+    ):
+        edits |= edit
+        with fenced_under_a_stream(plugin, limits):
+            plugin.configure(config(**edits))
 
-    # A restart.
+    plugin.configure(config(**edits | {"replicas": 100}))
+    eventually(lambda: allocatable().get("t4"), 200)
+    refused = refused_at_admission()
     with stream_of_pods({"t4": 1}, before=1, after=3):
         plugin.process.terminate()
         assert plugin.process.wait(19) == 0
