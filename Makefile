@@ -1,20 +1,28 @@
 # Each target does its own set-up. test-cluster, bench and soak need root on Debian.
 PYTHON ?= python3
-IMAGE ?= localhost/nvdp:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' nvdp/__init__.py)
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' nvdp/__init__.py)
+REPOSITORY ?= localhost/nvdp
+IMAGE ?= $(REPOSITORY):$(VERSION)
 BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell $(tool) info >/dev/null 2>&1 && echo $(tool))) docker)
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-cluster bench soak fuzz image static stubs reference
+.PHONY: demo lint lint-workflows test test-cluster bench soak fuzz image dist version static stubs reference
 
 demo: .venv/.installed
 	.venv/bin/nvdp demo
+
+lint: .venv/.developing
+	.venv/bin/tox -e lint
+
+lint-workflows: .tools/actionlint/bin/actionlint
+	PATH=$(CURDIR)/.tools/actionlint/bin:$$PATH actionlint .github/workflows/*.yaml
 
 test: .venv/.developing
 	.venv/bin/tox
 
 test-cluster: .venv/.developing .tools/.installed
 	.venv/bin/python -m tests.e2e.image
-	scripts/one-node-cluster pytest -q tests/e2e $(ARGS)
+	.venv/bin/python -m tests.e2e $(ARGS)
 
 bench: .venv/.developing .tools/.installed
 	scripts/one-node-cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
@@ -30,7 +38,14 @@ image:
 	$(BUILDER) build $(if $(BASE),--build-arg BASE=$(BASE)) $(if $(PLATFORMS),--platform $(PLATFORMS)) \
 	  $(BUILD_FLAGS) --file deployments/container/Dockerfile --tag $(IMAGE) .
 
-static: .tools/.installed
+dist: .venv/.installed .tools/bin/helm
+	.venv/bin/pip install -q build
+	scripts/make-dist $(REPOSITORY)
+
+version:
+	@echo $(VERSION)
+
+static: .tools/bin/helm
 	scripts/render-static >deployments/static/nvdp.yaml
 
 stubs: .venv/.developing
@@ -47,6 +62,12 @@ reference: .venv/.installed
 .venv/.developing: .venv/.installed
 	.venv/bin/pip install -q -e '.[cluster,test]' tox
 	touch $@
+
+.tools/bin/helm:
+	scripts/install-conda-packages .tools kubernetes-helm
+
+.tools/actionlint/bin/actionlint:
+	scripts/install-conda-packages .tools/actionlint actionlint shellcheck
 
 .tools/.installed: scripts/install-cluster-tools
 	scripts/install-cluster-tools .tools

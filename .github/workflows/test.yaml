@@ -1,0 +1,45 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_call:
+
+permissions:
+  contents: read
+
+jobs:
+  unit:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    strategy:
+      matrix:
+        python: ["3.11", "3.12"]  # the oldest that nvdp supports, and the image's
+    steps:
+    - uses: actions/checkout@v5
+    - uses: actions/setup-python@v6
+      with:
+        python-version: ${{ matrix.python }}
+    - run: make test
+
+  packaging:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+    - uses: actions/checkout@v5
+    - uses: mamba-org/setup-micromamba@v2
+    - run: make lint-workflows
+    - run: make dist
+
+  cluster:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    # The cluster tests need root on Debian, and make namespaces and cgroups of their own.
+    container:
+      image: python:3.11-bookworm
+      options: --privileged --cgroupns=host
+    steps:
+    - uses: actions/checkout@v5
+    - uses: mamba-org/setup-micromamba@v2
+    - run: make test-cluster
