@@ -1,6 +1,9 @@
-"""Finding, for each GPU and slice, a CDI name that the runtime can turn into a working container."""
+"""A pod that is given a CDI name which the runtime cannot resolve never starts, so nvdp checks each name.
 
-import json
+This module reads the node's CDI specs as a runtime does, and picks for every GPU and slice a name whose
+entry has that device's nodes and the running driver's libcuda. It also has nvdp's own specs written.
+"""
+
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,110 +11,115 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import yaml
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import ctk
+from nvdp.hardware import ctk, device_nodes
 from nvdp.model import Node, Unit
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
 
-STATIC_DIR, DYNAMIC_DIR = Path("/etc/cdi"), Path("/var/run/cdi")
+STATIC_DIR = Path("/etc/cdi")
+DYNAMIC_DIR = Path("/var/run/cdi")
 _VENDORS = (ctk.VENDOR, "nvidia.com", "k8s.device-plugin.nvidia.com")
 
 
-class Entry(NamedTuple):
+class _SpecEntry(NamedTuple):
     nodes: frozenset[str]
     mounts: frozenset[str]
 
 
-def resolve(flags: Flags, node: Node, folder: Path, *, generate: bool) -> Cdi:
-    extras = [
-        kind for kind, on in (("gdrcopy", flags.gdrcopy), ("gds", flags.gds), ("mofed", flags.mofed)) if on
-    ]
-    problem = Cdi().problem
-    if generate:
-        why = (
-            _generate(flags, node, folder, extras)
-            or "nvidia-ctk left it out; check that `nvidia-smi -L` shows it"
-        )
-        problem = f"no current CDI spec in {STATIC_DIR} or {folder} gives it with libcuda, and {why}"
-    entries = _entries(STATIC_DIR) | _entries(folder)
+_Entries = dict[str, _SpecEntry | None]  # by qualified name; None where the runtime would refuse it
+
+
+def resolve(flags: Flags, node: Node, folder: Path) -> Cdi:
+    entries = _read_entries(STATIC_DIR) | _read_entries(folder)
     names = {unit.uuid: _gpu_name(unit, flags, node, entries) for unit in node.units()}
-    names |= {Unit.channel(n).uuid: _any_name("imex-channel", str(n), entries) for n in flags.imex_channels}
-    extra_names = (_any_name(kind, "all", entries) for kind in extras)
-    return Cdi(
-        {uuid: name for uuid, name in names.items() if name}, tuple(filter(None, extra_names)), problem
-    )
+    for channel in flags.imex_channels:
+        names[Unit.channel(channel).uuid] = _first_name("imex-channel", str(channel), entries)
+    extras = (_first_name(device_class, "all", entries) for device_class in _extra_classes(flags))
+    return Cdi({uuid: name for uuid, name in names.items() if name}, tuple(filter(None, extras)))
 
 
-def _generate(flags: Flags, node: Node, folder: Path, extras: list[str]) -> str | None:
-    """Write nvdp's own specs. Returns what went wrong, with the cure."""
-    program = ctk.find(flags)
-    if program is None:
-        return ctk.ABSENT
-
-    def write(kind: str, *device_ids: str) -> None:
-        replace_file(folder / f"{ctk.VENDOR}-{kind}.json", ctk.generate(program, flags, kind, device_ids))
-
+def write_specs(flags: Flags, node: Node, folder: Path) -> str:
+    """Write nvdp's own specs, or else leave the earlier ones. Returns why a device may still lack a name."""
+    slices = [mig_slice for gpu in node.gpus for mig_slice in gpu.slices]
+    cause = device_nodes.make_capability_nodes(flags, slices)
     try:
-        for kind in extras:
-            with suppress(MachineError):  # the node has no such device
-                write(kind)
-        try:
-            write("gpu")
-        except MachineError:
-            # One dead GPU fails the listing of all of them.
-            write("gpu", *(unit.index for unit in node.units() if unit.runs_work))
+        for device_class, spec in _generate_specs(flags, node):
+            replace_file(folder / f"{ctk.VENDOR}-{device_class}.json", spec)
+    except ctk.NotInstalled as error:
+        cause = str(error)
     except MachineError as error:
-        return f"{error}; mend the toolkit or nvidiaDriverRoot"
+        cause = cause or f"{error}; mend the toolkit or nvidiaDriverRoot"
     except OSError as error:
-        return f"nvdp cannot write one ({error}); mount {folder} and /tmp writable"
+        cause = f"nvdp cannot write one ({error}); mount {folder} and /tmp writable"
+    cause = cause or "nvidia-ctk left it out; check that `nvidia-smi -L` shows it"
+    return f"no current CDI spec in {STATIC_DIR} or {folder} gives it with libcuda, and {cause}"
+
+
+def _generate_specs(flags: Flags, node: Node) -> Iterator[tuple[str, str]]:
+    toolkit = ctk.Toolkit(flags)
+    for device_class in _extra_classes(flags):
+        with suppress(MachineError):  # the node has no such device
+            yield device_class, toolkit.generate(device_class)
+    # One dead GPU fails the listing of all of them, or hangs it, so then the others are named.
+    working = [unit.driver_index for unit in node.units() if unit.runs_work]
+    yield "gpu", toolkit.generate("gpu", working if node.unreadable else ())
+
+
+def _extra_classes(flags: Flags) -> list[str]:
+    switches = {"gdrcopy": flags.gdrcopy, "gds": flags.gds, "mofed": flags.mofed}
+    return [device_class for device_class, enabled in switches.items() if enabled]
+
+
+def _gpu_name(unit: Unit, flags: Flags, node: Node, entries: _Entries) -> str | None:
+    if not unit.uuid.startswith(("GPU-", "MIG-")):
+        devices = ["all"]  # what WSL2 and Tegra specs call their one device
+    elif not unit.nodes:
+        devices = [unit.uuid]  # an index proves nothing by itself: the spec may be from before the last boot
+    elif flags.id_strategy == "index":
+        devices = [unit.driver_index, unit.uuid, unit.index]
+    else:
+        devices = [unit.uuid, unit.driver_index, unit.index]
+    for name in (f"{vendor}/gpu={device}" for vendor in _VENDORS for device in devices):
+        entry = entries.get(name)
+        if entry and entry.nodes >= set(unit.nodes) and _has_libcuda(entry, node.driver):
+            return name
     return None
 
 
-def _gpu_name(unit: Unit, flags: Flags, node: Node, entries: dict[str, Entry | None]) -> str | None:
-    for vendor in _VENDORS:
-        # WSL2 and Tegra specs know their one device as "all".
-        ids = [unit.uuid, unit.index] if unit.uuid.startswith(("GPU-", "MIG-")) else ["all"]
-        for device in reversed(ids) if flags.id_strategy == "index" else ids:
-            entry = entries.get(name := f"{vendor}/gpu={device}")
-            # An index proves nothing by itself: the spec may be from before the last boot.
-            identified = device != unit.index or unit.nodes
-            if entry and identified and entry.nodes >= set(unit.nodes) and _has_libcuda(entry, node.driver):
-                return name
-    return None
-
-
-def _has_libcuda(entry: Entry, driver: str | None) -> bool:
-    versions = {
-        found[1] for mount in entry.mounts if (found := re.search(r"/libcuda\.so\.?([\d.]*)$", mount))
-    }
+def _has_libcuda(entry: _SpecEntry, driver: str | None) -> bool:
+    matches = (re.search(r"/libcuda\.so\.?([\d.]*)$", mount) for mount in entry.mounts)
+    versions = {match[1] for match in matches if match}
     releases = {version for version in versions if re.match(r"\d{3}", version)}
     return driver in releases if driver and releases else bool(versions)
 
 
-def _any_name(kind: str, device: str, entries: dict[str, Entry | None]) -> str | None:
-    return next((name for vendor in _VENDORS if entries.get(name := f"{vendor}/{kind}={device}")), None)
+def _first_name(device_class: str, device: str, entries: _Entries) -> str | None:
+    names = (f"{vendor}/{device_class}={device}" for vendor in _VENDORS)
+    return next((name for name in names if entries.get(name)), None)
 
 
-def _entries(folder: Path) -> dict[str, Entry | None]:
-    """By qualified name. A name that two files of one folder define resolves to nothing."""
-    found: list[tuple[str, Entry]] = []
+def _read_entries(folder: Path) -> _Entries:
+    """A name that two files of one folder define resolves to nothing."""
+    named_entries: list[tuple[str, _SpecEntry]] = []
     for path in (*folder.glob("*.json"), *folder.glob("*.yaml")):
         # Runtimes skip a broken spec, too.
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
             text = path.read_bytes()
-            spec = json.loads(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
-            found += list(_devices(spec))
-    times = Counter(name for name, _ in found)
-    return {name: entry if times[name] == 1 else None for name, entry in found}
+            # BaseLoader keeps the device name 1:0 from becoming the number 60.
+            spec = msgspec.json.decode(text) if path.suffix == ".json" else yaml.load(text, yaml.BaseLoader)
+            named_entries += list(_entries_of(spec))
+    definitions = Counter(name for name, _ in named_entries)
+    return {name: entry if definitions[name] == 1 else None for name, entry in named_entries}
 
 
-def _devices(spec: Any) -> Iterator[tuple[str, Entry]]:
+def _entries_of(spec: Any) -> Iterator[tuple[str, _SpecEntry]]:
     for device in spec["devices"] if spec["cdiVersion"] else ():
         edits = (spec.get("containerEdits") or {}, device["containerEdits"])
         nodes = frozenset(str(node["path"]) for edit in edits for node in edit.get("deviceNodes") or ())
         mounts = frozenset(str(mount["hostPath"]) for edit in edits for mount in edit.get("mounts") or ())
-        yield f"{spec['kind']}={device['name']}", Entry(nodes, mounts)
+        yield f"{spec['kind']}={device['name']}", _SpecEntry(nodes, mounts)

@@ -1,70 +1,158 @@
-"""Having the container toolkit's nvidia-ctk write a CDI spec. Only it knows the driver's files."""
+"""Only the container toolkit knows which of the driver's files a container needs, so it writes the CDI spec.
+
+This module finds the installed nvidia-ctk, runs it with the flags that its release has, and turns the paths
+that nvdp sees into the host's. It does that last step itself, because `nvidia-ctk cdi transform root`
+fails on a spec whose version is too old for the field that it adds.
+"""
 
 import json
 import os
-import posixpath
+import re
 import shutil
+import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import host
+from nvdp.hardware import gpu_operator, host
 from nvdp.support.errors import MachineError, one_line
 from nvdp.support.files import under
+from nvdp.support.reasons import Reason, ReasonType
 
+FLAG_NOT_SUPPORTED = ReasonType(
+    "ToolkitLacksFlag",
+    "the installed nvidia-ctk has no {flag}, so the CDI spec is written without {values}",
+    "cdi.featureFlags and the disabled hooks need NVIDIA Container Toolkit 1.18. The GPUs stay on offer. "
+    "Upgrade the toolkit, or remove the setting.",
+)
 # Not the stock plugin's vendor: two specs that define one name make it unresolvable.
 VENDOR = "nvdp.local"
 ABSENT = (
     "nvidia-ctk was not found; install the NVIDIA Container Toolkit where nvdp can run it, or run "
     "`nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml` on the host"
 )
-_SECONDS = 120
+OPERATOR_FOLDER = "/usr/local/nvidia/toolkit"
+_VERSIONS_WITHOUT_HOST_PATH = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")
+_TIMEOUT_SECONDS = 120
+
+
+class NotInstalled(MachineError):
+    pass
 
 
 def find(flags: Flags) -> str | None:
-    folders = (posixpath.dirname(flags.cdi_hook_path), "/usr/bin", "/usr/local/nvidia/toolkit")
-    roots = ("/", flags.container_driver_root)
-    path = [*os.get_exec_path(), *(str(under(root, folder)) for root in roots for folder in folders)]
-    return shutil.which("nvidia-ctk", path=os.pathsep.join(path))
+    folders = (os.path.dirname(flags.cdi_hook_path), "/usr/bin", OPERATOR_FOLDER)
+    roots = ("/", gpu_operator.HOST_MOUNT, flags.container_driver_root)
+    search = [*os.get_exec_path(), *(str(under(root, folder)) for root in roots for folder in folders)]
+    program = shutil.which("nvidia-ctk", path=os.pathsep.join(search))
+    # The Operator's is a script that calls nvidia-ctk.real by its path on the host.
+    return program and (shutil.which(f"{program}.real") or program)
 
 
-def generate(program: str, flags: Flags, kind: str, device_ids: Sequence[str] = ()) -> str:
-    """The spec for the class `kind`, as JSON, with the host's paths. Raises MachineError."""
-    mounted = os.path.isdir(flags.container_driver_root)
-    driver_root = flags.container_driver_root if mounted else flags.driver_root
-    dev_root = str(host.dev_root(flags))
-    with tempfile.TemporaryDirectory() as folder:
-        spec = Path(folder, "spec.json")
-        _run(
-            *(program, "cdi", "generate", f"--output={spec}", f"--vendor={VENDOR}", f"--class={kind}"),
-            f"--mode={'auto' if kind == 'gpu' else kind}",
-            "--device-name-strategy=uuid",
-            f"--driver-root={driver_root}",
-            f"--dev-root={dev_root}",
-            f"--nvidia-cdi-hook-path={flags.cdi_hook_path}",
-            *(f"--feature-flag={flag}" for flag in flags.cdi_feature_flags),
-            *(f"--disable-hook={hook}" for hook in flags.cdi_disabled_hooks),
-            *(f"--device-id={device_id}" for device_id in device_ids),
+class Toolkit:
+    """The installed nvidia-ctk. Making one, and `generate`, raise MachineError."""
+
+    def __init__(self, flags: Flags) -> None:
+        program = find(flags)
+        if program is None:
+            raise NotInstalled(ABSENT)
+        self._program = program
+        self._flags = flags
+        self._known_flags = set(re.findall(r"--[\w-]+", self._run("--help")))
+        is_mounted = os.path.isdir(flags.container_driver_root)
+        self._driver_root = flags.container_driver_root if is_mounted else flags.driver_root
+
+    def warnings(self) -> tuple[Reason, ...]:
+        return tuple(
+            FLAG_NOT_SUPPORTED(flag=flag, values=list(values))
+            for flag, values in self._configured_options().items()
+            if values and flag not in self._known_flags
         )
-        # nvdp may see the driver at other paths than the runtime does.
-        devices = posixpath.join(dev_root, "dev"), posixpath.join(flags.host_dev_root, "dev")
-        for seen, real in (devices, (driver_root, flags.driver_root)):
-            if seen != real:
-                transform = (program, "cdi", "transform", "root", "--relative-to=host")
-                _run(*transform, f"--from={seen}", f"--to={real}", f"--input={spec}", f"--output={spec}")
+
+    def generate(self, device_class: str, device_ids: Sequence[str] = ()) -> str:
+        """The spec for one class of devices, as JSON, with the host's paths."""
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "spec.json")
+            self._run(
+                f"--output={output}",
+                f"--vendor={VENDOR}",
+                f"--class={device_class}",
+                f"--mode={'auto' if device_class == 'gpu' else device_class}",
+                "--device-name-strategy=uuid",
+                f"--driver-root={self._driver_root}",
+                self._hook_argument(),
+                *self._optional_arguments(device_ids),
+            )
+            try:
+                spec = json.loads(output.read_bytes())
+                use_host_paths(spec, self._flags, self._driver_root)
+            except (OSError, ValueError, LookupError, TypeError) as error:
+                raise MachineError(f"nvidia-ctk wrote no usable spec: {error}") from error
+        return json.dumps(spec, indent=1) + "\n"
+
+    def _configured_options(self) -> dict[str, Sequence[str]]:
+        return {
+            "--feature-flag": self._flags.cdi_feature_flags,
+            "--disable-hook": self._flags.cdi_disabled_hooks,
+        }
+
+    def _optional_arguments(self, device_ids: Sequence[str]) -> Iterator[str]:
+        options = {"--dev-root": [str(host.dev_root(self._flags))], "--device-id": device_ids}
+        for flag, values in (self._configured_options() | options).items():
+            if flag in self._known_flags:
+                yield from (f"{flag}={value}" for value in values)
+
+    def _hook_argument(self) -> str:
+        hook = PurePosixPath(self._flags.cdi_hook_path)
+        is_default = self._flags.cdi_hook_path == Flags().cdi_hook_path
+        if is_default and os.path.dirname(self._program).endswith(OPERATOR_FOLDER):
+            hook = PurePosixPath(OPERATOR_FOLDER, "nvidia-cdi-hook")
+        if "--nvidia-cdi-hook-path" in self._known_flags:
+            return f"--nvidia-cdi-hook-path={hook}"
+        # Before release 1.16, nvidia-ctk is its own hook.
+        return f"--nvidia-ctk-path={hook.with_name('nvidia-ctk')}"
+
+    def _run(self, *arguments: str) -> str:
         try:
-            return json.dumps(json.loads(spec.read_bytes()), indent=1) + "\n"
-        except (OSError, ValueError) as error:
-            raise MachineError(f"nvidia-ctk wrote no usable spec: {error}") from None
+            process = subprocess.Popen(
+                [self._program, "cdi", "generate", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                process_group=0,
+            )
+        except OSError as error:
+            raise MachineError(f"cannot run nvidia-ctk: {error}") from error
+        with process:
+            try:
+                output = process.communicate(timeout=_TIMEOUT_SECONDS)[0]
+            except subprocess.TimeoutExpired:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with the child of a wrapper script
+                raise MachineError(f"nvidia-ctk did not end within {_TIMEOUT_SECONDS} s") from None
+        if process.returncode:
+            last_line = output.strip().rpartition("\n")[2]
+            raise MachineError(f"`nvidia-ctk cdi generate` failed: {one_line(last_line[-300:])}")
+        return output
 
 
-def _run(*command: str) -> None:
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise MachineError(f"cannot run nvidia-ctk: {error}") from None
-    if done.returncode:
-        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise MachineError(f"`nvidia-ctk {' '.join(command[1:3])}` failed: {one_line(last_line[-300:])}")
+def use_host_paths(spec: dict[str, Any], flags: Flags, seen_driver_root: str) -> None:
+    """Rewrite a spec that was made where the driver lies at `seen_driver_root`."""
+    for owner in (spec, *spec["devices"]):
+        edits = owner.get("containerEdits") or {}
+        for mount in edits.get("mounts") or ():
+            path = PurePosixPath(mount["hostPath"])
+            if path.is_relative_to(seen_driver_root):
+                mount["hostPath"] = str(flags.driver_root / path.relative_to(seen_driver_root))
+        for device_node in edits.get("deviceNodes") or ():
+            device_node.pop("hostPath", None)
+            host_path = str(under(flags.host_dev_root, device_node["path"]))
+            if host_path != device_node["path"]:
+                device_node["hostPath"] = host_path
+                if spec["cdiVersion"] in _VERSIONS_WITHOUT_HOST_PATH:
+                    spec["cdiVersion"] = "0.5.0"

@@ -1,13 +1,23 @@
 import json
+import os
+import shutil
+import threading
+from dataclasses import replace
 
 import pytest
 import yaml
 
-from nvdp.hardware import ctk
+from nvdp.config.settings import Flags
+from nvdp.hardware import ctk, gpu_operator
+from nvdp.hardware.runtime import CdiResolver, HostRuntimeFiles
+from nvdp.model import Gpu, Node, Slice
+from nvdp.planning.facts import Cdi
+from nvdp.support.errors import MachineError
+from nvdp.support.threads import Workers
 from tests.support.configs import partitioned
-from tests.support.gpu_node import A100, uuid
+from tests.support.gpu_node import A100, T4, uuid
 from tests.support.programs import install
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, steadily
 
 
 def config(gpus, **flags):
@@ -80,3 +90,165 @@ def test_spec_that_would_not_start_a_pod_offers_nothing(served, gpus, no_toolkit
     served.start(config(gpus))
     eventually(lambda: "no current CDI spec" in served.reason())
     assert served.offered() == {}
+
+
+def two_gpus():
+    """As the stand-in driver numbers them: the minors run against the indices."""
+    return Node(tuple(Gpu(uuid(n), n, T4.name, nodes=(f"/dev/nvidia{1 - n}",)) for n in (0, 1)))
+
+
+def cdi_flags(gpus, **fields):
+    roots = {"driver_root": "/run/nvidia/driver", "container_driver_root": str(gpus.root)}
+    return Flags(list_strategies=("cdi-cri",), container_dev_root="/", **roots)._replace(**fields)
+
+
+@pytest.fixture
+def resolver(gpus, folder):
+    gpus.plug(T4, T4)
+    resolver = CdiResolver(HostRuntimeFiles(folder / "cdi"), Workers())
+    yield resolver
+    resolver.stop()
+
+
+def written_spec(folder):
+    return json.loads((folder / "cdi/nvdp.local-gpu.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("release", "hook", "unsupported"),
+    [("1.14", "nvidia-ctk", 1), ("1.17", "nvidia-cdi-hook", 1), ("1.18", "nvidia-cdi-hook", 0)],
+)
+def test_each_release_gets_only_its_own_flags(
+    gpus, resolver, folder, toolkit, monkeypatch, release, hook, unsupported
+):
+    monkeypatch.setenv("FAKE_CTK_RELEASE", release)
+    flags = cdi_flags(
+        gpus, cdi_hook_path="/opt/nvidia-cdi-hook", cdi_feature_flags=("disable-nvsandbox-utils",)
+    )
+    eventually(lambda: len(resolver.names(flags, two_gpus()).names), 2)
+    assert written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"/opt/{hook}"
+    assert [warning.facts["flag"] for warning in resolver.warnings()] == ["--feature-flag"] * unsupported
+
+
+def test_spec_version_rises_when_the_device_root_needs_a_host_path():
+    old_spec = {
+        "cdiVersion": "0.3.0",
+        "devices": [{"containerEdits": {"deviceNodes": [{"path": "/dev/nvidia0"}]}}],
+        "containerEdits": {"mounts": [{"hostPath": "/driver-root-2/lib"}, {"hostPath": "/driver-root/lib"}]},
+    }
+    on_host = json.loads(json.dumps(old_spec))
+    ctk.use_host_paths(on_host, Flags(), "/driver-root")
+    assert (on_host["cdiVersion"], on_host["devices"]) == ("0.3.0", old_spec["devices"])
+    assert [mount["hostPath"] for mount in on_host["containerEdits"]["mounts"]] == [
+        "/driver-root-2/lib",
+        "/lib",
+    ]
+    ctk.use_host_paths(old_spec, Flags(driver_root="/run/nvidia/driver"), "/driver-root")
+    assert old_spec["cdiVersion"] == "0.5.0"
+    assert (
+        old_spec["devices"][0]["containerEdits"]["deviceNodes"][0]["hostPath"]
+        == "/run/nvidia/driver/dev/nvidia0"
+    )
+
+
+def test_lost_gpu_is_kept_from_the_toolkit_and_the_rest_go_by_the_drivers_index(gpus, resolver, toolkit):
+    gpus.gpus[1].lost = 1
+    first, second = two_gpus().gpus
+    node = Node((replace(first, index=5, driver_index=0), second))
+    expected = {uuid(0): f"nvdp.local/gpu={uuid(0)}"}
+    eventually(lambda: resolver.names(cdi_flags(gpus), node, lost=frozenset({uuid(1)})).names, expected)
+
+
+def test_toolkit_does_not_open_a_released_driver(gpus, resolver, toolkit):
+    steadily(lambda: resolver.names(cdi_flags(gpus), two_gpus(), released=True).names, {}, 1.5)
+    eventually(lambda: len(resolver.names(cdi_flags(gpus), two_gpus()).names), 2)
+
+
+def test_resolver_outlives_a_failure_and_ends_when_told():
+    class FailsOnce:
+        calls = 0
+
+        def resolve_cdi(self, flags, node, *, generate):
+            self.calls += 1
+            if self.calls == 1:
+                raise RuntimeError("unforeseen")
+            return Cdi({uuid(0): "name"})
+
+    workers = Workers()
+    resolver = CdiResolver(FailsOnce(), workers)
+    others = set(threading.enumerate())
+    eventually(
+        lambda: resolver.names(Flags(list_strategies=("cdi-cri",)), two_gpus()).names, {uuid(0): "name"}
+    )
+    assert [failure.facts["job"] for failure in workers.failures()] == ["cdi"]
+    (thread,) = set(threading.enumerate()) - others
+    resolver.stop()
+    eventually(thread.is_alive, False, 5)
+
+
+@pytest.mark.parametrize("may_make_nodes", [True, False])
+def test_slice_without_capability_nodes_gets_them_or_says_how(
+    gpus, resolver, toolkit, monkeypatch, may_make_nodes
+):
+    made = {}
+
+    def mknod(path, _mode, device):
+        if not may_make_nodes:
+            raise PermissionError(1, "Operation not permitted")
+        made[path.name] = os.major(device), os.minor(device)
+        path.touch()
+
+    gpus.plug(A100.cut((7, 8)))
+    shutil.rmtree(gpus.root / "dev/nvidia-caps")
+    monkeypatch.setattr(os, "mknod", mknod)
+    nodes = ("/dev/nvidia-caps/nvidia-cap3", "/dev/nvidia-caps/nvidia-cap4")
+    mig_slice = Slice(gpus.uuids(0)[0], 0, "7g.40gb", nodes=nodes)
+    node = Node((Gpu(uuid(0), 0, A100.name, nodes=("/dev/nvidia0",), mig=True, slices=(mig_slice,)),))
+    if may_make_nodes:
+        eventually(lambda: mig_slice.uuid in resolver.names(cdi_flags(gpus), node).names)
+        assert made == {"nvidia-cap3": (236, 3), "nvidia-cap4": (236, 4)}
+    else:
+        command = "mknod -m 444 /dev/nvidia-caps/nvidia-cap3 c 236 3"
+        eventually(lambda: command in resolver.names(cdi_flags(gpus), node).problem)
+        assert mig_slice.uuid not in resolver.names(cdi_flags(gpus), node).names
+
+
+def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(
+    gpus, resolver, folder, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.setattr(gpu_operator, "HOST_MOUNT", folder / "host")
+    toolkit = install(folder / f"host{ctk.OPERATOR_FOLDER}", "nvidia-ctk.real", "nvidia_ctk.py")
+    (toolkit / "nvidia-ctk").write_text(f'#! /bin/sh\n{folder}/not-mounted/nvidia-ctk.real "$@"\n')
+    (toolkit / "nvidia-ctk").chmod(0o755)
+    eventually(lambda: len(resolver.names(cdi_flags(gpus), two_gpus()).names), 2)
+    assert (
+        written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"{ctk.OPERATOR_FOLDER}/nvidia-cdi-hook"
+    )
+
+
+@pytest.mark.parametrize(
+    ("driver_root", "dev_root"),
+    [("/", "/"), ("/run/nvidia/driver", "/run/nvidia/driver"), ("/opt/driver", "/")],
+)
+def test_operators_roots_are_awaited_and_outlive_its_file(tmp_path, monkeypatch, driver_root, dev_root):
+    monkeypatch.setattr(gpu_operator, "HOST_MOUNT", tmp_path)
+    ready = tmp_path / "driver-ready"
+    with pytest.raises(MachineError, match="has not written"):
+        gpu_operator.apply_driver_ready(Flags(), ready)
+    ready.touch()
+    with pytest.raises(MachineError, match="nvidiaDriverRoot"):
+        gpu_operator.apply_driver_ready(Flags(), ready)
+    ready.write_text(
+        f"IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT={driver_root}\nDRIVER_ROOT_CTR_PATH=/driver-root\n"
+        f"NVIDIA_DEV_ROOT={dev_root}\nDEV_ROOT_CTR_PATH=/host\n"
+    )
+    expected = Flags(
+        driver_root=driver_root,
+        dev_root=dev_root,
+        container_driver_root=f"{tmp_path}{driver_root}".rstrip("/"),
+        container_dev_root=f"{tmp_path}{dev_root}".rstrip("/"),
+    )
+    assert gpu_operator.apply_driver_ready(Flags(), ready) == expected
+    ready.unlink()
+    assert gpu_operator.apply_driver_ready(Flags(), ready) == expected
