@@ -1,52 +1,74 @@
-"""`nvdp mps-daemon`"""
+"""`nvdp mps-daemon` is the process of the MPS pod: it runs the MPS controller until it is told to stop."""
 
 import logging
+import re
 import signal
+from pathlib import Path
 
-from nvdp.cli import arguments
+from nvdp.cli import options
 from nvdp.config import reader
-from nvdp.mps import files as mps_files
-from nvdp.mps.controller import MpsController
+from nvdp.config.fields import Field, Invalid
+from nvdp.config.settings import Flags
+from nvdp.hardware.gpu_operator import apply_driver_ready
+from nvdp.mps import files, shared_memory
+from nvdp.mps.controller import MpsController, reap_orphans
 from nvdp.reporting import logs
-from nvdp.support.errors import InputError
+from nvdp.support.errors import InputError, quoted
 from nvdp.support.threads import Workers
 
 log = logging.getLogger(__name__)
-_STEP_SECONDS = 1.0
+_RECONCILE_SECONDS = 1.0
 
 
-def parser() -> arguments.Parser:
-    text = (
-        "Run one MPS control daemon for each resource that `nvdp serve` shares with MPS. It follows that "
-        "daemon's plan through the MPS root, and reads the config only for the roots."
-    )
-    parser = arguments.Parser("mps-daemon", text)
-    parser.config_flags()
-    parser.log_flags()
-    return parser
+def _size(field: Field) -> str:
+    if not re.fullmatch(shared_memory.SIZE_PATTERN, field.text()):
+        raise Invalid(f"expected a size such as 512Mi, 8Gi or 50%, but found {quoted(field.text())}")
+    return field.text()
 
 
-def main(argv: list[str]) -> None:
-    found = parser().read(argv)
-    logs.set_up(found.log_format, found.log_level)
-    try:
-        flags = arguments.settings_of(found, found.config_file).flags
-    except InputError as error:
-        flags = reader.read_text("", found.overrides).flags
-        log.warning("taking the roots from flags and variables alone: %s", error)
-    root, workers, stopping = mps_files.root(flags), Workers(), False
+@options.command(
+    "Run one MPS control daemon for each resource that `nvdp serve` shares with MPS. It follows that "
+    "daemon's plan through the MPS root, and reads the config only for the roots."
+)
+@options.flag(
+    "--shm-size",
+    "mount a tmpfs of this size for the clients' /dev/shm, such as 8Gi or 50% (of the node's memory)",
+    _size,
+    variables="MPS_SHM_SIZE",
+)
+@options.driver_ready_file
+@options.config
+@options.log
+def command(
+    shm_size: str | None,
+    driver_ready_file: Path | None,
+    config: options.ConfigOptions,
+    log_format: str,
+    log_level: str,
+) -> None:
+    logs.set_up(log_format, log_level)
+    flags = apply_driver_ready(_read_flags(config), driver_ready_file)
+    root = files.root(flags)
+    if warning := shared_memory.prepare(root, shm_size):
+        log.warning("%s", warning)
 
-    def stop(*_: object) -> None:
-        nonlocal stopping
-        stopping = True
-        workers.wake()
-
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGHUP, lambda *_: workers.wake())
-    keeper = MpsController(root, flags)
+    workers = Workers()
+    signal.signal(signal.SIGTERM, lambda *_: workers.wake("stop"))
+    signal.signal(signal.SIGINT, lambda *_: workers.wake("stop"))
+    signal.signal(signal.SIGHUP, lambda *_: workers.wake("SIGHUP"))
+    controller = MpsController(root, flags)
     log.info("following the plugin's orders in %s", root)
-    while not stopping:
-        keeper.step()
-        workers.wait(_STEP_SECONDS)
-    keeper.stop()
+    controller.reconcile()
+    while "stop" not in workers.wait(_RECONCILE_SECONDS):
+        controller.reconcile()
+        reap_orphans()
+    controller.stop()
+
+
+def _read_flags(config: options.ConfigOptions) -> Flags:
+    """A broken config must not keep the daemons from running, since the plugin serves its last good one."""
+    try:
+        return config.settings().flags
+    except InputError as error:
+        log.warning("taking the roots from flags and variables alone: %s", error)
+        return reader.read_text("", config.overrides).flags

@@ -1,111 +1,166 @@
-"""One resource's nvidia-cuda-mps-control daemon, and the compute mode of its GPUs."""
+"""NVIDIA's nvidia-cuda-mps-control is the only way to drive an MPS control daemon, and it has sharp edges.
+
+It exits 0 when a command is rejected, logs every query without end, and makes `quit` wait for the clients.
+This module deals with those, for the daemon of one resource.
+"""
 
 import os
+import re
+import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from nvdp.config.settings import Flags
-from nvdp.hardware import nvml
 from nvdp.model import MpsDaemon
-from nvdp.support.errors import MachineError, one_line
+from nvdp.support.errors import MachineError, one_line, quoted
 
 PROGRAM = "nvidia-cuda-mps-control"
-_DEFAULT_MODE, _EXCLUSIVE_MODE = 0, 3
-_SECONDS = 3
-_CONTAINER_LABEL = b"system_u:object_r:container_file_t:s0"
+LOG_LIMIT_BYTES = 512 * 1024
+_REPLY_SECONDS = 3
+_FORCED_QUIT_SECONDS = 2
+_SELINUX_LABEL = b"system_u:object_r:container_file_t:s0"
 
 
-class Control:
-    """Every method but `answers` raises MachineError."""
+class _Limit(NamedTuple):
+    name: str
+    value: int
+    device: str = ""  # the GPU's place in CUDA_VISIBLE_DEVICES, for a memory limit
+    unit: str = ""
 
-    def __init__(self, root: Path, resource: str, gpus: tuple[str, ...], flags: Flags) -> None:
-        self._folder, self._gpus, self._flags = root / resource, gpus, flags
+    def is_shown_by(self, reply: str) -> bool | None:
+        """None if the reply holds no number. From 1024M on, a reply is rounded down to whole G."""
+        match = re.fullmatch(r"(\d+)(?:\.\d+)?([MG]?)", reply)
+        if match is None:
+            return None
+        return int(match[1]) == (self.value // 1024 if match[2] == "G" else self.value)
+
+
+def _thread_limit(order: MpsDaemon) -> _Limit:
+    return _Limit("active_thread_percentage", 100 // order.replicas)
+
+
+def _memory_limits(order: MpsDaemon) -> list[_Limit]:
+    return [
+        _Limit("device_pinned_mem_limit", total_mib // order.replicas, device=str(position), unit="M")
+        for position, total_mib in enumerate(order.memory_mib)
+        if total_mib
+    ]
+
+
+class ControlDaemon:
+    """Every method but `trim_logs` raises MachineError."""
+
+    def __init__(self, folder: Path, gpus: tuple[str, ...]) -> None:
+        self._pipe_folder = folder / "pipe"
+        self._log_folder = folder / "log"
         self._env = os.environ | {
-            "CUDA_MPS_PIPE_DIRECTORY": str(self._folder / "pipe"),
-            "CUDA_MPS_LOG_DIRECTORY": str(self._folder / "log"),
+            "CUDA_MPS_PIPE_DIRECTORY": str(self._pipe_folder),
+            "CUDA_MPS_LOG_DIRECTORY": str(self._log_folder),
             # Else its server would take memory on GPUs that belong to other resources.
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         }
 
     def start(self) -> None:
-        try:
-            for name in ("pipe", "log"):
-                (self._folder / name).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise MachineError(f"cannot make {self._folder}: {error.strerror}; mount the MPS root") from None
+        for folder in (self._pipe_folder, self._log_folder):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise MachineError(f"cannot make {folder}: {error.strerror}; mount the MPS root") from error
         if os.path.exists("/sys/fs/selinux/enforce"):
             with suppress(OSError):
-                os.setxattr(self._folder / "pipe", "security.selinux", _CONTAINER_LABEL)
-        self._set_compute_mode(_EXCLUSIVE_MODE)
+                os.setxattr(self._pipe_folder, "security.selinux", _SELINUX_LABEL)
         # The daemon inherits the output and never closes it.
-        self._run("-d", output=subprocess.DEVNULL)
+        if self._run("-d", output=subprocess.DEVNULL).returncode:
+            raise MachineError(f"{PROGRAM} failed on `-d`: see {self._log_folder}")
 
-    def limit(self, order: MpsDaemon) -> None:
+    def is_running(self) -> bool:
+        return self._run(command="get_default_active_thread_percentage").returncode == 0
+
+    def has_thread_limit(self, order: MpsDaemon) -> bool:
+        """False also if no daemon runs, so this one query is the whole check of a healthy daemon."""
+        reply = self._run(command="get_default_active_thread_percentage").stdout.strip()
+        return bool(_thread_limit(order).is_shown_by(reply))
+
+    def set_limits(self, order: MpsDaemon) -> None:
         """Defaults bind only the next server, so running servers are told as well."""
-        limits = [("active_thread_percentage", str(100 // order.replicas))]
-        limits += [
-            ("device_pinned_mem_limit", f"{position} {total // order.replicas}M")
-            for position, total in enumerate(order.memory_mib)
-            if total
-        ]
         servers = self._servers()
-        for name, value in limits:
-            self._run(command=f"set_default_{name} {value}")
+        for limit in (_thread_limit(order), *_memory_limits(order)):
+            self._set_limit(limit, server=None)
             for server in servers:
-                self._run(command=f"set_{name} {server} {value}")
-
-    def answers(self) -> bool:
-        try:
-            self._run(command="get_default_active_thread_percentage")
-        except MachineError:
-            return False
-        return True
+                self._set_limit(limit, server)
 
     def has_clients(self) -> bool:
-        listings = (self._run(command=f"get_client_list {server}") for server in self._servers())
-        return any(word.isdecimal() for listing in listings for word in listing.split())
+        replies = (self._send(f"get_client_list {server}") for server in self._servers())
+        return any(line.strip().isdecimal() for reply in replies for line in reply.splitlines())
 
-    def stop(self) -> None:
-        with suppress(MachineError):  # it may be dead already
-            self._run(command="quit")
-        self._set_compute_mode(_DEFAULT_MODE)
+    def quit(self, *, force: bool) -> None:
+        """Returns only once the daemon is gone. Without `force`, it never cuts a client off."""
+        grace = _FORCED_QUIT_SECONDS if force else 0
+        self._run(command=f"quit -t {grace}" if force else "quit", seconds=grace + _REPLY_SECONDS)
+        if self.is_running():
+            raise MachineError(f"the daemon still runs after `quit`; see {self._log_folder}")
+
+    def trim_logs(self) -> None:
+        """Keeps one older copy of each. The daemon holds its logs open, so they are emptied in place."""
+        for path in self._log_folder.glob("*.log"):
+            with suppress(OSError):
+                size = path.stat().st_size
+                if size > LOG_LIMIT_BYTES:
+                    try:
+                        with path.open("rb") as log, open(f"{path}.1", "wb") as copy:
+                            log.seek(size - LOG_LIMIT_BYTES)
+                            shutil.copyfileobj(log, copy)
+                    finally:
+                        os.truncate(path, 0)
+
+    def _set_limit(self, limit: _Limit, server: str | None) -> None:
+        target = [f"{limit.name} {server}" if server else f"default_{limit.name}", limit.device]
+        name = " ".join(filter(None, target))
+        self._send(f"set_{name} {limit.value}{limit.unit}")
+        reply = self._send(f"get_{name}")
+        is_set = limit.is_shown_by(reply)
+        # A server gives no number if it has ended meanwhile, and the next one takes the default.
+        if is_set is False or (is_set is None and server is None):
+            raise MachineError(
+                f"the daemon did not take `set_{name} {limit.value}{limit.unit}`: it reads back as "
+                f"{quoted(reply)}; check the driver's version, or use timeSlicing"
+            )
 
     def _servers(self) -> list[str]:
-        return [word for word in self._run(command="get_server_list").split() if word.isdecimal()]
+        return [word for word in self._send("get_server_list").split() if word.isdecimal()]
 
-    def _run(self, *arguments: str, command: str = "", output: int = subprocess.PIPE) -> str:
+    def _send(self, command: str) -> str:
+        result = self._run(command=command)
+        reply = result.stdout.strip()
+        if result.returncode:
+            raise MachineError(
+                f"{PROGRAM} failed on `{command}`: {one_line(reply) or f'see {self._log_folder}'}"
+            )
+        return reply
+
+    def _run(
+        self,
+        *arguments: str,
+        command: str = "",
+        output: int = subprocess.PIPE,
+        seconds: float = _REPLY_SECONDS,
+    ) -> subprocess.CompletedProcess[str]:
         try:
-            done = subprocess.run(
+            return subprocess.run(
                 [PROGRAM, *arguments],
-                input=f"{command}\n".encode(),
+                input=f"{command}\n",
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env=self._env,
-                timeout=_SECONDS,
+                errors="replace",
+                timeout=seconds,
             )
-        except FileNotFoundError:
-            raise MachineError(f"{PROGRAM} is not on PATH; use the nvidia runtime class") from None
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise MachineError(f"{PROGRAM}: {error}") from None
-        said = (done.stdout or b"").decode(errors="replace").strip()
-        if done.returncode:
-            what = command or " ".join(arguments)
-            raise MachineError(f"{PROGRAM} failed on `{what}`: {one_line(said) or f'see {self._folder}/log'}")
-        return said
-
-    def _set_compute_mode(self, mode: int) -> None:
-        nvml.start(self._flags.container_driver_root, self._flags.driver_root)
-        problems = []
-        for uuid in self._gpus:
-            try:
-                nvml.call("DeviceSetComputeMode", nvml.call("DeviceGetHandleByUUID", uuid), mode)
-            except nvml.Failure as failure:
-                # A GPU that is gone comes back in the default mode.
-                if mode != _DEFAULT_MODE or not (failure.gone or failure.code == nvml.NOT_FOUND):
-                    problems.append(f"{uuid} ({failure})")
-        nvml.stop()
-        if problems:
+        except FileNotFoundError as error:
+            raise MachineError(f"{PROGRAM} is not on PATH; use the nvidia runtime class") from error
+        except OSError as error:
+            raise MachineError(f"cannot run {PROGRAM}: {error}") from error
+        except subprocess.TimeoutExpired as error:
             raise MachineError(
-                f"cannot set the compute mode of {', '.join(problems)}; it needs a privileged pod"
-            )
+                f"{PROGRAM} gave no reply to `{command or '-d'}` within {seconds} s"
+            ) from error

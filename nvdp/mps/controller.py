@@ -1,95 +1,125 @@
-"""`nvdp mps-daemon`: keeps running the MPS control daemons that the plugin's plan orders."""
+"""The controller makes the node's MPS control daemons match the plugin's orders, once a second.
+
+It keeps a daemon that has clients even when the orders drop it, and it records each daemon in its report
+before touching a GPU, so that its successor can restore the compute mode after a crash.
+"""
 
 import logging
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from nvdp.config.names import name_problem
 from nvdp.config.settings import Flags
+from nvdp.hardware.compute_mode import set_compute_mode
 from nvdp.model import MpsDaemon, Notice
-from nvdp.mps import files as mps_files
-from nvdp.mps.control import Control
+from nvdp.mps import files
+from nvdp.mps.control import ControlDaemon
 from nvdp.planning.facts import Mps
 from nvdp.reporting.logs import Once
 from nvdp.support.errors import MachineError
-from nvdp.support.reasons import Reason
 
 log = logging.getLogger(__name__)
 
 
 class MpsController:
     def __init__(self, root: Path, flags: Flags) -> None:
-        self._root, self._flags, self._once = root, flags, Once()
-        try:
-            (root / "shm").mkdir(parents=True, exist_ok=True)
-            (root / "shm").chmod(0o1777)
-        except OSError as error:
-            raise MachineError(
-                f"cannot write to {root} ({error.strerror}); give a writable --mps-root"
-            ) from None
+        self._root = root
+        self._flags = flags
         # After a crash, daemons may still run and GPUs may still be in exclusive mode.
-        self._running = {n: d for n, d in mps_files.last_report(root).running.items() if not name_problem(n)}
-        self._limited: dict[str, MpsDaemon] = {}
+        self._running = _with_valid_names(files.last_report(root).running)
+        self._limits_set: dict[str, MpsDaemon] = {}
         self._problems: dict[str, str] = {}
+        self._problem_log = Once()
 
-    def step(self) -> None:
-        orders = mps_files.read_orders(self._root)
-        # A name becomes a path, so only real resource names count.
-        orders = self._running if orders is None else {n: d for n, d in orders.items() if not name_problem(n)}
-        self._reconcile(dict(orders), force=False)
+    def reconcile(self) -> None:
+        orders = files.read_orders(self._root)
+        self._apply(_with_valid_names(self._running if orders is None else orders), force=False)
 
     def stop(self) -> None:
-        self._reconcile({}, force=True)
+        """Ends every daemon, and its clients with it."""
+        self._apply({}, force=True)
 
-    def _reconcile(self, orders: dict[str, MpsDaemon], *, force: bool) -> None:
-        self._problems = {name: why for name, why in self._problems.items() if name in orders}
-        for name in dict.fromkeys((*self._running, *orders)):
+    def _apply(self, orders: dict[str, MpsDaemon], *, force: bool) -> None:
+        resources = dict.fromkeys((*self._running, *orders))
+        self._problems = {name: problem for name, problem in self._problems.items() if name in resources}
+        for resource in resources:
             try:
-                if name in self._running and (
-                    name not in orders or orders[name].gpus != self._running[name].gpus
-                ):
-                    self._retire(name, force=force)
-                if name in orders:
-                    self._keep(name, orders[name])
-                self._problems.pop(name, None)
+                self._apply_order(resource, orders.get(resource), force=force)
+                self._problems.pop(resource, None)
             except MachineError as error:
-                self._problems[name] = str(error)
-            self._report()
-        if not self._running and not orders:
-            self._report()
-        self._once.say(*(Notice("warning", Reason(f"{name}: {why}")) for name, why in self._problems.items()))
+                self._limits_set.pop(resource, None)
+                self._problems[resource] = str(error)
+            self._write_report()  # after each one, since a daemon that hangs takes seconds
+        if not resources:
+            self._write_report()
+        notices = (Notice("warning", f"{name}: {problem}") for name, problem in self._problems.items())
+        self._problem_log.say(*notices)
 
-    def _retire(self, name: str, *, force: bool) -> None:
-        control = self._control(name)
-        if not force and control.answers() and control.has_clients():
-            raise MachineError("the daemon is kept until its last client ends")
-        self._limited.pop(name, None)
-        control.stop()
-        del self._running[name]
-        log.info("%s: stopped the MPS daemon and restored the compute mode", name)
+    def _apply_order(self, resource: str, order: MpsDaemon | None, *, force: bool) -> None:
+        if running := self._running.get(resource):
+            self._control_daemon(resource).trim_logs()
+            if order is None or order.gpus != running.gpus:
+                self._stop_daemon(resource, force=force)
+        if order:
+            self._ensure_daemon(resource, order)
 
-    def _keep(self, name: str, order: MpsDaemon) -> None:
-        others = {uuid for other, daemon in self._running.items() if other != name for uuid in daemon.gpus}
-        if others & set(order.gpus):
+    def _stop_daemon(self, resource: str, *, force: bool) -> None:
+        daemon = self._control_daemon(resource)
+        if force:
+            # The container's end takes a daemon that does not obey, and the mode must be restored before.
+            with suppress(MachineError):
+                daemon.quit(force=True)
+        elif daemon.is_running():
+            if daemon.has_clients():
+                raise MachineError("the daemon is kept until its last client ends")
+            daemon.quit(force=False)
+        self._limits_set.pop(resource, None)
+        set_compute_mode(self._flags, self._running[resource].gpus, exclusive=False)
+        del self._running[resource]
+        log.info("%s: stopped the MPS daemon and restored the compute mode", resource)
+
+    def _ensure_daemon(self, resource: str, order: MpsDaemon) -> None:
+        taken = {uuid for name, other in self._running.items() if name != resource for uuid in other.gpus}
+        if taken & set(order.gpus):
             raise MachineError("another resource's daemon still has one of its GPUs")
-        self._running[name] = order
-        control = self._control(name)
-        if not control.answers():
-            self._limited.pop(name, None)
-            self._report()  # first, so that a crash cannot hide GPUs in exclusive mode
-            control.start()
-            log.info("%s: started an MPS daemon", name)
-        if self._limited.get(name) != order:
-            self._limited.pop(name, None)
-            control.limit(order)
-            self._limited[name] = order
-            log.info("%s: set the limits for %d replicas", name, order.replicas)
+        daemon = ControlDaemon(self._root / resource, order.gpus)
+        if self._limits_set.get(resource) == order and daemon.has_thread_limit(order):
+            return
+        self._limits_set.pop(resource, None)
+        is_running = daemon.is_running()
+        self._running[resource] = order
+        if not is_running:
+            self._write_report()  # first, so that a crash cannot hide GPUs in exclusive mode
+            set_compute_mode(self._flags, order.gpus, exclusive=True)
+            daemon.start()
+            log.info("%s: started an MPS daemon", resource)
+        daemon.set_limits(order)
+        self._limits_set[resource] = order
+        log.info("%s: set the limits for %d replicas", resource, order.replicas)
 
-    def _control(self, name: str) -> Control:
-        return Control(self._root, name, self._running[name].gpus, self._flags)
+    def _control_daemon(self, resource: str) -> ControlDaemon:
+        return ControlDaemon(self._root / resource, self._running[resource].gpus)
 
-    def _report(self) -> None:
-        report = Mps(self._running, tuple(self._limited), self._problems, time.monotonic())
+    def _write_report(self) -> None:
+        report = Mps(
+            running=self._running,
+            answering=tuple(self._limits_set),
+            problems=self._problems,
+            at=time.monotonic(),
+        )
         with suppress(OSError):  # the plugin then withholds the replicas, and says that nothing answers
-            mps_files.write_report(self._root, report)
+            files.write_report(self._root, report)
+
+
+def reap_orphans() -> None:
+    """A control daemon detaches itself, and so falls to this process wherever that is PID 1."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _with_valid_names(daemons: dict[str, MpsDaemon]) -> dict[str, MpsDaemon]:
+    """A name becomes a path, so only real resource names count."""
+    return {name: daemon for name, daemon in daemons.items() if not name_problem(name)}

@@ -1,4 +1,8 @@
-"""The two files through which the plugin and `nvdp mps-daemon` talk: its orders, and their report."""
+"""The plugin and `nvdp mps-daemon` run in two pods, so they talk through two files in the MPS root.
+
+The plugin writes the orders: which control daemons should run, on which GPUs. `nvdp mps-daemon` renews its
+report every second: which ones run, and which of those answer with their limits set.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -10,7 +14,8 @@ from nvdp.planning.facts import Mps
 from nvdp.support import stored
 from nvdp.support.files import read_text, replace_file
 
-ORDERS, REPORT = "orders.json", "report.json"
+ORDERS = "orders.json"
+REPORT = "report.json"
 _VERSION = 1
 _FRESH_SECONDS = 10.0
 
@@ -31,6 +36,7 @@ def write_orders(folder: Path, daemons: dict[str, MpsDaemon]) -> None:
 
 
 def read_orders(folder: Path) -> dict[str, MpsDaemon] | None:
+    """None if there are none that this version can read."""
     try:
         return stored.decode(Orders, read_text(folder / ORDERS) or "", _VERSION).daemons
     except ValueError:

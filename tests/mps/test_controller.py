@@ -1,14 +1,19 @@
 """The plugin and `nvdp mps-daemon` together, with a stand-in control program."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from nvdp.config.settings import Flags
 from nvdp.model import MpsDaemon
+from nvdp.mps import control, shared_memory
 from nvdp.mps import files as mps_files
 from nvdp.mps.controller import MpsController
 from tests.support.configs import cut, named, plan_of, shared
 from tests.support.gpu_node import T4, uuid
-from tests.support.plugin import Plugin
+from tests.support.plugin import NVDP, Plugin
 from tests.support.programs import install
 from tests.support.waiting import eventually, steadily
 
@@ -23,14 +28,14 @@ def root(folder, monkeypatch):
 
 
 @pytest.fixture
-def keeper(gpus, root):
+def controller(gpus, root):
     gpus.plug(T4, T4)
     return MpsController(root, Flags())
 
 
-def order(keeper, root, replicas=4):
+def order(controller, root, replicas=4):
     mps_files.write_orders(root, {GPU: MpsDaemon((uuid(1),), (15360,), replicas)} if replicas else {})
-    keeper.step()
+    controller.reconcile()
     return root / GPU / "pipe"
 
 
@@ -38,44 +43,44 @@ def commands(pipe):
     return (pipe / "commands").read_text().splitlines()
 
 
-def test_daemon_gets_its_gpus_and_limits_and_the_mode_is_restored(gpus, keeper, root):
-    pipe = order(keeper, root)
+def test_daemon_gets_its_gpus_and_limits_and_the_mode_is_restored(gpus, controller, root):
+    pipe = order(controller, root)
     assert ((pipe / "alive").read_text(), [gpus.gpus[n].compute_mode for n in (0, 1)]) == (
         uuid(1),
         [0, EXCLUSIVE],
     )
-    keeper.step()
-    keeper.stop()
+    controller.reconcile()
+    controller.stop()
     limits = ["set_default_active_thread_percentage 25", "set_default_device_pinned_mem_limit 0 3840M"]
-    assert (commands(pipe), gpus.gpus[1].compute_mode) == (["start", *limits, "quit"], 0)
+    assert (commands(pipe), gpus.gpus[1].compute_mode) == (["start", *limits, "quit -t 2"], 0)
 
 
-def test_dead_daemon_is_restarted_and_does_not_count_until_it_answers(keeper, root):
-    pipe = order(keeper, root)
+def test_dead_daemon_is_restarted_and_does_not_count_until_it_answers(controller, root):
+    pipe = order(controller, root)
     (pipe / "alive").rename(pipe / "broken")
-    keeper.step()
+    controller.reconcile()
     assert mps_files.read_report(root).answering == ()
     (pipe / "broken").unlink()
-    keeper.step()
+    controller.reconcile()
     assert (commands(pipe)[3:], mps_files.read_report(root).answering) == (commands(pipe)[:3], (GPU,))
 
 
-def test_daemon_with_clients_outlives_reloads_and_a_crash_of_its_keeper(gpus, keeper, root):
-    pipe = order(keeper, root)
+def test_daemon_with_clients_outlives_reloads_and_a_crash_of_its_controller(gpus, controller, root):
+    pipe = order(controller, root)
     (pipe / "clients").write_text("4242")
-    order(keeper, root, 2)
+    order(controller, root, 2)
     assert "set_active_thread_percentage 77 50" in commands(pipe)
-    keeper = MpsController(root, Flags())
-    order(keeper, root, 0)
+    controller = MpsController(root, Flags())
+    order(controller, root, 0)
     assert "quit" not in commands(pipe)
     (pipe / "clients").unlink()
-    keeper.step()
+    controller.reconcile()
     assert (commands(pipe)[-1], gpus.gpus[1].compute_mode) == ("quit", 0)
 
 
-def test_order_with_a_path_for_a_name_is_ignored(keeper, root):
+def test_order_with_a_path_for_a_name_is_ignored(controller, root):
     mps_files.write_orders(root, {"../escape": MpsDaemon((uuid(0),), (1,), 2)})
-    keeper.step()
+    controller.reconcile()
     assert not (root.parent / "escape").exists()
 
 
@@ -89,7 +94,7 @@ def test_replicas_are_offered_only_while_their_daemon_answers_and_never_as_time_
 
     served.start(config("mps")).expect(gpu=2)
     eventually(lambda: "is `nvdp mps-daemon` running" in served.reason(1))
-    keeper = Plugin(served.folder / "keeper", {"MPS_ROOT": str(root)}).start(None, "mps-daemon")
+    controller = Plugin(served.folder / "controller", {"MPS_ROOT": str(root)}).start(None, "mps-daemon")
     try:
         assert "CUDA_MPS_PIPE_DIRECTORY" in served.expect(gpu=2, ada=4).admit("client", "ada").envs
         served.configure(config("timeSlicing"))
@@ -99,9 +104,87 @@ def test_replicas_are_offered_only_while_their_daemon_answers_and_never_as_time_
         served.expect(gpu=2, ada=4)
         assert gpus.gpus[1].compute_mode == 0
     finally:
-        keeper.kill()
+        controller.kill()
 
 
 def test_mps_is_refused_on_a_slice():
     config = {"flags": {"migStrategy": "single"}} | shared("mps", gpu=2)
     assert "MPS cannot share the MIG device" in plan_of(config, cut("8xa100", {"7g.40gb": 1})).errors[0]
+
+
+@pytest.mark.parametrize("limit", ["active_thread_percentage", "device_pinned_mem_limit"])
+def test_limit_that_is_rejected_with_status_0_keeps_the_replicas_back(controller, root, limit):
+    pipe = root / GPU / "pipe"
+    pipe.mkdir(parents=True)
+    (pipe / "rejects").write_text(limit)
+    order(controller, root)
+    report = mps_files.read_report(root)
+    assert (report.answering, f"did not take `set_default_{limit}" in report.problems[GPU]) == ((), True)
+    (pipe / "rejects").unlink()
+    controller.reconcile()
+    assert mps_files.read_report(root).answering == (GPU,)
+
+
+def test_limit_that_someone_else_changed_is_set_again(controller, root):
+    limit = order(controller, root) / "limit-default_active_thread_percentage"
+    limit.write_text("100")
+    controller.reconcile()
+    assert limit.read_text() == "25"
+
+
+def test_logs_are_bounded_and_keep_their_latest_lines(controller, root):
+    order(controller, root)
+    log = root / GPU / "log/control.log"
+    log.write_text("x" * 3 * control.LOG_LIMIT_BYTES + "the latest line")
+    controller.reconcile()
+    older = log.with_name("control.log.1").read_text()
+    assert (len(older), older.endswith("the latest line")) == (control.LOG_LIMIT_BYTES, True)
+    assert log.stat().st_size < 1000
+
+
+def test_stop_does_not_wait_for_clients_for_ever(gpus, controller, root):
+    pipe = order(controller, root)
+    (pipe / "clients").write_text("4242")
+    controller.stop()
+    assert ((pipe / "alive").exists(), gpus.gpus[1].compute_mode) == (False, 0)
+
+
+def test_gpu_stays_taken_while_quit_waits_for_a_late_client(gpus, controller, root):
+    pipe = order(controller, root)
+    (pipe / "clients").write_text("a client that is still connecting")
+    order(controller, root, 0)
+    assert (commands(pipe)[-1], gpus.gpus[1].compute_mode) == ("quit", EXCLUSIVE)
+    assert GPU in mps_files.read_report(root).running
+    (pipe / "clients").unlink()
+    controller.reconcile()
+    assert (mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == ({}, 0)
+
+
+def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folder):
+    gpus.plug(T4, T4)
+    as_subreaper = (
+        "import ctypes, os, sys; ctypes.CDLL(None).prctl(36, 1); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    process = Plugin(folder / "process", {"MPS_ROOT": str(root)}, [sys.executable, "-c", as_subreaper, *NVDP])
+    mps_files.write_orders(root, {GPU: MpsDaemon((uuid(1),), (15360,), 4)})
+    process.start(None, "mps-daemon")
+    try:
+        eventually(lambda: mps_files.read_report(root).answering, (GPU,))
+        orphan = Path("/proc", (root / GPU / "pipe/pid").read_text())
+        assert f"PPid:\t{process.process.pid}\n" in (orphan / "status").read_text()
+        mps_files.write_orders(root, {})
+        eventually(orphan.exists, False)
+    finally:
+        process.kill()
+
+
+def test_shared_memory_that_pods_may_use_is_not_covered_by_a_new_mount(controller, root):
+    assert "no --shm-size" in shared_memory.prepare(root, None)
+    controller.reconcile()
+    assert "reboot" in shared_memory.prepare(root, "1Gi")
+    assert ((root / "shm").is_mount(), (root / "shm").stat().st_mode & 0o7777) == (False, 0o1777)
+
+
+def test_plugins_side_loads_no_nvml():
+    script = "import sys, nvdp.mps.files; sys.exit('pynvml' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

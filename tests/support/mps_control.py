@@ -1,23 +1,89 @@
-"""A stand-in nvidia-cuda-mps-control. In the pipe folder, `alive` is its daemon, `clients` lists client
-PIDs, and `commands` records what it was told."""
+"""A stand-in nvidia-cuda-mps-control, with the replies and the faults of release 535.
+
+It exits 0 on a rejected command, rounds memory limits down to whole G, logs every call, leaves an orphan on
+`-d`, and makes `quit` wait for the clients. Tests steer it through files in the pipe folder: `alive` is the
+daemon, `clients` lists the client PIDs of its one server, `broken` fails a start, `rejects` names a limit
+that it does not take, and `commands` records what it was told.
+"""
 
 import os
 import sys
+import time
 from pathlib import Path
 
+SERVER = "77"
 pipe = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
-alive, clients = pipe / "alive", pipe / "clients"
-command = "start" if sys.argv[1:] == ["-d"] else sys.stdin.read().strip()
-if command == "start":
+alive = pipe / "alive"
+clients = pipe / "clients"
+rejects = pipe / "rejects"
+
+
+def append(path, line):
+    with path.open("a") as file:
+        print(line, file=file)
+
+
+def start():
+    if alive.exists():
+        sys.exit("An instance of this daemon is already running")
     if (pipe / "broken").exists():
         sys.exit(1)
+    for limit in pipe.glob("limit-*"):
+        limit.unlink()
     alive.write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-elif not alive.exists():
-    sys.exit("Cannot find MPS control daemon process")
-elif command == "quit":
+    if os.fork() == 0:
+        (pipe / "pid").write_text(str(os.getpid()))
+        while alive.exists():
+            time.sleep(0.05)
+        os._exit(0)
+
+
+def quit_daemon(arguments):
+    deadline = time.monotonic() + (int(arguments[1]) if arguments else 3600)
+    while clients.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
     alive.unlink()
-elif clients.exists() and command.startswith(("get_server_list", "get_client_list")):
-    print(77 if command == "get_server_list" else clients.read_text())
-if not command.startswith("get_"):
-    with (pipe / "commands").open("a") as record:
-        print(command, file=record)
+    sys.exit(clients.exists())
+
+
+def set_or_get_limit(verb, arguments):
+    action, _, name = verb.partition("_")
+    if not name.startswith("default_") and not (arguments[0] == SERVER and clients.exists()):
+        print(f"Server {arguments[0]} not found")
+        return
+    value = arguments.pop() if action == "set" else None
+    stored = pipe / "-".join(("limit", name, *arguments))
+    if value and not (rejects.exists() and rejects.read_text() in name):
+        stored.write_text(value.removesuffix("M"))
+    number = int(stored.read_text()) if stored.exists() else None
+    if name.endswith("percentage"):
+        print(float(number or 100))
+    elif number and action == "get":
+        print(f"{number // 1024}G" if number >= 1024 else f"{number}M")
+
+
+def main():
+    if sys.argv[1:] == ["-d"]:
+        start()
+        append(pipe / "commands", "start")
+        return
+    command = sys.stdin.read().strip()
+    if not alive.exists():
+        sys.exit("Cannot find MPS control daemon process")
+    append(Path(os.environ["CUDA_MPS_LOG_DIRECTORY"], "control.log"), f"Cmd:{command}".ljust(286))
+    if not command.startswith("get_"):
+        append(pipe / "commands", command)
+    verb, *arguments = command.split()
+    if verb == "quit":
+        quit_daemon(arguments)
+    elif verb == "get_server_list":
+        print(SERVER if clients.exists() else "", end="")
+    elif verb == "get_client_list":
+        print(clients.read_text() if clients.exists() else f"Server {arguments[0]} not found")
+    elif verb.endswith(("active_thread_percentage", "device_pinned_mem_limit")):
+        set_or_get_limit(verb, arguments)
+    else:
+        print(f'Unknown command "{verb}"')
+
+
+main()

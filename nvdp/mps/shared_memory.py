@@ -1,0 +1,60 @@
+"""An MPS server and its clients must share one /dev/shm, which is the folder `shm` in the MPS root.
+
+That root lies in the host's /run, which a client could fill, and so stop the node's other programs. This
+module gives the folder a tmpfs of its own, with a size limit.
+"""
+
+import ctypes
+import os
+from pathlib import Path
+
+from nvdp.mps.files import REPORT
+from nvdp.support.errors import MachineError
+from nvdp.support.reasons import Reason, ReasonType
+
+UNBOUNDED = ReasonType(
+    "MpsSharedMemoryUnbounded",
+    "MPS clients can fill the file system that holds {folder}, because {cause}",
+    "The shared memory of MPS clients has no size limit of its own. MPS works all the same. Give "
+    "`nvdp mps-daemon` --shm-size (chart: mps.shmSize) and a privileged pod; on a node where MPS has already "
+    "run without it, the limit comes with the next reboot.",
+)
+SIZE_PATTERN = r"[1-9][0-9]{0,9}(%|[KMG]i)"
+_MS_NOSUID = 2
+_MS_NODEV = 4
+_MS_NOEXEC = 8
+_MS_REMOUNT = 32
+
+
+def prepare(root: Path, size: str | None) -> Reason | None:
+    """Returns a warning if the folder is left without a limit. Raises MachineError if it cannot be made.
+
+    The tmpfs is never unmounted, because clients keep the one that they started with.
+    """
+    folder = root / "shm"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o1777)
+    except OSError as error:
+        raise MachineError(
+            f"cannot write to {root} ({error.strerror}); give a writable --mps-root"
+        ) from error
+    is_mounted = folder.is_mount()
+    if size is None:
+        return None if is_mounted else UNBOUNDED(folder=str(folder), cause="no --shm-size is given")
+    if not is_mounted and (root / REPORT).exists():
+        cause = f"running pods may still use the plain folder; reboot, or delete {REPORT} while none does"
+        return UNBOUNDED(folder=str(folder), cause=cause)
+    try:
+        _mount_tmpfs(folder, size, remount=is_mounted)
+    except OSError as error:
+        return UNBOUNDED(folder=str(folder), cause=f"a tmpfs of {size} cannot be mounted ({error.strerror})")
+    return None
+
+
+def _mount_tmpfs(folder: Path, size: str, *, remount: bool) -> None:
+    flags = _MS_NOSUID | _MS_NODEV | _MS_NOEXEC | (_MS_REMOUNT if remount else 0)
+    options = f"size={size.removesuffix('i')},mode=1777"
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.mount(b"shm", bytes(folder), b"tmpfs", ctypes.c_ulong(flags), options.encode()):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
