@@ -51,8 +51,8 @@ static: .tools/bin/helm
 stubs: .venv/.developing
 	scripts/generate-stubs
 
-reference: .venv/.installed
-	.venv/bin/python -m tools.reference >docs/commands.md
+reference: .venv/.developing
+	.venv/bin/python -m tools.reference
 
 .venv/.installed: setup.cfg
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv

@@ -3,13 +3,11 @@
 import logging
 import re
 import signal
-from pathlib import Path
 
 from nvdp.cli import options
 from nvdp.config import reader
 from nvdp.config.fields import Field, Invalid
 from nvdp.config.settings import Flags
-from nvdp.hardware.gpu_operator import apply_driver_ready
 from nvdp.mps import files, shared_memory
 from nvdp.mps.controller import MpsController, reap_orphans
 from nvdp.reporting import logs
@@ -36,18 +34,11 @@ def _size(field: Field) -> str:
     _size,
     variables="MPS_SHM_SIZE",
 )
-@options.driver_ready_file
 @options.config
 @options.log
-def command(
-    shm_size: str | None,
-    driver_ready_file: Path | None,
-    config: options.ConfigOptions,
-    log_format: str,
-    log_level: str,
-) -> None:
+def command(shm_size: str | None, config: options.ConfigOptions, log_format: str, log_level: str) -> None:
     logs.set_up(log_format, log_level)
-    flags = apply_driver_ready(_read_flags(config), driver_ready_file)
+    flags = _read_flags(config)
     root = files.root(flags)
     if warning := shared_memory.prepare(root, shm_size):
         log.warning("%s", warning)

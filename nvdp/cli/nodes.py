@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from nvdp.cli.options import warn
 from nvdp.config.settings import Flags
-from nvdp.hardware import catalog
+from nvdp.hardware import catalog, gpu_operator
 from nvdp.hardware.client import read_inventory
 from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.model import Node, Notice
@@ -19,7 +19,7 @@ def read_node(name: str | None, flags: Flags) -> tuple[Node, RuntimeFiles]:
     if name:
         simulated = SimulatedNode(catalog.load("/dev/stdin" if name == "-" else name))
         return simulated.node, simulated
-    inventory = read_inventory(flags)
+    inventory = read_inventory(gpu_operator.apply_driver_ready(flags))
     tell(inventory.notices)
     return inventory.node, HostRuntimeFiles()
 

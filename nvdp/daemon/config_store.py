@@ -5,7 +5,7 @@ That is the one on disk if it is good, and else the last one that was, even from
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from nvdp.config.fields import Report
 from nvdp.config.settings import Settings
 from nvdp.daemon.config_files import OnDisk, Source
 from nvdp.daemon.options import Options
+from nvdp.hardware import gpu_operator
 from nvdp.model import Node
 from nvdp.planning.plan import check
 from nvdp.reporting.view import ConfigStatus
-from nvdp.support.errors import InputError
+from nvdp.support.errors import InputError, MachineError
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import StateFile
 
@@ -50,7 +51,7 @@ class _Config(NamedTuple):
 
 class ConfigStore:
     def __init__(self, options: Options, read: Callable[[], OnDisk], read_label: ReadLabel) -> None:
-        self.settings: Settings | None = None  # None until the node's label is known, where it matters
+        self.settings: Settings | None = None  # None while `waiting_for` holds
         self.status = ConfigStatus(str(options.config_path) if options.config_path else None)
         self._options = options
         self._read = read
@@ -64,6 +65,13 @@ class ConfigStore:
         self._has_served = False
         self._depends_on_label = False
         self._considered: object = None
+        self._operator_problem: Reason | None = None
+
+    @property
+    def waiting_for(self) -> str:
+        if self._operator_problem:
+            return "the GPU Operator to name the driver's root"
+        return "the API server to give the node's label"
 
     def refresh(self, node: Node | None) -> None:
         """Until `node` is known a config is only provisional, since it may not fit the hardware.
@@ -72,7 +80,7 @@ class ConfigStore:
         """
         on_disk = self._read()
         label = self._read_label() if self._depends_on_label else None
-        if self._considered != (on_disk, label, node is None):
+        if self._considered != (on_disk, label, node is None) or self._operator_problem:
             label = self._consider(on_disk, node)
             self._considered = on_disk, label, node is None
         if self._good and self._options.config_path:
@@ -83,7 +91,7 @@ class ConfigStore:
         self._considered = None
 
     def problems(self) -> list[Reason]:
-        return [file.problem for file in self._files if file.problem]
+        return list(filter(None, (self._operator_problem, *(file.problem for file in self._files))))
 
     def _consider(self, on_disk: OnDisk, node: Node | None) -> str | None:
         """Gives the label that it went by."""
@@ -142,7 +150,13 @@ class ConfigStore:
             self._serve(self._good, error.problems)
 
     def _serve(self, config: _Config, problems: tuple[str, ...]) -> None:
-        self.settings = config.settings
+        settings = config.settings
+        try:
+            flags = gpu_operator.apply_driver_ready(settings.flags)
+            self.settings = settings if flags is settings.flags else replace(settings, flags=flags)
+            self._operator_problem = None
+        except MachineError as error:
+            self._operator_problem = gpu_operator.NOT_READY(problem=str(error))
         self.status = self.status._replace(
             key=config.saved.key or None, hash=config.saved.hash, problems=problems
         )

@@ -150,7 +150,7 @@ class Daemon:
             runtime=self._runtime,
             cdi_names=cdi.names,
             fence=FenceGate(api.fence, options.fence_seconds) if options.fence else None,
-            other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures],
+            other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures, *cdi.warnings()],
         )
         return parts, kubelet_watch
 

@@ -73,7 +73,7 @@ class Parts:
     history: HistoryFiles
     outputs: Outputs
     runtime: RuntimeFiles
-    cdi_names: Callable[[Flags, Node], Cdi | None]
+    cdi_names: Callable[[Flags, DriverSnapshot], Cdi | None]
     fence: FenceGate | None = None
     other_warnings: Callable[[], list[Reason]] = list  # those of the jobs that run beside the reconciler
     clock: Callable[[], float] = time.monotonic
@@ -149,7 +149,7 @@ class Reconciler:
             self._intent = intent
             facts = self._facts(intent, snapshot, inventory.node, faults)
             with self._side_job("cdi"):
-                facts = facts._replace(cdi=parts.cdi_names(intent.settings.flags, inventory.node))
+                facts = facts._replace(cdi=parts.cdi_names(intent.settings.flags, snapshot))
             return intent, facts, parts.plans.replan(facts, state, pids)
 
         intent, facts, plan = replan(intent)
@@ -229,12 +229,11 @@ class Reconciler:
             self._rewritten_at = parts.clock()
 
     def _report_waiting(self, settings: Settings | None) -> None:
-        waiting_for = (
-            "the driver and the kubelet to answer" if settings else "the API server to give the node's label"
-        )
-        warnings = tuple(self._parts.other_warnings())
+        config = self._parts.config
+        waiting_for = "the driver and the kubelet to answer" if settings else config.waiting_for
+        warnings = (*config.problems(), *self._parts.other_warnings())
         self._log.say(*(Notice("warning", warning) for warning in warnings))
-        self.view = View(config=self._parts.config.status, waiting_for=waiting_for, warnings=warnings)
+        self.view = View(config=config.status, waiting_for=waiting_for, warnings=warnings)
 
     def _report(
         self,

@@ -10,15 +10,22 @@ from pathlib import Path
 from nvdp.config.settings import Flags
 from nvdp.support.errors import MachineError
 from nvdp.support.files import read_text, under
+from nvdp.support.reasons import ReasonType
 
+NOT_READY = ReasonType(
+    "GpuOperatorNotReady",
+    "{problem}",
+    "nvdp waits until the GPU Operator says where the driver lies, which is normal for some minutes after a "
+    "boot. If it lasts, read the logs of the Operator's driver and validator pods on this node.",
+)
 HOST_MOUNT = Path("/host")  # where a pod sees the host's root
 
 
-def apply_driver_ready(flags: Flags, ready_file: Path | None) -> Flags:
+def apply_driver_ready(flags: Flags) -> Flags:
     """The flags with the Operator's roots. Raises MachineError until the Operator has named them."""
-    if ready_file is None:
+    if not flags.driver_ready_file:
         return flags
-    driver_root, dev_root = _read_roots(ready_file)
+    driver_root, dev_root = _read_roots(Path(flags.driver_ready_file))
     host = HOST_MOUNT if HOST_MOUNT.is_dir() else Path("/")
     return flags._replace(
         driver_root=driver_root,

@@ -12,15 +12,23 @@ from pathlib import Path
 
 from nvdp.config.names import name_problem
 from nvdp.config.settings import Flags
-from nvdp.hardware.compute_mode import set_compute_mode
+from nvdp.hardware import compute_mode, gpu_operator
 from nvdp.model import MpsDaemon, Notice
 from nvdp.mps import files
 from nvdp.mps.control import ControlDaemon
 from nvdp.planning.facts import Mps
 from nvdp.reporting.logs import Once
 from nvdp.support.errors import MachineError
+from nvdp.support.reasons import ReasonType
 
 log = logging.getLogger(__name__)
+
+DAEMON_PROBLEM = ReasonType(
+    "MpsDaemonProblem",
+    "{resource}: {problem}",
+    "`nvdp mps-daemon` cannot start, limit or stop this resource's control daemon yet, and tries again every "
+    "second. The control daemon's own log is in the folder `<resource>/log` of the MPS root.",
+)
 
 
 class MpsController:
@@ -54,8 +62,8 @@ class MpsController:
             self._write_report()  # after each one, since a daemon that hangs takes seconds
         if not resources:
             self._write_report()
-        notices = (Notice("warning", f"{name}: {problem}") for name, problem in self._problems.items())
-        self._problem_log.say(*notices)
+        reasons = (DAEMON_PROBLEM(resource=name, problem=problem) for name, problem in self._problems.items())
+        self._problem_log.say(*(Notice("warning", reason) for reason in reasons))
 
     def _apply_order(self, resource: str, order: MpsDaemon | None, *, force: bool) -> None:
         if running := self._running.get(resource):
@@ -76,7 +84,7 @@ class MpsController:
                 raise MachineError("the daemon is kept until its last client ends")
             daemon.quit(force=False)
         self._limits_set.pop(resource, None)
-        set_compute_mode(self._flags, self._running[resource].gpus, exclusive=False)
+        self._set_compute_mode(self._running[resource].gpus, exclusive=False)
         del self._running[resource]
         log.info("%s: stopped the MPS daemon and restored the compute mode", resource)
 
@@ -92,12 +100,15 @@ class MpsController:
         self._running[resource] = order
         if not is_running:
             self._write_report()  # first, so that a crash cannot hide GPUs in exclusive mode
-            set_compute_mode(self._flags, order.gpus, exclusive=True)
+            self._set_compute_mode(order.gpus, exclusive=True)
             daemon.start()
             log.info("%s: started an MPS daemon", resource)
         daemon.set_limits(order)
         self._limits_set[resource] = order
         log.info("%s: set the limits for %d replicas", resource, order.replicas)
+
+    def _set_compute_mode(self, gpus: tuple[str, ...], *, exclusive: bool) -> None:
+        compute_mode.set_compute_mode(gpu_operator.apply_driver_ready(self._flags), gpus, exclusive=exclusive)
 
     def _control_daemon(self, resource: str) -> ControlDaemon:
         return ControlDaemon(self._root / resource, self._running[resource].gpus)

@@ -7,10 +7,13 @@ from dataclasses import replace
 import pytest
 import yaml
 
+from nvdp.config.reader import Override
 from nvdp.config.settings import Flags
 from nvdp.hardware import ctk, gpu_operator
-from nvdp.hardware.runtime import CdiResolver, HostRuntimeFiles
-from nvdp.model import Gpu, Node, Slice
+from nvdp.hardware.cdi_resolver import CdiResolver
+from nvdp.hardware.driver import DriverSnapshot, GpuInventory
+from nvdp.hardware.runtime import HostRuntimeFiles
+from nvdp.model import Gpu, Node, Reading, Slice
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
 from nvdp.support.threads import Workers
@@ -21,6 +24,11 @@ from tests.support.waiting import eventually, steadily
 
 
 def config(gpus, **flags):
+    """For a node whose driver runs in a container, with its device nodes in that container's root."""
+    container_dev = gpus.root / "run/nvidia/driver/dev"
+    container_dev.parent.mkdir(parents=True, exist_ok=True)
+    container_dev.unlink(missing_ok=True)
+    container_dev.symlink_to(gpus.root / "dev")
     plugin = {"deviceListStrategy": "cdi-cri", "containerDriverRoot": str(gpus.root)}
     return {"flags": {"plugin": plugin, "nvidiaDriverRoot": "/run/nvidia/driver", **flags}}
 
@@ -97,6 +105,11 @@ def two_gpus():
     return Node(tuple(Gpu(uuid(n), n, T4.name, nodes=(f"/dev/nvidia{1 - n}",)) for n in (0, 1)))
 
 
+def seen(node=None, *, lost=(), released_until=None):
+    readings = dict.fromkeys(lost, Reading(lost=True))
+    return DriverSnapshot(GpuInventory(node or two_gpus(), readings), released_until=released_until)
+
+
 def cdi_flags(gpus, **fields):
     roots = {"driver_root": "/run/nvidia/driver", "container_driver_root": str(gpus.root)}
     return Flags(list_strategies=("cdi-cri",), container_dev_root="/", **roots)._replace(**fields)
@@ -125,7 +138,7 @@ def test_each_release_gets_only_its_own_flags(
     flags = cdi_flags(
         gpus, cdi_hook_path="/opt/nvidia-cdi-hook", cdi_feature_flags=("disable-nvsandbox-utils",)
     )
-    eventually(lambda: len(resolver.names(flags, two_gpus()).names), 2)
+    eventually(lambda: len(resolver.names(flags, seen()).names), 2)
     assert written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"/opt/{hook}"
     assert [warning.facts["flag"] for warning in resolver.warnings()] == ["--feature-flag"] * unsupported
 
@@ -156,12 +169,12 @@ def test_lost_gpu_is_kept_from_the_toolkit_and_the_rest_go_by_the_drivers_index(
     first, second = two_gpus().gpus
     node = Node((replace(first, index=5, driver_index=0), second))
     expected = {uuid(0): f"nvdp.local/gpu={uuid(0)}"}
-    eventually(lambda: resolver.names(cdi_flags(gpus), node, lost=frozenset({uuid(1)})).names, expected)
+    eventually(lambda: resolver.names(cdi_flags(gpus), seen(node, lost=[uuid(1)])).names, expected)
 
 
 def test_toolkit_does_not_open_a_released_driver(gpus, resolver, toolkit):
-    steadily(lambda: resolver.names(cdi_flags(gpus), two_gpus(), released=True).names, {}, 1.5)
-    eventually(lambda: len(resolver.names(cdi_flags(gpus), two_gpus()).names), 2)
+    steadily(lambda: resolver.names(cdi_flags(gpus), seen(released_until=1.0)).names, {}, 1.5)
+    eventually(lambda: len(resolver.names(cdi_flags(gpus), seen()).names), 2)
 
 
 def test_resolver_outlives_a_failure_and_ends_when_told():
@@ -177,9 +190,7 @@ def test_resolver_outlives_a_failure_and_ends_when_told():
     workers = Workers()
     resolver = CdiResolver(FailsOnce(), workers)
     others = set(threading.enumerate())
-    eventually(
-        lambda: resolver.names(Flags(list_strategies=("cdi-cri",)), two_gpus()).names, {uuid(0): "name"}
-    )
+    eventually(lambda: resolver.names(Flags(list_strategies=("cdi-cri",)), seen()).names, {uuid(0): "name"})
     assert [failure.facts["job"] for failure in workers.failures()] == ["cdi"]
     (thread,) = set(threading.enumerate()) - others
     resolver.stop()
@@ -205,12 +216,12 @@ def test_slice_without_capability_nodes_gets_them_or_says_how(
     mig_slice = Slice(gpus.uuids(0)[0], 0, "7g.40gb", nodes=nodes)
     node = Node((Gpu(uuid(0), 0, A100.name, nodes=("/dev/nvidia0",), mig=True, slices=(mig_slice,)),))
     if may_make_nodes:
-        eventually(lambda: mig_slice.uuid in resolver.names(cdi_flags(gpus), node).names)
+        eventually(lambda: mig_slice.uuid in resolver.names(cdi_flags(gpus), seen(node)).names)
         assert made == {"nvidia-cap3": (236, 3), "nvidia-cap4": (236, 4)}
     else:
         command = "mknod -m 444 /dev/nvidia-caps/nvidia-cap3 c 236 3"
-        eventually(lambda: command in resolver.names(cdi_flags(gpus), node).problem)
-        assert mig_slice.uuid not in resolver.names(cdi_flags(gpus), node).names
+        eventually(lambda: command in resolver.names(cdi_flags(gpus), seen(node)).problem)
+        assert mig_slice.uuid not in resolver.names(cdi_flags(gpus), seen(node)).names
 
 
 def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(
@@ -221,7 +232,7 @@ def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(
     toolkit = install(folder / f"host{ctk.OPERATOR_FOLDER}", "nvidia-ctk.real", "nvidia_ctk.py")
     (toolkit / "nvidia-ctk").write_text(f'#! /bin/sh\n{folder}/not-mounted/nvidia-ctk.real "$@"\n')
     (toolkit / "nvidia-ctk").chmod(0o755)
-    eventually(lambda: len(resolver.names(cdi_flags(gpus), two_gpus()).names), 2)
+    eventually(lambda: len(resolver.names(cdi_flags(gpus), seen()).names), 2)
     assert (
         written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"{ctk.OPERATOR_FOLDER}/nvidia-cdi-hook"
     )
@@ -234,21 +245,38 @@ def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(
 def test_operators_roots_are_awaited_and_outlive_its_file(tmp_path, monkeypatch, driver_root, dev_root):
     monkeypatch.setattr(gpu_operator, "HOST_MOUNT", tmp_path)
     ready = tmp_path / "driver-ready"
+    flags = Flags(driver_ready_file=str(ready))
     with pytest.raises(MachineError, match="has not written"):
-        gpu_operator.apply_driver_ready(Flags(), ready)
+        gpu_operator.apply_driver_ready(flags)
     ready.touch()
     with pytest.raises(MachineError, match="nvidiaDriverRoot"):
-        gpu_operator.apply_driver_ready(Flags(), ready)
+        gpu_operator.apply_driver_ready(flags)
     ready.write_text(
         f"IS_HOST_DRIVER=false\nNVIDIA_DRIVER_ROOT={driver_root}\nDRIVER_ROOT_CTR_PATH=/driver-root\n"
         f"NVIDIA_DEV_ROOT={dev_root}\nDEV_ROOT_CTR_PATH=/host\n"
     )
-    expected = Flags(
+    expected = flags._replace(
         driver_root=driver_root,
         dev_root=dev_root,
         container_driver_root=f"{tmp_path}{driver_root}".rstrip("/"),
         container_dev_root=f"{tmp_path}{dev_root}".rstrip("/"),
     )
-    assert gpu_operator.apply_driver_ready(Flags(), ready) == expected
+    assert gpu_operator.apply_driver_ready(flags) == expected
     ready.unlink()
-    assert gpu_operator.apply_driver_ready(Flags(), ready) == expected
+    assert gpu_operator.apply_driver_ready(flags) == expected
+
+
+def test_daemon_waits_for_the_operator_and_then_serves_from_its_root(served, gpus, toolkit):
+    ready = served.folder / "driver-ready"
+    plugin = {"deviceListStrategy": "cdi-cri"}
+    served.start(
+        {"flags": {"plugin": plugin}}, overrides={"driver_ready_file": Override("a flag", str(ready))}
+    )
+    eventually(lambda: [warning.code for warning in served.daemon.view().warnings], ["GpuOperatorNotReady"])
+    assert served.offered() == {}
+    ready.write_text(f"NVIDIA_DRIVER_ROOT={gpus.root}\nNVIDIA_DEV_ROOT=/\n")
+    served.expect(gpu=2)
+    assert written_spec(served.folder)["containerEdits"]["mounts"][0]["hostPath"].startswith(
+        f"{gpus.root}/usr/"
+    )
+    assert served.daemon.view().warnings == ()
