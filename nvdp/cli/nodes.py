@@ -1,6 +1,7 @@
 """Several commands work on this node's hardware or on the one that --node names. This module reads either."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from nvdp.cli.options import warn
 from nvdp.config.settings import Flags
@@ -15,11 +16,12 @@ NODE_HELP = (
 )
 
 
-def read_node(name: str | None, flags: Flags) -> tuple[Node, RuntimeFiles]:
+def read_node(name: str | None, flags: Flags, state_dir: Path | None = None) -> tuple[Node, RuntimeFiles]:
+    """With the daemon's `state_dir`, this node's GPUs have the indices that the daemon gave them."""
     if name:
         simulated = SimulatedNode(catalog.load("/dev/stdin" if name == "-" else name))
         return simulated.node, simulated
-    inventory = read_inventory(gpu_operator.apply_driver_ready(flags))
+    inventory = read_inventory(gpu_operator.apply_driver_ready(flags), state_dir)
     tell(inventory.notices)
     return inventory.node, HostRuntimeFiles()
 

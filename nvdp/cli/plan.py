@@ -84,6 +84,7 @@ class _Outcome(NamedTuple):
 @options.flag("--node-label", "with --cluster, the label that picks a node's config", default=NODE_LABEL)
 @options.cluster
 @options.output
+@options.state_dir
 @options.config
 @options.kubelet
 def command(
@@ -100,6 +101,7 @@ def command(
     context: str | None,
     resource: tuple[str, ...],
     output: str,
+    state_dir: Path,
     config: options.ConfigOptions,
     kubelet: KubeletPaths,
 ) -> None:
@@ -127,7 +129,7 @@ def command(
         outcomes = [_checked(key, settings) for key, settings in configs.by_key.items()]
     else:
         old = _old_settings(config._replace(file=old_file), configs, every_key) if old_file else {}
-        outcomes = list(_planned(configs, old, node_names, kubelet))
+        outcomes = list(_planned(configs, old, node_names, kubelet, state_dir))
 
     warnings = [*configs.warnings, *_each_once(outcomes, lambda outcome: outcome.warnings)]
     problems = [*configs.problems, *_each_once(outcomes, lambda outcome: outcome.problems)]
@@ -211,7 +213,11 @@ def _checked(key: str | None, settings: Settings | InputError) -> _Outcome:
 
 
 def _planned(
-    configs: _Configs, old: dict[str | None, Settings], node_names: Sequence[str], kubelet: KubeletPaths
+    configs: _Configs,
+    old: dict[str | None, Settings],
+    node_names: Sequence[str],
+    kubelet: KubeletPaths,
+    state_dir: Path,
 ) -> Iterator[_Outcome]:
     read_node = cache(nodes.read_node)
     names: Sequence[str | None] = list(dict.fromkeys(node_names))
@@ -221,7 +227,7 @@ def _planned(
                 yield _Outcome(name, key, {}, settings.problems)
                 continue
             # No flag matters to a simulated node, which may be a pipe that can be read only once.
-            node, machine = read_node(name, Flags() if name else settings.flags)
+            node, machine = read_node(name, Flags() if name else settings.flags, state_dir)
             try:
                 document = preview.describe(settings, node, machine, old.get(key), None if name else kubelet)
             except InputError as error:

@@ -14,7 +14,7 @@ import yaml
 
 from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.cluster_access import Document, counted
-from nvdp.cli.preview import settled_plan
+from nvdp.cli.preview import PROFILES_ASSUMED, settled_plan
 from nvdp.cli.tables import table
 from nvdp.fleet import quota
 from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
@@ -127,6 +127,7 @@ def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> _Off
     bases: dict[str, str | None] = {STOCK_NAME: None}  # other nodes, or other plugins, may still offer it
     for node_name in node_names or [None]:
         plan = settled_plan(settings, *nodes.read_node(node_name, settings.flags))
+        nodes.tell(notice for notice in plan.notices if notice.text.code == PROFILES_ASSUMED.code)
         bases |= {name: resource.base for name, resource in plan.resources.items()}
     # With --force, a count may name an alias that only other hardware would offer.
     declared = ResourceNames(aliases=[f"{alias.name}={alias.of}" for alias in settings.naming.aliases])
