@@ -5,7 +5,6 @@ A command's module is imported only when that command runs, so the daemon carrie
 
 import gc
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -35,11 +34,6 @@ COMMANDS = {
     "mps-daemon": "run the MPS control daemons that the plugin needs",
     "completion": "print the script that completes nvdp's commands in a shell",
 }
-COMMANDS = {
-    name: summary
-    for name, summary in COMMANDS.items()
-    if importlib.util.find_spec(f"nvdp.cli.{name.replace('-', '_')}")
-}
 COMPLETION_VARIABLE = "_NVDP_COMPLETE"
 _KUBECTL_DEFAULTS: dict[str, object] = {"status": {"cluster": True}}  # no daemon runs beside kubectl
 
@@ -55,14 +49,6 @@ class _Commands(click.Group):
         module = importlib.import_module(f"nvdp.cli.{cmd_name.replace('-', '_')}")
         gc.freeze()
         gc.enable()
-        if not hasattr(module, "command"):
-            return click.Command(
-                cmd_name,
-                {"ignore_unknown_options": True},
-                lambda argv: module.main([a.replace("-mig-", "--mig-").replace("---", "--") for a in argv]),
-                [click.Argument(["argv"], nargs=-1, type=click.UNPROCESSED)],
-                add_help_option=False,
-            )
         command: click.Command = module.command
         return command
 

@@ -104,3 +104,16 @@ def test_stubs_are_those_of_the_contracts(tmp_path):
     )
     assert len(made) == 4
     assert made == kept, "run `make stubs`"
+
+
+def test_shell_completes_commands_flags_and_choices(command, monkeypatch):
+    def completions(line):
+        monkeypatch.setenv("_NVDP_COMPLETE", "bash_complete")
+        monkeypatch.setenv("COMP_WORDS", line)
+        monkeypatch.setenv("COMP_CWORD", str(line.count(" ")))
+        return command()[1].split()
+
+    assert "_NVDP_COMPLETE=bash_complete" in command("completion", "bash")[1]
+    assert completions("nvdp pl") == ["plain,plan"]
+    assert completions("nvdp plan --all") == ["plain,--all-keys"]
+    assert completions("nvdp plan --mig-strategy m") == ["plain,mixed"]
