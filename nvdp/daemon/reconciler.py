@@ -25,9 +25,10 @@ from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.model import Event, Node, Notice, Plan, State
 from nvdp.mps import files as mps_files
-from nvdp.planning import allocation_state, imex, partitioning
+from nvdp.planning import allocation_state, imex, partitioning, processes
 from nvdp.planning.allocation_state import AllocationState
 from nvdp.planning.facts import Cdi, Facts, Mps
+from nvdp.planning.processes import ProcessListing
 from nvdp.reporting import logs
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
@@ -128,6 +129,10 @@ class Reconciler:
         wanted = Intent(settings, parts.cordons.reasons, self._mig_retries_due(snapshot))
         intent, facts, plan = self._plan(wanted, snapshot, inventory, state)
         self._apply(plan, intent.settings.flags, snapshot, state)
+        if snapshot.released_until is None and processes.awaits_listing(
+            parts.plans.history.uses, inventory.polled_at
+        ):
+            parts.driver.poll_now()
         self._report(plan, facts, snapshot, inventory, state)
 
     def _mig_retries_due(self, snapshot: DriverSnapshot) -> float:
@@ -143,14 +148,14 @@ class Reconciler:
         intent = self._intent if self._intent and parts.fence else wanted
         faults = parts.health.update(intent.settings, inventory, self._unjudged_events, parts.clock())
         self._unjudged_events = []
-        pids = inventory.processes if snapshot.released_until is None else None
+        listing = ProcessListing(inventory.processes, inventory.polled_at)
 
         def replan(intent: Intent) -> tuple[Intent, Facts, Plan]:
             self._intent = intent
             facts = self._facts(intent, snapshot, inventory.node, faults)
             with self._side_job("cdi"):
                 facts = facts._replace(cdi=parts.cdi_names(intent.settings.flags, snapshot))
-            return intent, facts, parts.plans.replan(facts, state, pids)
+            return intent, facts, parts.plans.replan(facts, state, listing)
 
         intent, facts, plan = replan(intent)
         if parts.fence is None:

@@ -6,7 +6,7 @@ plan, and a device that a plan has just withdrawn is refused by the next Allocat
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nvdp.model import Claim, Plan, Resource, State
@@ -15,7 +15,9 @@ from nvdp.planning.allocation_state import AllocationState, PendingAllocations
 from nvdp.planning.facts import Facts, Holders, ServedAs
 from nvdp.planning.plan import plan
 from nvdp.planning.preference import Chooser
-from nvdp.planning.processes import DeviceUse
+from nvdp.planning.processes import DeviceUse, ProcessListing
+
+_NO_LISTING = ProcessListing()
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,8 @@ class PlanStore:
                 self._pending.update(dict.fromkeys(answer.claims, now))
         return answers
 
-    def replan(
-        self, facts: Facts, state: AllocationState, pids: Mapping[str, frozenset[int]] | None = None
-    ) -> Plan:
-        """Gives the very same Plan while nothing has changed. `pids` is None while the driver cannot say.
+    def replan(self, facts: Facts, state: AllocationState, listing: ProcessListing = _NO_LISTING) -> Plan:
+        """Gives the very same Plan while nothing has changed.
 
         It does no I/O, since admission waits for it.
         """
@@ -64,8 +64,8 @@ class PlanStore:
             overridden = self.history.overridden.intersection(holders.claims)
             claims = tuple(claim for claim in holders.claims if claim not in overridden)
             uses = self.history.uses
-            if pids is not None and state.complete:
-                uses = processes.track(uses, claims, pids, self._clock())
+            if state.complete:
+                uses = processes.track(uses, claims, listing, self._clock())
             lingering = processes.lingering(uses)
             self.holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
 

@@ -27,6 +27,12 @@ HELD_BY_PROCESS = ReasonType(
     "A pod that was force-deleted runs on until its grace period ends. nvdp waits for its processes, for an "
     "hour at most. `nvdp handover GPU` ends the wait at once.",
 )
+PROCESSES_UNKNOWN = ReasonType(
+    "ProcessesUnknown",
+    "the pod of {holders} is gone, but the driver has not yet said if its processes are",
+    "This lasts a moment after each pod. It lasts longer while `nvdp release` keeps the driver closed, or "
+    "while the GPU does not answer. `nvdp handover GPU` ends the wait at once.",
+)
 HOLDERS_UNKNOWN = ReasonType(
     "HoldersUnknown",
     "cannot tell if a pod holds it; {cause}",
@@ -107,7 +113,7 @@ def held_by(claims: tuple[Claim, ...], holders: Holders) -> Reason:
         names[-1] += f" and {more} more"
     if all(claim in holders.processes for claim in claims):
         pids = sorted({pid for claim in claims for pid in holders.processes[claim]})
-        return HELD_BY_PROCESS(holders=names, pids=pids)
+        return HELD_BY_PROCESS(holders=names, pids=pids) if pids else PROCESSES_UNKNOWN(holders=names)
     note = holders.blind_spot
     if any(claim.forgotten for claim in claims):
         note = "the kubelet has lost its record of that"

@@ -1,4 +1,4 @@
-"""A node that exists only in memory, for `--node` and the demo. It is never a fallback."""
+"""`--node` and the demo need a node that exists only in memory. It is never a fallback for a real one."""
 
 import queue
 import time
@@ -15,11 +15,18 @@ from nvdp.planning.facts import Cdi, MigFailure, Outcome
 class SimulatedNode:
     """Stands in for the driver and for the runtime's files. Each `take` is a poll, so it needs no thread."""
 
-    def __init__(self, node: Node, wake: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        node: Node,
+        wake: Callable[[str], None] = lambda _: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.node = node
         self.readings: dict[str, Reading] = {}
         self.processes: dict[str, frozenset[int]] = {}
         self._wake = wake
+        self._clock = clock
+        self._polled_at = 0.0
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._mig_failures: dict[str, MigFailure] = {}
         self._released_until = 0.0
@@ -31,14 +38,16 @@ class SimulatedNode:
     def inventory(self) -> GpuInventory:
         readings = {gpu.uuid: Reading() for gpu in self.node.gpus} | self.readings
         idle = {unit.uuid: frozenset[int]() for unit in self.node.units()}
-        return GpuInventory(self.node, readings, processes=idle | self.processes)
+        return GpuInventory(self.node, readings, processes=idle | self.processes, polled_at=self._polled_at)
 
     def configure(self, flags: Flags) -> None:
         """No flag concerns a simulated driver."""
 
     def take(self) -> tuple[DriverSnapshot, list[Event]]:
         events = [self._events.get() for _ in range(self._events.qsize())]
-        released_until = self._released_until if time.monotonic() < self._released_until else None
+        released_until = self._released_until if self._clock() < self._released_until else None
+        if released_until is None:
+            self._polled_at = self._clock()
         snapshot = DriverSnapshot(
             self.inventory(), mig_failures=self._mig_failures, released_until=released_until
         )
@@ -62,7 +71,7 @@ class SimulatedNode:
         self._wake("the simulated node")
 
     def release(self, seconds: float) -> None:
-        self._released_until = time.monotonic() + seconds
+        self._released_until = self._clock() + seconds
         self.poll_now()
 
     def stop(self, seconds: float) -> None:

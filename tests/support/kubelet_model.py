@@ -28,6 +28,7 @@ class KubeletModel:
         self.keeps_last_pod = False  # as kubelets before 1.32 do
         self.is_damaged = False
         self.other_pods = set()
+        self.static_pods = set()  # listed even before the API server has answered
         self._booked = {}
         self._checkpoint = {}
         self._writes = 0
@@ -72,7 +73,7 @@ class KubeletModel:
         listing = None
         if self.up and self.pod_resources:
             self._forget_dead_pods()
-            pods = self.running.keys() | self.other_pods if self.has_pods else set()
+            pods = self.running.keys() | self.other_pods if self.has_pods else self.static_pods
             shown = {
                 pod: booking for pod, booking in self._booked.items() if pod in pods and not booking.init_only
             }
