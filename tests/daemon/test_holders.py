@@ -86,7 +86,7 @@ def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_res
 def test_gpu_of_an_init_container_is_not_cut_while_the_checkpoint_is_damaged(tmp_path):
     node = Reconciled(tmp_path, "8xa100").start(partitioned("none"))
     node.admit("a/job", init_only=True)
-    node.kubelet.is_damaged = True
+    node.kubelet.damage_checkpoint()
     node.start(partitioned(2))
     for _ in range(8):
         node.driver.finish_change()

@@ -58,6 +58,14 @@ class KubeletModel:
         self.up = False
         self.healthy = {}
 
+    def booked(self):
+        return list(self._booked.values())
+
+    def damage_checkpoint(self):
+        """The next write mends it."""
+        self.is_damaged = True
+        self._writes += 1
+
     def lose_checkpoint(self):
         self._checkpoint = {}
         self._writes += 1
@@ -67,7 +75,8 @@ class KubeletModel:
         self.run += 1
         self.up = True
         self.has_pods = False
-        self._booked = dict(self._checkpoint)
+        self._booked = {} if self.is_damaged else dict(self._checkpoint)
+        self._last_pod = None
 
     def read(self, now):
         listing = None
