@@ -101,7 +101,10 @@ def _parse(line: bytes) -> Request:
 
 def ask(state_dir: Path, request: Request) -> Reply:
     path = state_dir / SOCKET
-    line = json.dumps(msgspec.to_builtins(request)).encode() + b"\n"
+    try:
+        line = msgspec.json.encode(request) + b"\n"
+    except UnicodeEncodeError:
+        raise InputError("an argument is not valid UTF-8; check the terminal's encoding") from None
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_SECONDS)

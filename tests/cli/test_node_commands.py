@@ -85,4 +85,4 @@ def test_bad_config_becomes_the_termination_message(command, folder, monkeypatch
     monkeypatch.setattr(serve.signal, "signal", lambda *_: None)
     paths = ["--state-dir", folder, "--kubelet-socket", folder / "kubelet.sock"]
     assert command("serve", "--node", "workstation", "--config-file", folder / "config.yaml", *paths)[0] == 2
-    assert "config.yaml:1: syntax error" in (folder / "termination-log").read_text()
+    assert "config.yaml:2: syntax error" in (folder / "termination-log").read_text()

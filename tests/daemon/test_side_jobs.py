@@ -91,7 +91,7 @@ def test_config_that_comes_to_need_the_missing_cluster_extra_costs_a_warning(ser
     swap_config_map(folder, {"only": shared(gpu=2)})
     served.start(config_path=folder, node_name="node-1").expect(gpu=4)
     swap_config_map(folder, {"only": shared(gpu=2), "other": {}})
-    eventually(lambda: "nvdp[cluster]" in warnings_of(served))
+    eventually(lambda: "`cluster` extra" in warnings_of(served))
     assert served.expect(gpu=4).admit("job")
 
 

@@ -5,7 +5,16 @@ import pytest
 from nvdp.kubelet import transport
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs.deviceplugin_pb2_grpc import DevicePluginStub
-from tests.e2e.rig import SOCKETS, Pod, allocatable, container, restart_kubelet
+from tests.e2e.rig import (
+    CHECKPOINT,
+    SOCKETS,
+    Pod,
+    allocatable,
+    container,
+    kill_kubelet,
+    kubectl,
+    restart_kubelet,
+)
 from tests.support.configs import named, shared
 from tests.support.gpu_node import RTX4090, T4, uuid
 from tests.support.waiting import eventually, steadily
@@ -75,6 +84,29 @@ def test_finished_pod_frees_its_gpu_without_being_deleted(node, plugin, crash):
             plugin.start()
 
     waits_for(holder, {"ada": 1}, finish)
+
+
+def test_force_deleted_pod_holds_the_gpu_while_the_driver_lists_its_process(node, plugin):
+    holder = holder_of_the_gpu(node, plugin)
+    node.gpus[0].busy = 1
+    plugin.configure(RENAMED)
+    kubectl("delete", *holder.ref, "--force", "--grace-period=0")
+    eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByProcess")
+    steadily(allocatable, {}, 2)
+    node.gpus[0].busy = 0
+    eventually(allocatable, {"ada": 1})
+
+
+def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_still_in_use(node, plugin):
+    holder = holder_of_the_gpu(node, plugin)
+    plugin.configure(RENAMED)
+    eventually(allocatable, {})
+    kill_kubelet()
+    eventually(lambda: "waiting for the kubelet" in plugin.log())
+    CHECKPOINT.unlink()
+    restart_kubelet()
+    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    waits_for(holder, {"ada": 1})
 
 
 def test_allocation_in_flight_holds_the_gpu(node, plugin):

@@ -279,6 +279,7 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
 )
 def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken):
     monkeypatch.setattr(module, name, broken)
+    monkeypatch.delattr(BusyNode, "teardown")  # so that only a double booking counts as caught
     quick = settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError, match=r"booked twice|was repartitioned"):
         run_state_machine_as_test(BusyNode, settings=quick)
