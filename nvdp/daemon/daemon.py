@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import sys
 import time
 from contextlib import ExitStack
 
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 _STOP_SECONDS = 0.6  # for each of the kubelet and the driver
 _API_STOP_SECONDS = 2.0
 _LOCK_POLL_SECONDS = 0.2
+# An admission takes Python's global lock about twenty times, and waits this long each time for a busy thread.
+_SWITCH_SECONDS = 0.0002
 
 
 class Daemon:
@@ -62,6 +65,7 @@ class Daemon:
     def run(self) -> None:
         """Until `stop`. Raises NvdpError."""
         log.info("nvdp %s is starting", __version__)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         with ExitStack() as stack:
             stack.callback(self._workers.stop)
             self._serve_web(stack)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nvdp.model import Claim, Plan, Resource, State
 from nvdp.planning import allocation, allocation_state, handover, processes
@@ -29,6 +30,14 @@ class History:
     overridden: frozenset[Claim] = frozenset()  # claims that an operator has said not to wait for
 
 
+class _Proposal(NamedTuple):
+    plan: Plan
+    holders: Holders
+    history: History
+    pending: PendingAllocations
+    inputs: object
+
+
 class PlanStore:
     def __init__(self, history: History | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.plan = Plan()
@@ -37,6 +46,7 @@ class PlanStore:
         self._clock = clock
         self._lock = threading.Lock()
         self._pending: PendingAllocations = {}
+        self._just_allocated: PendingAllocations = {}  # since the last plan began
         self._planned_from: object = None
         self._choosers: dict[str, Chooser] = {}
 
@@ -49,40 +59,67 @@ class PlanStore:
             answers = [allocation.allocate(self.plan, resource, device_ids) for device_ids in requests]
             now = self._clock()
             for answer in answers:
-                self._pending.update(dict.fromkeys(answer.claims, now))
+                self._just_allocated.update(dict.fromkeys(answer.claims, now))
         return answers
 
     def replan(self, facts: Facts, state: AllocationState, listing: ProcessListing = _NO_LISTING) -> Plan:
         """Gives the very same Plan while nothing has changed.
 
-        It does no I/O, since admission waits for it.
+        Admission goes on meanwhile. An allocation that the new plan would have granted too counts as coming
+        after it. Any other makes the plan stale, and then admission waits while it is made again.
         """
         before = self.plan
         with self._lock:
-            self._pending = allocation_state.still_pending(self._pending, state)
-            holders = allocation_state.holders(state, self._pending, self.history.served)
-            overridden = self.history.overridden.intersection(holders.claims)
-            claims = tuple(claim for claim in holders.claims if claim not in overridden)
-            uses = self.history.uses
-            if state.complete:
-                uses = processes.track(uses, claims, listing, self._clock())
-            lingering = processes.lingering(uses)
-            self.holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
-
-            facts = facts._replace(holders=self.holders)
-            served = self.history.served
-            # Settings that differ only in their warnings or line numbers are equal, so compare identity.
-            inputs = facts, id(facts.settings), state.complete
-            if inputs != self._planned_from:
-                self.plan = plan(facts)
-                self._planned_from = inputs
-                served = handover.served_after(self.plan.offers, self.holders, complete=state.complete)
-            self.history = History(served, uses, overridden)
+            self._pending |= self._just_allocated
+            self._just_allocated = {}
+            history = self.history
+        proposal = self._propose(facts, state, listing, history, self._pending)
+        with self._lock:
+            is_granted = all(_would_grant(proposal.plan, claim) for claim in self._just_allocated)
+            if not is_granted or self.history is not history:
+                proposal = self._propose(
+                    facts, state, listing, self.history, self._pending | self._just_allocated
+                )
+                self._just_allocated = {}
+            self.plan = proposal.plan
+            self.holders = proposal.holders
+            self.history = proposal.history
+            self._pending = proposal.pending
+            self._planned_from = proposal.inputs
         if self.plan is not before:
             packed = self.plan.delivery.packed
             resources = self.plan.resources.values()
             self._choosers = {resource.name: Chooser(resource, packed=packed) for resource in resources}
         return self.plan
+
+    def _propose(
+        self,
+        facts: Facts,
+        state: AllocationState,
+        listing: ProcessListing,
+        history: History,
+        pending: PendingAllocations,
+    ) -> _Proposal:
+        """It changes nothing and does no I/O."""
+        pending = allocation_state.still_pending(pending, state)
+        holders = allocation_state.holders(state, pending, history.served)
+        overridden = history.overridden.intersection(holders.claims)
+        claims = tuple(claim for claim in holders.claims if claim not in overridden)
+        uses = history.uses
+        if state.complete:
+            uses = processes.track(uses, claims, listing, self._clock())
+        lingering = processes.lingering(uses)
+        holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
+
+        facts = facts._replace(holders=holders)
+        planned = self.plan
+        served = history.served
+        # Settings that differ only in their warnings or line numbers are equal, so compare identity.
+        inputs = facts, id(facts.settings), state.complete
+        if inputs != self._planned_from:
+            planned = plan(facts)
+            served = handover.served_after(planned.offers, holders, complete=state.complete)
+        return _Proposal(planned, holders, History(served, uses, overridden), pending, inputs)
 
     def preview(self, facts: Facts) -> Plan:
         """The plan that these facts would give with today's holders."""
@@ -102,9 +139,17 @@ class PlanStore:
             claims = sorted(
                 {claim for offer in waiting for claim in offer.holders}, key=lambda claim: claim.key
             )
-            running = [claim for claim in claims if claim.listed or claim in self._pending]
+            pending = self._pending | self._just_allocated
+            running = [claim for claim in claims if claim.listed or claim in pending]
             dropped = [claim for claim in claims if claim not in running]
             uuids = {unit.uuid for unit in self.plan.node.units() if unit.parent in gpus} if dropped else ()
             uses = {uuid: use for uuid, use in self.history.uses.items() if uuid not in uuids}
             self.history = History(self.history.served, uses, self.history.overridden.union(dropped))
             return dropped, running
+
+
+def _would_grant(planned: Plan, claim: Claim) -> bool:
+    try:
+        return allocation.allocate(planned, claim.resource, [claim.device_id]).claims == [claim]
+    except (allocation.BadRequest, allocation.Withheld):
+        return False
