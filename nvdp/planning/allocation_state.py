@@ -323,10 +323,7 @@ def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
     restart = state.restart
     if restart is None or state.snapshot.at >= restart.admitted_at + _SETTLE_SECONDS:
         return frozenset()
-    forgotten = {claim for pod in state.admitted.values() if pod.forgotten for claim in pod.claims}
-    return frozenset(
-        claim.key for claim, seen in state.first_seen.items() if seen <= restart.at and claim not in forgotten
-    )
+    return frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
 
 
 def wants_rewrite(plan: Plan, state: AllocationState) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nvdp.planning.allocation import BadRequest, Withheld
 from nvdp.planning.processes import LONGEST_WAIT_SECONDS
 from tests.support.configs import partitioned
 from tests.support.reconciled import Reconciled
@@ -72,11 +73,15 @@ def test_hand_over_waits_while_the_driver_cannot_list_processes(node):
 @pytest.mark.parametrize("nvdp_restarts", [False, True])
 @pytest.mark.parametrize(("config", "name"), [(RENAMED, "new"), ({}, "gpu")])
 def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_restarts, config, name):
-    node.admit("a/job")
+    uuid = node.admit("a/job")
     node.kubelet.stop()
     node.kubelet.lose_checkpoint()
     node.kubelet.start()
     node.start(config) if nvdp_restarts else node.edit(config)
+    # The kubelet would turn the running pod away unless it found its device, but no other pod may get that.
+    assert uuid in node.kubelet.healthy["nvidia.com/gpu"]
+    with pytest.raises((BadRequest, Withheld)):
+        node.parts.plans.allocate("nvidia.com/gpu", [[uuid]])
     node.kubelet.has_pods = True
     assert node.run().run(120).offered() == {name: 1}
     node.kubelet.end("a/job")

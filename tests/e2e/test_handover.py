@@ -98,7 +98,9 @@ def test_force_deleted_pod_holds_the_gpu_while_the_driver_lists_its_process(node
 
 
 def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_still_in_use(node, plugin):
+    """Such a kubelet may turn the running pod away, and so only its process shows when it has ended."""
     holder = holder_of_the_gpu(node, plugin)
+    node.gpus[0].busy = 1
     plugin.configure(RENAMED)
     eventually(allocatable, {})
     kill_kubelet()
@@ -106,7 +108,10 @@ def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_stil
     CHECKPOINT.unlink()
     restart_kubelet()
     eventually(lambda: "the kubelet has lost its record" in plugin.log())
-    waits_for(holder, {"ada": 1})
+    steadily(lambda: "ada" in allocatable(), False, 5)
+    holder.delete()
+    node.gpus[0].busy = 0
+    eventually(allocatable, {"ada": 1})
 
 
 def test_allocation_in_flight_holds_the_gpu(node, plugin):

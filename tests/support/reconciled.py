@@ -139,7 +139,7 @@ class Reconciled:
             history=history_files,
             outputs=Outputs(options),
             runtime=self.driver,
-            cdi_names=lambda flags, node: None,
+            cdi_names=lambda flags, snapshot: None,
             fence=self.fence and FenceGate(lambda: self.fence, options.fence_seconds),
             clock=self.clock,
         )
