@@ -178,6 +178,11 @@ class BusyNode(RuleBasedStateMachine):
         self.replan()
 
     @rule()
+    def reset_faulty_gpus(self):
+        lost = dict.fromkeys(health.faults(self.health), Reading(lost=True))
+        self.health = health.step(self.health, self.settings, NODE, [], lost, self.now)
+
+    @rule()
     def damage_checkpoint(self):
         self.kubelet.damage_checkpoint()
 
@@ -257,6 +262,7 @@ class BusyNode(RuleBasedStateMachine):
         self.cordons = {}
         self.settle()
         self.check_that_every_token_holder_could_restart()
+        self.reset_faulty_gpus()
         for _ in range(8):
             self.turn(700)
         held = set(map(self.parent_of, self.bookings()))
