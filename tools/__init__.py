@@ -1,0 +1,1 @@
+"""These programs measure, stress and document nvdp. They are not installed with it."""

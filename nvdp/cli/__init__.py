@@ -1,1 +1,1 @@
-"""The commands, one to a file."""
+"""This package holds the commands, one to a file, and all rendering for people."""

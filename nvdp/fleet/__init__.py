@@ -1,1 +1,1 @@
-"""Questions about a whole cluster, answered from API objects with no I/O."""
+"""This package answers questions about a whole cluster from its API objects. It does no I/O."""

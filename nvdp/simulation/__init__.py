@@ -1,1 +1,1 @@
-"""A node and a kubelet that exist only in memory, so that nvdp can be shown and tested with no GPU."""
+"""This package holds a node and a kubelet that exist only in memory, so that nvdp can run with no GPU."""

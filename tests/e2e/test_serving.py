@@ -114,9 +114,9 @@ def test_mps_pod_gets_its_daemons_pipe(node, plugin, tmp_path):
     programs = install(tmp_path / "bin", "nvidia-cuda-mps-control", "mps_control.py")
     env = {"MPS_ROOT": str(tmp_path / "mps"), "PATH": f"{programs}:{os.environ['PATH']}"}
     plugin.start(shared("mps", gpu=2), **env)
-    keeper = Plugin(tmp_path / "keeper", node.env | env).start(None, "mps-daemon")
+    mps_daemon = Plugin(tmp_path / "mps_daemon", node.env | env).start(None, "mps-daemon")
     try:
         eventually(allocatable, {"gpu": 2})
         assert Pod("a", {"gpu": 1}).running().sh("cat $CUDA_MPS_PIPE_DIRECTORY/alive") == uuid(0)
     finally:
-        keeper.kill()
+        mps_daemon.kill()
