@@ -38,8 +38,10 @@ def quota(namespace, **hard):
 
 
 class ApiServer(ThreadingHTTPServer):
-    def __init__(self, kubeconfig, **objects):
+    def __init__(self, kubeconfig, tls=None, **objects):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.objects = defaultdict(list, objects)  # by plural
         self.kubeconfig = kubeconfig
         self.down = False

@@ -1,0 +1,304 @@
+import json
+
+import pytest
+import yaml
+
+from nvdp.hardware import catalog
+from tests.fleet.fleets import (
+    ALIASES,
+    BY_MODEL,
+    controller,
+    json_of,
+    served_node,
+    settled,
+    stock_node,
+    wanting,
+)
+from tests.support.api_server import node, pod, quota
+from tests.support.configs import named, partitioned, shared, short, text_of
+
+A100 = "NVIDIA-A100-SXM4-40GB"
+CONFIG_LABEL = "nvidia.com/device-plugin.config"
+
+
+@pytest.fixture
+def fleet(api):
+    api.objects["nodes"] = [
+        stock_node("a", A100, 8, 40960, pool="big"),
+        stock_node("b", A100, 8, 40960),
+        stock_node("c", "Tesla-T4-SHARED", 4, replicas=2),
+        node("no-gpus"),
+    ]
+    return api
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    def of(config, *flags):
+        (tmp_path / "config.yaml").write_text(text_of(config))
+        return "plan", "--cluster", f"--config-file={tmp_path}/config.yaml", *flags
+
+    return of
+
+
+@pytest.fixture
+def preflight(command, arguments):
+    return lambda config, *flags: json_of(command, *arguments(config, *flags))
+
+
+def capacities(resources):
+    return short({name: entry["capacity"] for name, entry in resources.items()})
+
+
+def codes(entries, key="name"):
+    return {str(entry[key]): entry["code"] for entry in entries}
+
+
+def config_map(**configs):
+    return yaml.safe_dump(
+        {"kind": "ConfigMap", "data": {key: text_of(text) for key, text in configs.items()}}
+    )
+
+
+def test_equal_nodes_are_grouped_and_names_are_shown_before_and_after(fleet, preflight, command):
+    document = preflight(BY_MODEL)
+    assert [group["nodes"] for group in document["groups"]] == [["a", "b"], ["c"]]
+    assert capacities(document["before"]) == {"gpu": 24}
+    assert capacities(document["resources"]) == {"gpu-a100": 16, "gpu-t4": 4}
+    offline = json_of(command, "plan", "--node=8xa100")["resources"]["nvidia.com/gpu"]
+    assert document["resources"]["nvidia.com/gpu-a100"].keys() == offline.keys()
+
+
+CONFIGS = [
+    {},
+    ALIASES,
+    BY_MODEL,
+    shared(gpu=3),
+    shared(rename=True, gpu=2),
+    partitioned(7),
+    partitioned(2, "single"),
+]
+
+
+@pytest.mark.parametrize("hardware", catalog.NAMES)
+def test_forecast_from_nvdps_own_labels_is_what_the_daemon_would_offer(api, preflight, hardware):
+    """Every present config against every new one."""
+    excuses = {
+        "workstation": {"SeveralModels"},
+        "a100-t4": {"SeveralModels"},
+        "gb200": {"PartitioningUnforeseeable"},  # once it is cut, nothing gives a whole card's memory
+    }
+    present = [config for config in CONFIGS if not settled(config, hardware).errors]
+    api.objects["nodes"] = [served_node(str(n), config, hardware) for n, config in enumerate(present)]
+    for config in CONFIGS:
+        document = preflight(config)
+        for group in document["groups"]:
+            now = settled(present[int(group["nodes"][0])], hardware).node
+            real = settled(config, now)
+            expected = short({name: resource.capacity for name, resource in real.resources.items()})
+            assert (short(group["after"]), real.errors) == (expected, ()), group
+        for name in {name for entry in document["refused"] for name in entry["nodes"]}:
+            assert settled(config, settled(present[int(name)], hardware).node).errors
+        assert {entry["code"] for entry in document["unjudged"]} <= excuses.get(hardware, set())
+        assert document["groups"] or document["refused"]
+
+
+def test_each_node_gets_the_key_that_its_label_picks(fleet, preflight):
+    fleet.objects["nodes"][1]["metadata"]["labels"][CONFIG_LABEL] = "shared"
+    fleet.objects["nodes"][2]["metadata"]["labels"][CONFIG_LABEL] = "absent"
+    fleet.objects["nodes"].append(stock_node("d", A100, 1, **{CONFIG_LABEL: "broken"}))
+    document = preflight(config_map(default={}, shared=shared(gpu=2), broken=shared(gpu=-1)))
+    assert {group["configKey"]: short(group["after"]) for group in document["groups"]} == {
+        "default": {"gpu": 8},
+        "shared": {"gpu": 16},
+    }
+    refused = {node: entry["message"] for entry in document["refused"] for node in entry["nodes"]}
+    assert list(refused) == ["c", "d"]
+    assert '"absent", which is no key' in refused["c"]
+    assert "replicas" in refused["d"]
+
+
+def test_mistake_in_the_only_config_is_refused_before_any_request(fleet, command, arguments):
+    status, output, errors = command(*arguments(shared(gpu=-1)))
+    assert (status, output, "replicas" in errors, fleet.requests) == (2, "", True, [])
+
+
+def test_layout_that_does_not_fit_gets_the_daemons_warning_on_those_nodes_alone(fleet, preflight):
+    fleet.objects["nodes"] = [served_node("a100", {}, "8xa100"), served_node("h100", {}, "8xh100")]
+    document = preflight(partitioned("1g.5gb"))
+    assert {node for entry in document["warningDetails"] for node in entry["nodes"]} == {"h100"}
+    assert capacities(document["resources"]) == {"mig-1g.5gb": 56, "gpu": 8}
+    assert "AssumedUsualProfiles" in {entry["code"] for entry in document["assumptions"]}
+
+
+def test_config_that_does_not_fit_a_node_is_refused_there(fleet, preflight):
+    fleet.objects["nodes"].append(stock_node("cut", f"{A100}-MIG-7g.40gb", 1))
+    document = preflight(shared("mps", gpu=2), "--mig-strategy=single")
+    assert [entry["nodes"] for entry in document["refused"]] == [["cut"]]
+    assert capacities(document["resources"]) == {"gpu": 40}
+
+
+def test_gpus_that_a_node_leaves_out_now_are_a_stated_assumption(api, preflight):
+    api.objects["nodes"] = [served_node("a", {"resources": {"ignore": ["*T4"]}}, "a100-t4")]
+    (assumption,) = preflight(ALIASES)["assumptions"]
+    assert (assumption["code"], assumption["facts"]) == ("AssumedLeftOut", {"cards": 6})
+
+
+def owned(item, kind, name):
+    item["metadata"]["ownerReferences"] = [{"kind": kind, "name": name, "controller": True}]
+    return item
+
+
+def test_every_kind_of_workload_is_found_once_whether_or_not_it_has_pods(fleet, preflight):
+    def gpu_controller(name, **others):
+        return controller("team", name, {"gpu": 1}, **others)
+
+    ended = gpu_controller("done") | {"status": {"conditions": [{"type": "Complete", "status": "True"}]}}
+    cron = gpu_controller("nightly")
+    cron["spec"] = {"jobTemplate": {"spec": cron["spec"]}}
+    fleet.objects |= {
+        "deployments": [gpu_controller("idle", replicas=0), controller("team", "cpu", {})],
+        "replicasets": [owned(gpu_controller("idle-1"), "Deployment", "idle")],
+        "statefulsets": [gpu_controller("db")],
+        "daemonsets": [gpu_controller("agent")],
+        "cronjobs": [cron],
+        "jobs": [ended, gpu_controller("train")],
+        "pods": [
+            pod("team", None, wanting({"gpu": 1}), phase="Pending", name="waits"),
+            pod("team", "a", wanting({"gpu": 1}), name="runs"),
+            owned(pod("team", "a", wanting({"gpu": 1})), "RayCluster", "ray"),
+        ],
+    }
+    stranded = codes(preflight(BY_MODEL)["stranded"])
+    assert stranded == dict.fromkeys(
+        ["idle", "db", "agent", "nightly", "train", "waits", "ray"], "NameWouldGo"
+    )
+    assert preflight(ALIASES)["stranded"] == []
+
+
+def test_workload_is_stranded_by_its_selector_or_its_size_though_the_name_stays(fleet, preflight):
+    fleet.objects["deployments"] = [
+        controller("team", "anywhere", {"gpu": 1}),
+        controller("team", "pinned", {"gpu": 1}, nodeSelector={"pool": "big"}),
+        controller("team", "large", {"gpu": 8}),
+        controller("team", "many", {"gpu": 1}, replicas=10),
+        controller("team", "never-fitted", {"gpu": 9}),
+    ]
+    assert codes(preflight(named(a100="*A100*"))["stranded"]) == {
+        "pinned": "NoNodeWouldFit",
+        "large": "NoNodeWouldFit",
+        "many": "FewerPodsWouldFit",
+    }
+    one_each = shared(gpu=2)
+    one_each["sharing"]["timeSlicing"]["failRequestsGreaterThanOne"] = True
+    assert codes(preflight(one_each)["stranded"]) == {"large": "OneReplicaPerContainer"}
+
+
+def test_name_that_becomes_an_alias_strands_those_who_ask_for_it_alone(api, preflight):
+    api.objects["nodes"] = [served_node("a", BY_MODEL, "8xa100")]
+    api.objects["deployments"] = [controller("team", "web", {"gpu-a100": 1})]
+    assert codes(preflight(ALIASES)["stranded"]) == {"web": "NameWouldBecomeAlias"}
+
+
+def test_default_model_of_a_namespace_is_a_stated_assumption(fleet, preflight):
+    fleet.objects["namespaces"] = [
+        {"metadata": {"name": "team", "labels": {"nvidia.com/default-gpu": "gpu-t4"}}}
+    ]
+    fleet.objects["deployments"] = [controller("team", "web", {"gpu": 1})]
+    document = preflight(BY_MODEL)
+    assert document["stranded"] == []
+    assert [entry["code"] for entry in document["assumptions"]] == ["AssumedDefaultModel"]
+
+
+def test_quota_stops_limiting_unless_it_lists_the_new_names(fleet, preflight):
+    fleet.objects["resourcequotas"] = [
+        quota("old", gpu=2),
+        quota("ready", **{"gpu": 2, "gpu-a100": 1, "gpu-t4": 0}),
+    ]
+    assert codes(preflight(BY_MODEL)["quotas"], "namespace") == {"old": "QuotaWouldNotLimit"}
+    assert preflight(ALIASES)["quotas"] == []
+
+
+def test_hand_over_waits_only_for_pods_whose_gpus_change(fleet, preflight):
+    def waits(config):
+        return {entry["pod"]: entry["certain"] for entry in preflight(config)["handovers"]}
+
+    fleet.objects["pods"] = [
+        pod("team", "a", wanting({"gpu": 1}), name="on-a100"),
+        pod("team", "c", wanting({"gpu": 1}), name="on-t4"),
+        pod("team", "a", wanting({"gpu": 1}), name="ended", phase="Succeeded"),
+    ]
+    assert waits(BY_MODEL) == {"on-a100": True, "on-t4": True}
+    assert waits(ALIASES) == {"on-t4": True}  # that config no longer shares the T4s
+    assert waits(shared(gpu=2)) == {"on-a100": True}
+
+
+def relabelled(labelled, **labels):
+    labelled["metadata"]["labels"] |= {f"nvidia.com/gpu.{key}": value for key, value in labels.items()}
+    return labelled
+
+
+@pytest.mark.parametrize(
+    ("unknown", "code"),
+    [
+        (node("n", gpu=4), "NoGpuLabels"),
+        (node("n", {"feature.node.kubernetes.io/pci-10de.present": "true"}), "NoGpuLabels"),
+        (relabelled(stock_node("n", A100, 8), count="2"), "LabelsDisagree"),
+        (relabelled(stock_node("n", A100, 8), count="many"), "NoGpuLabels"),
+        (stock_node("n", f"{A100}-MIG-INVALID", 1), "SlicesUnlabelled"),
+        (served_node("n", {}, "a100-t4"), "SeveralModels"),
+    ],
+)
+def test_node_that_cannot_be_judged_is_named_and_fails_strict(
+    api, preflight, command, arguments, unknown, code
+):
+    api.objects["nodes"] = [unknown]
+    document = preflight(ALIASES)
+    assert (codes(document["unjudged"], "nodes"), document["resources"]) == ({"['n']": code}, {})
+    assert command(*arguments(ALIASES, "--strict"))[::2] == (
+        2,
+        "error: --strict: 1 node could not be judged\n",
+    )
+
+
+def test_slices_as_gpu_feature_discovery_labels_them(api, preflight):
+    mixed = stock_node("mixed", A100, 2, 40960, replicas=0, **{"nvidia.com/mig.capable": "true"})
+    values = {"count": "14", "product": f"{A100}-MIG-1g.5gb", "memory": "4864", "replicas": "1"}
+    mixed["metadata"]["labels"] |= {f"nvidia.com/mig-1g.5gb.{key}": value for key, value in values.items()}
+    mixed["status"] = node("", **{"mig-1g.5gb": 14})["status"]
+    api.objects["nodes"] = [mixed, stock_node("single", f"{A100}-MIG-3g.20gb", 4, 19968)]
+    assert capacities(preflight({}, "--mig-strategy=mixed")["resources"]) == {
+        "mig-1g.5gb": 14,
+        "mig-3g.20gb": 4,
+    }
+    assert capacities(preflight(partitioned("none"))["resources"]) == {"gpu": 4}
+
+
+def test_selector_tries_the_config_on_some_nodes_and_workloads_may_use_the_rest(
+    fleet, preflight, command, arguments
+):
+    fleet.objects["deployments"] = [controller("team", "web", {"gpu": 1})]
+    document = preflight(BY_MODEL, "-l", "pool=big")
+    assert (capacities(document["resources"]), document["stranded"]) == ({"gpu-a100": 8}, [])
+    assert "no node has the labels" in command(*arguments(BY_MODEL, "-l", "pool=none"))[2]
+
+
+def test_strict_exits_2_only_if_something_would_break(fleet, command, arguments):
+    fleet.objects["deployments"] = [controller("team", "old-chart", {"gpu": 1})]
+    fleet.objects["resourcequotas"] = [quota("team", gpu=2)]
+    status, output, _ = command(*arguments(BY_MODEL))
+    assert (status, "old-chart" in output) == (0, True)
+    status, output, errors = command(*arguments(BY_MODEL, "--strict", "-o", "json"))
+    assert (status, len(json.loads(output)["stranded"])) == (2, 1)
+    assert errors == "error: --strict: 1 workload would be stranded; 1 quota would stop limiting\n"
+    status, output, _ = command(*arguments(ALIASES, "--strict"))
+    assert (status, output.splitlines()[-1]) == (0, "Nothing would break.")
+
+
+def test_strict_does_not_pass_on_what_it_could_not_see(fleet, command, arguments):
+    fleet.forbidden = {"cronjobs"}
+    status, output, _ = command(*arguments(ALIASES, "--strict"))
+    assert (status, "not allowed to list cronjobs" in output) == (2, True)
+    fleet.forbidden = set()
+    fleet.objects["nodes"] = []
+    assert command(*arguments(ALIASES, "--strict"))[::2] == (2, "error: --strict: no GPU node was found\n")
