@@ -60,12 +60,9 @@ class Choices(NamedTuple):
             return ""
         default = selection.default or self.selection.default
         for wanted, role in ((selection.label, "the node's label"), (default, "the default config")):
-            if wanted in self.configs:
-                return wanted
             if wanted:
-                raise InputError(
-                    NO_SUCH_KEY(where=self.file, role=role, key=quoted(wanted), keys=self._keys())
-                )
+                self.require(wanted, role)
+                return wanted
         for fallback in selection.fallbacks or self.selection.fallbacks or ("named", "single"):
             if fallback == "named" and "default" in self.configs:
                 return "default"
@@ -75,6 +72,10 @@ class Choices(NamedTuple):
                 return None
         raise InputError(NO_KEY_CHOSEN(where=self.file, keys=self._keys()))
 
+    def require(self, key: str, role: str) -> None:
+        if key not in self.configs:
+            raise InputError(NO_SUCH_KEY(where=self.file, role=role, key=quoted(key), keys=self._keys()))
+
     def depends_on_label(self, selection: Selection) -> bool:
         try:
             return [self.pick(selection._replace(label=None))] != list(self.configs)
@@ -83,7 +84,7 @@ class Choices(NamedTuple):
 
     def open(self, key: str | None, report: Report, budget: syntax.Budget | None = None) -> Field:
         """The document under `key`."""
-        config = Scalar(1, None) if key is None else self.configs.get(key, b"")
+        config = Scalar(1, None) if key is None else self.configs[key]
         if isinstance(config, bytes):
             file = f"{self.file}/{one_line(key or '')}"
             documents = syntax.parse(syntax.decode(config, file), file, budget=budget)

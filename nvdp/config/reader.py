@@ -47,6 +47,8 @@ def read(choices: Choices, key: str | None, overrides: Overrides, *, lenient: bo
 
     The other keys matter only where a name clashes: a mistake in one of them does not refuse this one.
     """
+    if key is not None:
+        choices.require(key, "the config in use")
     result = read_all(choices, overrides, first=key, lenient=lenient)[key]
     if isinstance(result, InputError):
         raise result
@@ -73,10 +75,13 @@ def read_all(
         return results
     real = {key: conflicts.real_names(settings, choices.describe(key)) for key, settings in configs.items()}
     reserved = frozenset(name for places in real.values() for name in places if "{" not in name)
-    clashes = list(conflicts.alias_clashes(configs, real))
+    clashes: dict[str | None, list[Reason]] = {}
+    for clash in conflicts.alias_clashes(configs, real):
+        for key in clash.keys:
+            clashes.setdefault(key, []).append(clash.reason)
     for key, settings in configs.items():
-        if reasons := [clash.reason for clash in clashes if key in clash.keys]:
-            results[key] = InputError(*reasons)
+        if key in clashes:
+            results[key] = InputError(*clashes[key])
         elif settings.naming.aliases:
             results[key] = replace(settings, naming=settings.naming._replace(reserved=reserved))
     return results

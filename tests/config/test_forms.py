@@ -138,3 +138,8 @@ def test_label_then_default_then_fallbacks_pick_the_config(keys, selection, pick
 def test_choice_that_names_no_key_never_falls_back(selection):
     with pytest.raises(InputError, match='the keys are "a", "b"'):
         envelope.of_folder("/config", {"a": b"", "b": b""}).pick(selection)
+
+
+def test_saved_key_that_the_config_lacks_is_refused():
+    with pytest.raises(InputError, match='names "gone", which is no key'):
+        reader.read(envelope.of_folder("/config", {"a": b""}), "gone", {})

@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 import yaml
 
-from nvdp.config import keys
-from nvdp.config.settings import FLAG_KEYS, KEYS
+from nvdp.config import keys, reader
+from nvdp.config.settings import FLAG_KEYS, KEYS, Settings
 from nvdp.support.errors import InputError
 from tests import PROJECT
 from tests.support.configs import settings_of
@@ -38,19 +38,26 @@ def test_schema_has_the_readers_keys():
     assert "sharing.mps.resources.rename" in declared
 
 
-def test_every_flag_key_takes_effect():
-    read = settings_of(EVERY_KEY)
-    values = read.flags._asdict() | read.naming._asdict()
-    assert [key.path for key in FLAG_KEYS if key.path and values[key.attribute] == key.default] == []
+def with_value(path, value):
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return value
+
+
+@pytest.mark.parametrize("key", [key for key in FLAG_KEYS if key.path], ids=lambda key: key.path)
+def test_key_takes_effect_and_its_flag_has_the_same(key):
+    texts = [text for text in (*key.type.choices, "/x", "x", "7") if is_read(with_value(key.path, text))]
+    by_text = {text: settings_of(with_value(key.path, text)) for text in texts}
+    assert any(settings != Settings() for settings in by_text.values())
+    for text, settings in by_text.items():
+        assert reader.read_text("", {key.attribute: reader.Override("--flag", text)}) == settings
 
 
 @pytest.mark.parametrize(
     "key", [key for key in KEYS if key.path.startswith("flags.")], ids=lambda key: key.path
 )
 def test_key_under_flags_has_a_flag_or_is_warned_about(key):
-    config = True
-    for name in reversed(key.path.split(".")):
-        config = {name: config}
+    config = with_value(key.path, True)
     assert key.flag or [warning.code for warning in settings_of(config).warnings] == ["FeatureDiscoveryKey"]
 
 
