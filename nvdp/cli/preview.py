@@ -20,7 +20,7 @@ from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
 
 PROFILES_ASSUMED = ReasonType(
-    "MigProfilesAssumed",
+    "MigProfilesUnknownUntilOn",
     "{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices",
     "The preview of a GPU whose MIG mode is off rests on the profiles that such cards usually have. The "
     "daemon turns MIG on first, and then goes by the real ones.",

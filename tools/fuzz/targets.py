@@ -112,7 +112,7 @@ def read_command_line(data: bytes) -> None:
     assert command
     words = data[1:].replace(b"\0", b"").decode(errors="surrogateescape").split(" ")
     with suppress(InputError, click.UsageError, click.exceptions.Exit), redirect_stdout(io.StringIO()):
-        values = command.make_context(name, words).params
+        values = command.make_context(name, words, **main.nvdp.context_settings).params
         reader.read_text("", {key: value for key, value in values.items() if isinstance(value, Override)})
     with suppress(InputError):
         quota.parse(words)
