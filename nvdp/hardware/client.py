@@ -186,7 +186,7 @@ class DriverClient:
             # A change that is cut off would leave the GPU with half a layout.
             is_released = self._released_until and not supervisor.is_repartitioning
             supervisor.configure(None if is_released or is_tegra(flags, None) else _poll_for(flags))
-            supervisor.expected_gpus = len(self._builder.known.gpus) + len(self._builder.known.unreadable)
+            supervisor.expected_gpus = self._builder.gpu_count
             if self._change and not self._is_change_begun:
                 self._begin(self._change)
             supervisor.step()

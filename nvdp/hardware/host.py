@@ -57,6 +57,11 @@ def bound_gpus() -> list[str]:
     return sorted(path.name for path in under(ROOT, "/proc/driver/nvidia/gpus").glob("*"))
 
 
+def reachable_gpu_count() -> int:
+    """How many GPUs the kernel has and this process could open. A container may have been given fewer."""
+    return min(len(bound_gpus()), len(list(under(ROOT, "/dev").glob("nvidia[0-9]*"))))
+
+
 def numa_nodes_with_cpus() -> set[int] | None:
     spans = re.findall(r"(\d+)(?:-(\d+))?", read("/sys/devices/system/node/has_cpu"))
     return {n for first, last in spans for n in range(int(first), int(last or first) + 1)} or None

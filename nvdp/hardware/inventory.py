@@ -36,6 +36,7 @@ _DISPLAY_ONLY = ("DGX Display", "NVIDIA DGX Display")
 _INTEGRATED = ("(nvgpu)", "NVIDIA Thor")
 _HUNG = "its calls hang or crash"
 _NOT_LISTED = "it has left the driver's list"
+_NEVER_LISTED = "the kernel has more GPUs than the driver lists"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class _Findings:
 
     readings: dict[str, Reading] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)  # by index
+    never_listed: range = range(0)  # the indices that such GPUs would get
     unmonitored: set[str] = field(default_factory=set)
     processes: dict[str, frozenset[int]] = field(default_factory=dict)
     notices: list[Notice] = field(default_factory=list)
@@ -66,6 +68,11 @@ class InventoryBuilder:
         self._findings = _Findings()
         self._converted: dict[str, tuple[object, Gpu]] = {}  # by UUID, with what each was made from
         self._is_wsl = host.is_wsl()
+
+    @property
+    def gpu_count(self) -> int:
+        """How many GPUs the driver would list if all were well."""
+        return len(self.known.gpus) + len(self.known.unreadable) + len(self._findings.never_listed)
 
     def from_report(self, report: Report, flags: Flags) -> GpuInventory:
         if report is not self._report:
@@ -121,6 +128,12 @@ class InventoryBuilder:
             if index in gpus:
                 findings.readings[gpus[index].uuid] = Reading(lost=True, hung=answer.error is None)
 
+        # From release 550 on, the driver leaves out a GPU that it cannot open, even at boot.
+        findings.never_listed = range(
+            len(gpus) + len(unreadable), host.reachable_gpu_count() - report.excluded_count
+        )
+        findings.errors |= dict.fromkeys(findings.never_listed, _NEVER_LISTED)
+
         self.known = KnownGpus(self.known.boot, tuple(gpus[index] for index in sorted(gpus)), unreadable)
         findings.notices += _node_notices(self.known.gpus, findings.readings)
         self._findings = findings
@@ -150,7 +163,7 @@ class InventoryBuilder:
         errors = self._findings.errors
         unreadable = {
             str(index): f"it does not answer ({errors.get(index, _HUNG)})"
-            for index in sorted(self.known.unreadable)
+            for index in (*sorted(self.known.unreadable), *self._findings.never_listed)
         }
         display_only = [str(gpu.index) for gpu in self.known.gpus if gpu.product in _DISPLAY_ONLY]
         cuda = self._report and self._report.cuda

@@ -114,6 +114,7 @@ class Report(NamedTuple):
     driver: str | None
     cuda: int | None
     answers: tuple[Answer, ...]  # in the driver's order
+    excluded_count: int = 0  # of the GPUs that the kernel module was told to leave alone
 
     def skipped(self) -> frozenset[Position]:
         count = len(self.answers)

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from nvdp.hardware import host
 from nvdp.hardware.child_process import ChildProcess
 from nvdp.hardware.messages import (
+    Answer,
     Fault,
     ListChanged,
     NoDriver,
@@ -252,10 +253,24 @@ class ChildSupervisor:
         if crash and child.asking:
             self._suspect(child.asking)
             return
+        if crash and child.report is None:
+            self._blame_only_suspect()
         self.trouble = f"the process that asks it has ended ({crash or 'see the log'})"
         if child.report:
             log.warning(
                 "the NVML process %d has ended (%s); starting another", child.pid, crash or "no crash"
+            )
+
+    def _blame_only_suspect(self) -> None:
+        """A GPU that crashed one child may crash the next in nvmlInit, so that no report names it."""
+        if self.result is None or len(self._suspects) != 1:
+            return
+        suspect = self._suspects.pop()
+        answers = list(self.result.report.answers)
+        if suspect.gpu_count == len(answers):
+            answers[suspect.driver_index] = Answer()
+            self.result = PollResult(
+                self.result.report._replace(answers=tuple(answers)), self.result.asked_at
             )
 
     def _suspect(self, position: Position | None) -> None:

@@ -148,11 +148,14 @@ def test_xid_is_heard_while_a_call_hangs(gpus, running, monkeypatch):
     eventually(running.events, [Event(uuid(2), 79)])
 
 
-def test_gpu_that_also_hangs_every_new_process_costs_itself(gpus, running):
+@SICKNESSES
+def test_gpu_that_also_stops_every_new_process_costs_itself(gpus, running, sickness):
     running.start().expect(0, 1, 2)
     gpus.gpus[1].spoils_init = 1
-    gpus.gpus[1].lost = HANGS
+    gpus.gpus[1].lost = sickness
     running.expect(0, 2)
+    gpus.gpus[1].lost = 0
+    running.expect(0, 1, 2)
 
 
 def test_no_xid_is_lost_or_doubled_while_a_slow_child_takes_over(gpus, running):

@@ -14,12 +14,14 @@ from nvdp.planning.allocation import allocate
 from tests.support.configs import offered, plan_of
 from tests.support.gpu_node import (
     A100,
+    EXCLUDED,
     FIRST_PID,
     GRAPHICS,
     MPS,
     NVSWITCH,
     OWN_LIBRARY_PATH,
     T4,
+    UNOPENABLE,
     Card,
     uuid,
 )
@@ -177,6 +179,25 @@ def test_processes_of_every_kind_are_listed_by_gpu_and_slice(gpus, driver, kind)
     }
     gpus.state.unprivileged = 1
     assert driver.inventory().processes.keys() == {uuid(0), idle, busy}
+
+
+def test_gpu_that_the_driver_never_listed_is_unreadable_and_fits_count_rules(gpus, driver):
+    rules = [{"name": "gpu", "devices": count, "rename": f"gpu-{count}", "replicas": 2} for count in (3, 1)]
+    gpus.plug(T4, T4, T4, T4).gpus[1].removed = UNOPENABLE
+    node = driver.inventory().node
+    result = plan_of({"sharing": {"timeSlicing": {"resources": rules}}}, node)
+    assert (node.unreadable, result.errors, sum(offered(result).values())) == (("3",), (), 6)
+    gpus.restore(1)
+    node = driver.inventory().node
+    assert (node.skipped, [gpu.uuid for gpu in node.gpus]) == ({}, [uuid(0), uuid(2), uuid(3), uuid(1)])
+
+
+def test_gpu_that_is_excluded_or_not_given_to_the_container_is_no_fault(gpus, driver):
+    gpus.plug(T4, T4).gpus[1].removed = EXCLUDED
+    assert driver.inventory().node.skipped == {}
+    gpus.gpus[1].removed = UNOPENABLE
+    (gpus.root / f"dev/nvidia{gpus.gpus[1].minor}").unlink()
+    assert driver.inventory().node.skipped == {}
 
 
 def test_second_gpu_with_one_uuid_is_not_offered(gpus, driver):

@@ -26,6 +26,9 @@ VERSION_MISMATCH = 18
 # Values of a GPU's `lost`, beside 0 and 1. With `spoils_init` set, it does the same to nvmlInit.
 HANGS = 2
 CRASHES = 3
+# Values of a GPU's `removed` with which the kernel still has it, unlike after `GpuNode.remove`.
+UNOPENABLE = 1
+EXCLUDED = 2
 # Values of a GPU's `process_kind`, beside 0 for compute.
 GRAPHICS = 1
 MPS = 2
@@ -127,7 +130,7 @@ class GpuNode:
 
     def restore(self, gpu):
         self.gpus[gpu].removed = 0
-        (self.root / _proc_folder(gpu)).mkdir(parents=True)
+        (self.root / _proc_folder(gpu)).mkdir(parents=True, exist_ok=True)
 
     def is_open(self, gpu):
         """Whether any process has the GPU open, which keeps it from a reset."""

@@ -63,6 +63,7 @@ class Session:
             count = nvml.call("DeviceGetCount")
             self._driver = nvml.try_call("SystemGetDriverVersion")
             self._cuda = nvml.try_call("SystemGetCudaDriverVersion")
+            self._excluded_count = nvml.try_call("GetExcludedDeviceCount") or 0
         except nvml.Failure as failure:
             raise nvml.NoDriver(failure) from None
         self._gpus = [_Gpu(Position(index, count)) for index in range(count)]
@@ -79,7 +80,8 @@ class Session:
             answers = {gpu: self._ask(gpu, partial(self._read, gpu, answered, request)) for gpu in gpus}
         except (nvml.Failure, _ListChangedError):
             return ListChanged()
-        return Report(self._driver, self._cuda, tuple(answers.get(gpu, Answer()) for gpu in self._gpus))
+        in_order = tuple(answers.get(gpu, Answer()) for gpu in self._gpus)
+        return Report(self._driver, self._cuda, in_order, self._excluded_count)
 
     def repartition(self, request: Repartition) -> Repartitioned:
         from nvdp.hardware.child.repartition import change_layout
