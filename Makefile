@@ -21,6 +21,7 @@ test: .venv/.developing
 	.venv/bin/tox
 
 test-cluster: .venv/.developing .tools/.installed
+	tests/real_nvml/run .tools/nvml -q
 	.venv/bin/python -m tests.e2e.image
 	.venv/bin/python -m tests.e2e $(ARGS)
 

@@ -10,7 +10,7 @@ import click
 from nvdp.cli import nodes, options
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.options import FENCE_SECONDS, NODE_LABEL, Options
-from nvdp.hardware import catalog, cdi
+from nvdp.hardware import catalog, cdi, launcher
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import logs
 from nvdp.simulation.node import SimulatedNode
@@ -81,6 +81,7 @@ def command(
     workers = Workers()
     simulated = SimulatedNode(catalog.load(node), workers.wake) if node else None
     if simulated:
+        launcher.cancel_prestart()
         log.warning("serving the simulated node %s: pods get no real GPU", node)
     _run(Daemon(daemon_options, workers, simulated, simulated))
 

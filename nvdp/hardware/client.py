@@ -34,11 +34,12 @@ DRIVER_STALLED = ReasonType(
     "on the host too. If it does, the node needs a reboot.",
 )
 
-POLL_SECONDS = 2.0
+POLL_SECONDS = 3.0
 _RELEASE_SECONDS = 10.0
 _RELEASE_STEP_SECONDS = 0.02
 # A poll that finds nothing new wakes nobody, except these first ones: a GPU recovers by staying well.
-_WAKING_REPEATS = 10
+_WAKING_REPEATS = 6
+_REPEATS_PER_FILE_READ = 5  # after those, for the files in /dev and /proc, which cost as much as a poll
 
 
 def read_inventory(flags: Flags, state_dir: Path | None = None) -> GpuInventory:
@@ -247,7 +248,9 @@ class DriverClient:
         if problem := _problem(supervisor):
             return self._builder.without_driver(flags), problem
         if result:
-            inventory = replace(self._builder.from_report(result.report, flags), polled_at=result.asked_at)
+            reads_files = self._repeats <= _WAKING_REPEATS or self._repeats % _REPEATS_PER_FILE_READ == 0
+            inventory = self._builder.from_report(result.report, flags, reads_files=reads_files)
+            inventory = replace(inventory, polled_at=result.asked_at)
             self._known_file.save(self._builder.known)
         elif warning:
             inventory = self._builder.remembered(flags)

@@ -65,6 +65,8 @@ class InventoryBuilder:
         self.known = known
         self._profiles: dict[str, tuple[MigProfile, ...]] = {}  # by product
         self._report: Report | None = None
+        self._flags = Flags()
+        self._inventory = GpuInventory()
         self._findings = _Findings()
         self._converted: dict[str, tuple[object, Gpu]] = {}  # by UUID, with what each was made from
         self._is_wsl = host.is_wsl()
@@ -74,19 +76,12 @@ class InventoryBuilder:
         """How many GPUs the driver would list if all were well."""
         return len(self.known.gpus) + len(self.known.unreadable) + len(self._findings.never_listed)
 
-    def from_report(self, report: Report, flags: Flags) -> GpuInventory:
-        if report is not self._report:
-            self._read(report)
-        findings = self._findings
-        node = self._node(flags)
-        products = [gpu.product for gpu in node.gpus]
-        if self._is_wsl and products:
-            return lone_device("all", products[0], "/dev/dxg")
-        integrated = [product for product in products if any(mark in product for mark in _INTEGRATED)]
-        if integrated and flags.discovery == "auto":
-            return lone_device("tegra", integrated[0])
-        unmonitored = frozenset(findings.unmonitored)
-        return GpuInventory(node, findings.readings, unmonitored, tuple(findings.notices), findings.processes)
+    def from_report(self, report: Report, flags: Flags, *, reads_files: bool = True) -> GpuInventory:
+        """Without `reads_files`, the same report and flags give the last inventory."""
+        if reads_files or report is not self._report or flags != self._flags:
+            self._inventory = self._build(report, flags)
+            self._flags = flags
+        return self._inventory
 
     def without_driver(self, flags: Flags) -> GpuInventory:
         """Every GPU that was seen in this boot is lost."""
@@ -100,6 +95,20 @@ class InventoryBuilder:
     def learn_profiles(self, gpu: Gpu, profiles: tuple[InstanceProfile, ...]) -> None:
         """They were read while MIG was on for a change, and may be hidden again now."""
         self._profiles[gpu.product] = mig_names.named_profiles(profiles, gpu.memory_mib)
+
+    def _build(self, report: Report, flags: Flags) -> GpuInventory:
+        if report is not self._report:
+            self._read(report)
+        findings = self._findings
+        node = self._node(flags)
+        products = [gpu.product for gpu in node.gpus]
+        if self._is_wsl and products:
+            return lone_device("all", products[0], "/dev/dxg")
+        integrated = [product for product in products if any(mark in product for mark in _INTEGRATED)]
+        if integrated and flags.discovery == "auto":
+            return lone_device("tegra", integrated[0])
+        unmonitored = frozenset(findings.unmonitored)
+        return GpuInventory(node, findings.readings, unmonitored, tuple(findings.notices), findings.processes)
 
     def _read(self, report: Report) -> None:
         gpus = {gpu.index: gpu for gpu in self.known.gpus}

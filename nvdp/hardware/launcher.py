@@ -11,7 +11,11 @@ from contextlib import suppress
 
 import nvdp
 
-_PROGRAM = "from nvdp.hardware.child.main import main; main()"
+# pynvml imports find_library and never calls it. With what that imports in turn, it would cost 2 MiB.
+_PROGRAM = (
+    "import sys, types; sys.modules['ctypes.util'] = types.SimpleNamespace(find_library=lambda name: None); "
+    "from nvdp.hardware.child.main import main; main()"
+)
 _prestarted: list["subprocess.Popen[bytes]"] = []
 
 
@@ -19,6 +23,11 @@ def prestart() -> None:
     """Have a child ready for the next `launch`, which reports it if none can be started."""
     with suppress(OSError):
         _prestarted.append(launch())
+
+
+def cancel_prestart() -> None:
+    while _prestarted:
+        _prestarted.pop().communicate()
 
 
 def launch() -> "subprocess.Popen[bytes]":

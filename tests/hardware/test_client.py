@@ -2,10 +2,12 @@
 
 import errno
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -100,6 +102,21 @@ def test_daemon_never_imports_the_library_and_the_child_little_else():
 
     assert "pynvml" not in imported("nvdp.cli.serve")
     assert not imported("nvdp.hardware.child.main") & {"nvdp.model", "msgspec", "logging", "dataclasses"}
+
+
+def test_plain_daemon_loads_neither_nvml_nor_openssl(served, process):
+    process.start()
+    served.expect(gpu=2)
+    maps = Path(f"/proc/{process.process.pid}/maps").read_text()
+    assert not re.search(r"libnvidia-ml|/_ssl\.|/_hashlib\.", maps)
+
+
+def test_device_node_that_appears_late_is_noticed(gpus, running):
+    (gpus.root / "dev/nvidia-uvm").unlink()
+    running.start().expect(0, 1, 2)
+    steadily(lambda: running.inventory().node.control_nodes, ("/dev/nvidiactl",), 1.5)
+    gpus.device("nvidia-uvm", 235, 0)
+    eventually(lambda: running.inventory().node.control_nodes, ("/dev/nvidiactl", "/dev/nvidia-uvm"))
 
 
 def test_events_name_their_gpu_and_instance(gpus, running):
