@@ -57,7 +57,7 @@ class Soak:
         self.plugin = Plugin(cluster_file("plugin"), node.env)
         self.timeline = Timeline()
         self.observer = Observer(node)
-        self.workload = Workload(self.observer, self.timeline, seed)
+        self.workload = Workload(self.observer, seed)
         self.churn = Churn(node, self.plugin, flags, self.workload, self.observer, self.timeline, seed)
         self.findings = []
         self.churn.start_nvdp()
@@ -115,7 +115,8 @@ class Soak:
         findings += [problem for problem, holds in checks.items() if not holds]
 
         print(f"actions: {dict(sorted(self.timeline.action_counts().items()))}")
-        print(f"pods: {self.workload.pods_made} made, {self.workload.pods_with_alias} of them with an alias")
+        print(f"pods made: {self.workload.pods_made}, {self.workload.pods_with_alias} of them with an alias")
+        print(f"pods scheduled: {len(self.workload.pods_scheduled)}")
         print(f"containers that ran on a GPU: {self.observer.containers_seen}")
         print(f"pods failed by trouble, by cause: {dict(excused) or 'none'}")
         print(f"devices that the kubelet booked again under one name: {len(self.observer.rebooked)}")

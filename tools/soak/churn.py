@@ -115,7 +115,7 @@ class Churn:
 
     def delete_pod(self, draw):
         pods = [holder.pod for holder in self._observer.holders()]
-        return bool(pods) and self._workload.delete([draw.choice(pods)])
+        return bool(pods) and self._workload.delete(draw.choice(pods))
 
     def cordon(self, draw):
         gpu = draw.randrange(self._node.state.count)
@@ -194,9 +194,9 @@ class Churn:
         pod = draw.choice(pods)
         self._observer.forgotten.add(pod)
         with self._timeline.trouble("a force-deleted pod"):
-            self._workload.delete([pod])
+            self._workload.delete(pod)
             time.sleep(1)  # forced at once, it would get no grace period
-            self._workload.delete([pod], "--force", "--grace-period=0")
+            self._workload.delete(pod, gracePeriodSeconds=0)
         return True
 
     def kill_kubelet(self, draw):
