@@ -98,6 +98,10 @@ class _Offering(NamedTuple):
     waits: dict[str, bool] = {}  # noqa: RUF012
     is_unknown: bool = False
 
+    @property
+    def likeness(self) -> Hashable:
+        return tuple(self.before.items()), tuple(self.after.items()), frozenset(self.one_per_request)
+
 
 class Preflight:
     def __init__(
@@ -124,13 +128,16 @@ class Preflight:
             for name, successors in group.forecast.successors.items():
                 self._successors[name] |= successors
         self._offered_after = {name for offering in self._offerings.values() for name in offering.after}
+        self._offered_by_unknown = {
+            name for offering in self._offerings.values() if offering.is_unknown for name in offering.before
+        }
         self._at_risk = {name for name in self._aliases if not names.base_of(name)}
         for offering in self._offerings.values():
             shrunk = (name for name, count in offering.before.items() if offering.after.get(name, 0) < count)
             self._at_risk.update(() if offering.is_unknown else shrunk, offering.one_per_request)
 
         self._default_names: dict[str, str] = {}  # by namespace
-        self._verdicts: dict[bytes, Reason | None] = {}
+        self._usable: dict[bytes, list[tuple[_Offering, int]]] = {}
         self._stranded: dict[tuple[str, str, str], Reason] = {}  # by namespace, kind and name
         self._assumptions: set[Reason] = set()
         self._waits: list[Document] = []
@@ -240,24 +247,17 @@ class Preflight:
         default_name = self._default_names.get(namespace) if STOCK_NAME in requests else None
         if default_name:
             self._assumptions.add(ASSUMED_DEFAULT_MODEL(namespace=namespace, name=default_name))
-        # Many workloads differ only in their names, and each verdict walks every node.
-        placement = (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations)
-        asked = [container.requests() for container in spec.all_containers]
-        shape = msgspec.json.encode((placement, asked, requests, wanted, default_name))
-        if shape not in self._verdicts:
-            self._verdicts[shape] = self._why_stranded(spec, requests, wanted, default_name)
-        if reason := self._verdicts[shape]:
+        if reason := self._why_stranded(spec, requests, wanted, default_name):
             self._stranded[namespace, kind, name] = reason
 
     def _why_stranded(
         self, spec: PodSpec, requests: dict[str, int], wanted: int | None, default_name: str | None
     ) -> Reason | None:
         future = {default_name if default_name and n == STOCK_NAME else n: c for n, c in requests.items()}
-        unknown = [offering for offering in self._offerings.values() if offering.is_unknown]
         for name in sorted(future.keys() & self._at_risk - self._offered_after):
             successors = ", ".join(sorted(self._successors.get(name, ())))
             hint = f" (it becomes {successors})" if successors else ""
-            if any(name in offering.before for offering in unknown):
+            if name in self._offered_by_unknown:
                 hint += ", unless a node that is refused or not judged keeps it"
             return NAME_WOULD_GO(name=name, successors=hint)
         for container in spec.all_containers:
@@ -267,28 +267,38 @@ class Preflight:
                     return NAME_WOULD_BECOME_ALIAS(name=name, base=self._aliases[name])
 
         several = {name for c in spec.all_containers for name, count in c.requests().items() if count > 1}
-        before = Counter[str]()  # how many of its pods fit, by node
-        after = Counter[str]()
+        before: Counter[int] = Counter()  # how many nodes have room for so many of its pods
+        after: Counter[int] = Counter()
         too_many: set[str] = set()
-        for node_name, offering in self._offerings.items():
-            if offering.is_unknown or not _may_use(spec, offering.node, requests):
-                continue
+        for offering, nodes in self._usable_by(spec, requests):
             refused = several.intersection(offering.one_per_request)
             too_many |= refused
-            before[node_name] = _room(offering.before, requests)
-            after[node_name] = 0 if refused else _room(offering.after, future)
-        if before.total() and not after.total():
+            before[_room(offering.before, requests)] += nodes
+            after[0 if refused else _room(offering.after, future)] += nodes
+        fitted = _pods_that_fit(before, one_per_node=wanted is None)
+        fitting = _pods_that_fit(after, one_per_node=wanted is None)
+        if fitted and not fitting:
             if too_many:
                 return ONE_REPLICA_PER_CONTAINER(name=min(too_many))
             return NO_NODE_WOULD_FIT(request=[f"{count} of {name}" for name, count in future.items()])
-        if wanted is None:
-            wanted = len(+before)
-            fitting = len(+after)
-        else:
-            fitting = after.total()
-        if fitting < min(wanted, before.total()):
-            return FEWER_PODS_WOULD_FIT(after=fitting, wanted=wanted)
+        if fitting < min(wanted or fitted, fitted):
+            return FEWER_PODS_WOULD_FIT(after=fitting, wanted=wanted or fitted)
         return None
+
+    def _usable_by(self, spec: PodSpec, requests: dict[str, int]) -> list[tuple[_Offering, int]]:
+        """Each kind of offering that the pod may use, with its number of nodes.
+
+        This walks every node, so the answer is kept for the many workloads that are placed alike.
+        """
+        placement = (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations, sorted(requests))
+        key = msgspec.json.encode(placement)
+        if key not in self._usable:
+            alike = defaultdict(list)
+            for offering in self._offerings.values():
+                if not offering.is_unknown and _may_use(spec, offering.node, requests):
+                    alike[offering.likeness].append(offering)
+            self._usable[key] = [(members[0], len(members)) for members in alike.values()]
+        return self._usable[key]
 
     def describe(self) -> Document:
         groups = [group for group in self._groups.values() if group.nodes]
@@ -348,9 +358,12 @@ def _room(capacity: dict[str, int], requests: dict[str, int]) -> int:
     return min(capacity.get(name, 0) // count for name, count in requests.items())
 
 
+def _pods_that_fit(nodes_by_room: Counter[int], *, one_per_node: bool) -> int:
+    return sum(nodes * (min(room, 1) if one_per_node else room) for room, nodes in nodes_by_room.items())
+
+
 def _warnings(group: _NodeGroup) -> list[Reason]:
-    texts = (notice.text for notice in group.forecast.plan.notices if notice.level == "warning")
-    return [text if isinstance(text, Reason) else Reason(text) for text in texts]
+    return [notice.text for notice in group.forecast.plan.notices if notice.level == "warning"]
 
 
 def _by_reason(groups: list[_NodeGroup], reasons_of: Callable[[_NodeGroup], list[Reason]]) -> list[Document]:

@@ -184,7 +184,14 @@ def test_workload_is_stranded_by_its_selector_or_its_size_though_the_name_stays(
         controller("team", "many", {"gpu": 1}, replicas=10),
         controller("team", "never-fitted", {"gpu": 9}),
     ]
-    assert codes(preflight(named(a100="*A100*"))["stranded"]) == {
+    fleet.objects["daemonsets"] = [controller("team", "agent", {"gpu": 1})]
+    stranded = preflight(named(a100="*A100*"))["stranded"]
+    assert [entry["message"] for entry in stranded if entry["code"] == "FewerPodsWouldFit"] == [
+        "only 1 of its 3 pods would fit",
+        "only 4 of its 10 pods would fit",
+    ]
+    assert codes(stranded) == {
+        "agent": "FewerPodsWouldFit",
         "pinned": "NoNodeWouldFit",
         "large": "NoNodeWouldFit",
         "many": "FewerPodsWouldFit",

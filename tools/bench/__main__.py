@@ -8,7 +8,7 @@ import click
 from nvdp.cli.tables import table
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod, cluster_file, namespace
-from tools.bench import admission, footprint, large_cluster, pods
+from tools.bench import admission, fleet_commands, footprint, large_cluster, pods
 from tools.bench.gauges import Bench
 
 PARTS = {
@@ -21,6 +21,7 @@ PARTS = {
     "alias": pods.alias,
     "fence": pods.fence,
     "usage": large_cluster.usage,
+    "fleet": fleet_commands.fleet,
 }
 
 
