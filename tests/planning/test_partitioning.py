@@ -108,7 +108,7 @@ def test_layout_that_cannot_fit_is_refused_with_those_that_can(layout):
         (Outcome.REFUSED, 1e6, False, 7),
     ],
 )
-def test_setback_decides_the_retry_and_whether_the_old_layout_serves(outcome, now, retried, gpus):
+def test_failure_decides_the_retry_and_whether_the_old_layout_serves(outcome, now, retried, gpus):
     result = plan_of(SEVEN, NODE, setbacks={FIRST: MigFailure("7 equal slices", outcome, "why")}, now=now)
     assert (0 in changing(result), offered(result)) == (retried, {"gpu": gpus})
 
@@ -135,12 +135,14 @@ def is_legal(placed):
 @given(st.data(), st.lists(profiles(), min_size=1, max_size=3, unique_by=lambda profile: profile.id))
 def test_search_finds_a_placement_exactly_when_brute_force_does(data, kinds):
     wanted = data.draw(st.lists(st.sampled_from(kinds), min_size=1, max_size=5))
-    everything = (list(zip(wanted, at, strict=True)) for at in product(*(each.starts for each in wanted)))
-    found = placement.search(wanted, 7)
-    assert (found is not None) == any(map(is_legal, everything))
-    if found:
-        assert is_legal(found)
-        assert sorted(each.profile.id for each in found) == sorted(each.id for each in wanted)
+    everything = (
+        list(zip(wanted, at, strict=True)) for at in product(*(profile.starts for profile in wanted))
+    )
+    placements = placement.search(wanted, 7)
+    assert (placements is not None) == any(map(is_legal, everything))
+    if placements:
+        assert is_legal(placements)
+        assert sorted(placed.profile.id for placed in placements) == sorted(profile.id for profile in wanted)
 
 
 def keyed(layouts):

@@ -16,8 +16,8 @@ def labels_of(config, node="workstation", **facts):
 
 
 def test_each_resource_has_its_own_labels_in_gfds_formats():
-    found = labels_of(named(rtx4090="*4090") | shared(rtx4090=10))
-    assert {key.removeprefix("rtx4090."): value for key, value in found.items() if "rtx4090" in key} == {
+    values = labels_of(named(rtx4090="*4090") | shared(rtx4090=10))
+    assert {key.removeprefix("rtx4090."): value for key, value in values.items() if "rtx4090" in key} == {
         "product": "NVIDIA-GeForce-RTX-4090-SHARED",
         "count": "1",
         "memory": "24564",
@@ -27,20 +27,20 @@ def test_each_resource_has_its_own_labels_in_gfds_formats():
         "compute.major": "8",
         "compute.minor": "9",
     }
-    assert (found["gpu.product"], found["cuda.driver-version.major"]) == ("NVIDIA-GeForce-RTX-3090", "570")
+    assert (values["gpu.product"], values["cuda.driver-version.major"]) == ("NVIDIA-GeForce-RTX-3090", "570")
 
 
 def test_name_with_two_models_has_only_the_labels_that_are_true_of_both():
-    found = labels_of({})
-    assert (found["gpu.count"], found["gpu.compute.major"], "gpu.product" in found) == ("2", "8", False)
+    values = labels_of({})
+    assert (values["gpu.count"], values["gpu.compute.major"], "gpu.product" in values) == ("2", "8", False)
 
 
 def test_slices_renamed_replicas_and_cliques_are_labelled():
-    found = labels_of({"flags": {"migStrategy": "mixed"}}, cut("8xa100", {"3g.20gb": 2}))
-    assert found["mig-3g.20gb.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
-    found = labels_of(shared(gpu=2, rename=True), "gb200")
-    assert (found["gpu.product"], found["gpu.shared.replicas"]) == ("NVIDIA-GB200", "2")
-    assert found["gpu.clique"] == "00000000-0000-4000-8000-000000000001.1"
+    values = labels_of({"flags": {"migStrategy": "mixed"}}, cut("8xa100", {"3g.20gb": 2}))
+    assert values["mig-3g.20gb.product"] == "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb"
+    values = labels_of(shared(gpu=2, rename=True), "gb200")
+    assert (values["gpu.product"], values["gpu.shared.replicas"]) == ("NVIDIA-GB200", "2")
+    assert values["gpu.clique"] == "00000000-0000-4000-8000-000000000001.1"
 
 
 def test_fault_moves_no_label():
@@ -53,7 +53,7 @@ def test_any_text_from_the_driver_gives_valid_labels(text):
     node = replace(node, gpus=(replace(node.gpus[0], product=text),), machine=text, driver=text)
     for key, value in labels_of({"resources": {"defaultGpuName": "{product}"}}, node).items():
         assert all(
-            re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", each, re.ASCII) for each in (key, value)
+            re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", part, re.ASCII) for part in (key, value)
         )
 
 
@@ -65,7 +65,7 @@ def test_file_follows_the_plan_and_is_written_only_on_change(served):
     assert identity(path) == written
     served.start(shared(gpu=3))
     eventually(lambda: "nvidia.com/gpu.replicas=3\n" in path.read_text())
-    assert [each.name for each in path.parent.iterdir()] == ["nvdp"]
+    assert [file.name for file in path.parent.iterdir()] == ["nvdp"]
 
 
 def test_alias_adds_one_label_and_no_count():
@@ -75,5 +75,5 @@ def test_alias_adds_one_label_and_no_count():
 
 def test_alias_of_a_name_in_another_domain_gives_that_domain():
     resources = {"defaultGpuName": "acme.io/card", "aliases": [{"name": "any", "of": "acme.io/card"}]}
-    found = labels_of({"resources": resources})
-    assert (found["any.alias-of"], found["any.alias-of-domain"]) == ("card", "acme.io")
+    values = labels_of({"resources": resources})
+    assert (values["any.alias-of"], values["any.alias-of-domain"]) == ("card", "acme.io")

@@ -2,6 +2,7 @@
 
 import compileall
 import random
+import time
 
 import click
 
@@ -37,8 +38,9 @@ def main(peer, rounds, only):
     rows = []
     try:
         for name in only or PARTS:
-            click.echo(f"measuring: {name}", err=True)
+            began = time.monotonic()
             rows += PARTS[name](bench)
+            click.echo(f"{name} took {time.monotonic() - began:.0f} s", err=True)
     finally:
         click.echo(table("WORK NVDP AGAINST RATIO TARGET VERDICT", rows))
 

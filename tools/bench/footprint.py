@@ -62,7 +62,8 @@ def footprint(bench):
     yield row("Start, against a bare import (ms)", start["plain"], start["import"], 1.5)
     yield row("The same, with metrics on (ms)", start["metrics"], start["import"], 1.5)
     if bench.peer:
-        yield row("Resident memory, against the peer (MiB)", memory["plain"], memory["peer"])
+        yield row("Resident memory, against the peer (MiB)", memory["plain"], memory["peer"], 3.0)
+        yield row("The same, with nvdp's metrics on (MiB)", memory["metrics"], memory["peer"], 3.0)
         yield row("Start, against the peer (ms)", start["plain"], start["peer"])
 
 
