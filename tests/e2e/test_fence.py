@@ -6,14 +6,16 @@ from contextlib import contextmanager
 
 from nvdp.fleet.published import ANNOTATION
 from tests.e2e.rig import (
+    CHECKPOINT,
     Pod,
     allocatable,
+    api_server_stopped,
     get,
     kubectl,
     refused_at_admission,
     stream_of_pods,
 )
-from tests.support.configs import named, partitioned, shared
+from tests.support.configs import named, partitioned, shared, short
 from tests.support.gpu_node import A100, RTX4090, T4
 from tests.support.waiting import eventually
 
@@ -29,6 +31,11 @@ def config(ada="ada", replicas=100, aliases=("gpu-small",), layout="none"):
 
 def unscheduled():
     return [pod for pod in get("pods")["items"] if "nodeName" not in pod["spec"]]
+
+
+def known_to_the_kubelet():
+    registered = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+    return short({name: len(device_ids or ()) for name, device_ids in registered.items()})
 
 
 def conditions():
@@ -119,3 +126,46 @@ def test_fault_shows_in_kubectl_describe_and_can_be_removed_after_an_uninstall(n
     assert conditions() == {}
     assert ANNOTATION not in get("node/node-1")["metadata"]["annotations"]
     kubectl("wait", "--for=condition=Ready", "node/node-1", "--timeout=0")
+
+
+def test_stopped_api_server_holds_up_no_fault_edit_or_sigterm(node, plugin):
+    node.plug(T4, T4)
+    flags = ("--fence", "--fence-timeout=3", "--publish-status", NODE_NAME)
+    plugin.start(shared(gpu=3), *flags)
+    eventually(conditions, {"GPUsHealthy": "True", "GPUConfigInForce": "True"})
+    eventually(allocatable, {"gpu": 6})
+
+    with api_server_stopped():
+        node.xid(1, 79)
+        eventually(known_to_the_kubelet, {"gpu": 3})
+        plugin.configure(shared(gpu=2))
+        eventually(known_to_the_kubelet, {"gpu": 2})
+        assert plugin.status()["fence"]["outcomes"] == {"timeout": 1}
+        plugin.process.terminate()
+        assert plugin.process.wait(3 + 4) == 0
+        plugin.start(shared(gpu=4), *flags)
+        eventually(known_to_the_kubelet, {"gpu": 4})
+
+    eventually(allocatable, {"gpu": 4})
+    eventually(lambda: conditions()["GPUsHealthy"], "False")
+    eventually(lambda: "XID 79" in kubectl("describe", "node/node-1"))
+
+
+def test_account_without_rights_is_told_the_values_to_set_and_serves(node, plugin, tmp_path):
+    kubeconfig = json.loads(kubectl("config", "view", "--raw", "--flatten", "-o", "json"))
+    kubeconfig["users"][0]["user"] = {"token": kubectl("create", "token", "default").strip()}
+    path = tmp_path / "kubeconfig"
+    path.write_text(json.dumps(kubeconfig))
+    node.plug(T4)
+    plugin.start(shared(gpu=3), "--fence", "--publish-status", NODE_NAME, KUBECONFIG=str(path))
+    eventually(allocatable, {"gpu": 3})
+    Pod("admitted", {"gpu": 1}).running().delete()
+    plugin.configure(shared(gpu=2))
+    eventually(allocatable, {"gpu": 2})
+
+    refusals = re.findall(r"may not (.+); set the chart value (\S+),", plugin.log())
+    assert sorted(refusals) == [
+        ("get nodes", "fence.enabled=true"),
+        ("get nodes", "status.enabled=true"),
+        ("patch nodes/status", "fence.enabled=true"),
+    ]

@@ -44,7 +44,7 @@ _SHARING = [
 _WHOLE = partitioned("none", key="*A100*")
 _LAYOUTS = [_WHOLE, _WHOLE, partitioned(2, key="*A100*"), partitioned(3, "single", "*A100*")]
 _AT_REST = _with_aliases({}, "gpu-any") | _WHOLE
-_INVALID = ["", "sharing: [oops", "resources: {gpu: []}", shared(gpu=0), "\0"]
+_INVALID = ["sharing: [oops", "resources: {gpu: []}", shared(gpu=0), "\0"]
 _MOST_FLAPS = 3  # each one doubles the hold-down
 _MOST_OUT_OF_SERVICE = 2  # of each kind, so that pods still have somewhere to go
 _GRACE_SECONDS = 19  # the fence's time limit, and what the daemon may take after it
@@ -112,6 +112,13 @@ class Churn:
     def spoil_config(self, draw):
         self._plugin.configure(draw.choice(_INVALID))
         self._config_text = None
+
+    def empty_config_briefly(self, draw):
+        """As an editor does while it saves. It is not left so, since an empty file is valid at a start."""
+        text = self._plugin.config_file.read_text()
+        self._plugin.configure("")
+        time.sleep(draw.uniform(0, 2))
+        self._plugin.configure(text)
 
     def delete_pod(self, draw):
         pods = [holder.pod for holder in self._observer.holders()]
@@ -251,6 +258,7 @@ class Churn:
 PLANNED = {
     Churn.edit: 12,
     Churn.spoil_config: 2,
+    Churn.empty_config_briefly: 1,
     Churn.delete_pod: 3,
     Churn.cordon: 3,
     Churn.uncordon: 3,
