@@ -12,11 +12,10 @@ log = logging.getLogger(__name__)
 
 
 class NodeLabel:
-    def __init__(self, node: OwnNode | str, label: str, workers: Workers) -> None:
+    def __init__(self, own_node: OwnNode, label: str, workers: Workers) -> None:
         self._label = label
         self._workers = workers
         self._value: str | None = None
-        own_node = OwnNode(node, workers) if isinstance(node, str) else node
         job = f"follow the label {label}, so the config stays as it is"
         own_node.subscribe(Feature(job, chart_value="config.map or config.name"), self._on_node)
 

@@ -23,6 +23,7 @@ from nvdp.fleet.published import (
     summary,
 )
 from nvdp.model import Gpu, Offer, Plan, Resource, State
+from nvdp.reporting.status import index_of, warnings_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import one_line
 
@@ -30,7 +31,6 @@ _MOST_MESSAGE_BYTES = 400
 _MOST_CONDITION_BYTES = 1024
 _MOST_PROBLEMS = 5
 _MOST_PODS = 10
-_UNREADABLE_CODE = "GpuUnreadable"
 # Publishing that the API server was unavailable would only add writes while it is in trouble.
 _UNPUBLISHED_CODES = frozenset({"ApiUnavailable"})
 # The annotation is cut from the end, so what matters most comes first.
@@ -53,7 +53,7 @@ def report_of(view: View, boot_id: str) -> NodeReport:
             name: _resource(resource) for name, resource in plan.resources.items() if resource.capacity
         },
         withheld=_withheld(plan),
-        warnings=_warnings(plan, view),
+        warnings=_warnings(view),
         mig={str(gpu.index): _layout(gpu) for gpu in plan.node.gpus if gpu.mig},
         models=dict(Counter(_text(gpu.product) for gpu in plan.node.gpus)),
     )
@@ -74,10 +74,6 @@ def _text(text: str, most_bytes: int = _MOST_MESSAGE_BYTES) -> str:
     return encoded[: most_bytes - 3].decode(errors="ignore") + "..."
 
 
-def _code(reason: str) -> str:
-    return getattr(reason, "code", "")
-
-
 def _resource(resource: Resource) -> PublishedResource:
     cards = {offer.unit.parent for offer in resource.offers if offer.unit.gpu}
     return PublishedResource(
@@ -94,11 +90,9 @@ def _fault(offer: Offer, view: View) -> str | None:
 
 def _withheld(plan: Plan) -> tuple[WithheldDevice, ...]:
     devices = [_withheld_offer(offer) for offer in plan.offers if offer.state is not State.OFFERED]
-    for index, reason in plan.node.skipped.items():
-        if index in plan.node.unreadable:
-            devices.append(WithheldDevice(index, State.UNHEALTHY, _UNREADABLE_CODE, _text(reason)))
-        else:
-            devices.append(WithheldDevice(index, State.LEFT_OUT, _code(reason), _text(reason)))
+    for index, problem in plan.node.skipped.items():
+        state = State.UNHEALTHY if index in plan.node.unreadable else State.LEFT_OUT
+        devices.append(WithheldDevice(index, state.value, plan.skipped[index].code, _text(problem)))
     return tuple(sorted(devices, key=lambda device: _STATES_BY_URGENCY.index(State(device.state))))
 
 
@@ -106,9 +100,9 @@ def _withheld_offer(offer: Offer) -> WithheldDevice:
     unit = offer.unit
     awaited = (offer.blockers or offer.holders) if offer.state is State.WAITING else ()
     return WithheldDevice(
-        index=unit.index if unit.gpu else f"channel{unit.index}",
+        index=index_of(unit),
         state=offer.state.value,
-        code=_code(offer.reason),
+        code=offer.reason.code,
         message=_text(offer.reason),
         uuid=unit.uuid,
         resource=offer.resource,
@@ -116,13 +110,13 @@ def _withheld_offer(offer: Offer) -> WithheldDevice:
     )
 
 
-def _warnings(plan: Plan, view: View) -> tuple[PublishedWarning, ...]:
-    reasons = [*view.warnings, *plan.errors]
-    reasons += [notice.text for notice in plan.notices if notice.level == "warning"]
+def _warnings(view: View) -> tuple[PublishedWarning, ...]:
+    # The daemon's own come first, since the annotation is cut from the end.
+    reasons = sorted(warnings_of(view), key=lambda reason: reason not in view.warnings)
     return tuple(
-        PublishedWarning(_code(reason), _text(reason), alias=getattr(reason, "facts", {}).get("alias"))
-        for reason in dict.fromkeys(reasons)
-        if _code(reason) not in _UNPUBLISHED_CODES
+        PublishedWarning(reason.code, _text(reason), alias=reason.facts.get("alias"))
+        for reason in reasons
+        if reason.code not in _UNPUBLISHED_CODES
     )
 
 

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from nvdp.fleet import published
 from nvdp.fleet.published import NodeStatus, PublishedConfig, PublishedResource, WithheldDevice
+from nvdp.model import Gpu
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
-from tests.cluster.views import GPU, cut, held, report, report_of, uuid
+from tests.cluster.views import GPU, cut, held, report, report_of, uuid, whole
 from tests.support.configs import named, shared
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/node-status.json"
@@ -46,6 +47,19 @@ def test_fault_hits_a_pod_that_holds_the_gpu_under_its_old_name():
     faulty = report(named(t4="*T4"), faults={uuid(1): "XID 48"}, claims=[held(1, "old")])
     assert [hit.pod for hit in faulty.hits] == ["default/old"]
     assert verdicts(faulty)[0] == ("False", "GpuFault")
+
+
+def test_gpu_that_has_never_answered_is_a_fault():
+    lost = report(unreadable=("2",))
+    assert lost.status.withheld == (WithheldDevice("2", "unhealthy", "GpuUnreadable", "no answer"),)
+    assert verdicts(lost)[0] == ("False", "GpuFault")
+
+
+def test_alias_names_its_base_or_says_why_it_is_withheld():
+    aliases = {"resources": {"aliases": ["gpu-any", {"name": "gpu-small", "patterns": ["*T4"]}]}}
+    status = report(aliases, gpus=[whole(0), Gpu(uuid(1), 1, "NVIDIA L4")]).status
+    assert status.resources["nvidia.com/gpu-any"] == PublishedResource(capacity=2, healthy=2, base=GPU)
+    assert [(w.code, w.alias) for w in status.warnings] == [("AliasNotOffered", "nvidia.com/gpu-small")]
 
 
 def test_wait_says_for_whom():

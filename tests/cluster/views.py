@@ -26,8 +26,9 @@ def held(index, pod, replica=None):
     return Claim(GPU, device_id, f"default/{pod}", "main", listed=True)
 
 
-def report(config=(), *, gpus=None, claims=(), problems=(), view=(), **facts):
-    node = Node(gpus=(whole(0), whole(1)) if gpus is None else tuple(gpus))
+def report(config=(), *, gpus=None, unreadable=(), claims=(), problems=(), view=(), **facts):
+    gpus = (whole(0), whole(1)) if gpus is None else tuple(gpus)
+    node = Node(gpus=gpus, skipped=dict.fromkeys(unreadable, "no answer"), unreadable=unreadable)
     settings = read_text(text_of(dict(config)))
     made = plan(Facts(settings, node, holders=Holders(tuple(claims)), **facts))
     status = ConfigStatus(hash="0123456789ab", problems=tuple(problems))
