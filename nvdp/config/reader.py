@@ -94,10 +94,10 @@ def _read_one(
     root = choices.open(key, report, budget)
     values = _read_values(root, choices, overrides)
     top_keys = {entry.key.lower() for entry in document.entries(root.value)}
-    if top_keys and top_keys.isdisjoint(SECTIONS):
-        advice.judge_unknown_keys(report, lenient=True)
+    has_no_section = bool(top_keys) and top_keys.isdisjoint(SECTIONS)
+    advice.judge_unknown_keys(report, lenient=lenient and not has_no_section)
+    if has_no_section and not report.errors:
         raise InputError(NOT_A_CONFIG(where=root.where, sections=SECTIONS), *report.warnings)
-    advice.judge_unknown_keys(report, lenient=lenient)
 
     flags = Flags(**{name: values.pop(name) for name in Flags._fields if name in values})
     naming = Naming(**{name: values.pop(name) for name in Naming._fields if name in values})

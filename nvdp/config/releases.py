@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nvdp.config import chart_values, syntax
 from nvdp.config.chart_values import ChartValues
 from nvdp.config.document import Entry, Mapping, Scalar, Value, entries, get, is_null, items, text_at
-from nvdp.support.errors import InputError, quoted
+from nvdp.support.errors import InputError, one_line, quoted
 from nvdp.support.reasons import ReasonType
 
 VALUES_ELSEWHERE = ReasonType(
@@ -74,7 +74,9 @@ def _releases(
             data = data_by_name.get(text_at(source, "name")) if text_at(source, "kind") != "Secret" else None
             text = _under(data, text_at(source, "valuesKey") or "values.yaml")
             if text is None:
-                elsewhere.append(f"the {text_at(source, 'kind')[:20]} {quoted(text_at(source, 'name'))}")
+                elsewhere.append(
+                    f"the {one_line(text_at(source, 'kind')[:20])} {quoted(text_at(source, 'name'))}"
+                )
             elif target := text_at(source, "targetPath"):
                 targeted.append(_parameter(target, text))
             else:

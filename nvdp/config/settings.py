@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 
 from nvdp.config import names
 from nvdp.config.document import Scalar, entries
-from nvdp.config.fields import INVALID_VALUE, Field
+from nvdp.config.fields import INVALID_VALUE, Field, Invalid
 from nvdp.config.keys import MISSING_KEY, Key, Values, ValueType, given, keys_of, mapping_of, sections_of
 from nvdp.config.selectors import LONGEST_PATTERN, Address, Pattern
 from nvdp.config.value_types import (
@@ -40,6 +40,7 @@ from nvdp.config.value_types import (
     within_limit,
 )
 from nvdp.model import Layout, Sharing
+from nvdp.support.errors import quoted
 from nvdp.support.reasons import Reason, ReasonType
 
 SHARES_NOTHING = ReasonType(
@@ -277,6 +278,8 @@ def _alias_rules() -> ValueType:
         if not isinstance(entry.value, Scalar):
             return whole(entry)
         alias, has_base, base = (part.strip() for part in entry.text().partition("="))
+        if has_base and not (alias and base):
+            raise Invalid(f"{quoted(entry.text())} is not NAME or NAME=BASE")
         rule = AliasRule(names.template(alias, "product", "model", "profile"), where=entry.where)
         return replace(rule, of=names.template(base)) if has_base else rule
 

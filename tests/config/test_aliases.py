@@ -72,6 +72,7 @@ def test_flag_adds_to_the_aliases_of_the_file():
         ({"name": "a", "of": "gpu-{model}"}, "allowed here: none"),
         ({"name": "a", "patterns": []}, "the list is empty"),
         ({"patterns": ["*"]}, '"name" is missing'),
+        ("a=", "is not NAME or NAME=BASE"),
         ("gpu-{modle}", "unknown placeholder"),
     ],
 )

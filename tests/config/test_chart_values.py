@@ -217,6 +217,7 @@ def test_release_with_values_elsewhere_never_passes_for_complete():
     secret = [{"kind": "Secret", "name": "more"}]
     assert codes(read(flux(valuesFrom=secret, values=VALUES))) == ["ValuesElsewhere"]
     assert refusal(flux(valuesFrom=secret)).code == "ValuesElsewhere"
+    assert refusal(flux(valuesFrom=[{"kind": "a\nb", "name": "c\nd"}])).isprintable()
     assert '"prod.yaml"' in refusal(argo(valueFiles=["prod.yaml"]))
 
 

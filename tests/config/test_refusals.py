@@ -137,9 +137,11 @@ def test_misspelt_section_is_refused_except_on_a_first_start(typo, section):
     assert f'did you mean "{section}"?' in warning
 
 
-def test_misspelt_section_is_named_when_it_is_the_only_key():
-    with pytest.raises(InputError, match='did you mean "resources"'):
-        read_strictly("resoruces: {defaultGpuName: a}")
+@pytest.mark.parametrize("lenient", [False, True])
+def test_misspelt_section_is_refused_when_it_is_the_only_key(lenient):
+    with pytest.raises(InputError) as refusal:
+        read_strictly("resoruces: {defaultGpuName: a}", lenient)
+    assert refusal.value.problems == ('config.yaml:1: unknown key "resoruces"; did you mean "resources"?',)
 
 
 @pytest.mark.parametrize(
