@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -33,8 +34,12 @@ def mps_daemon(node, env, tmp_path):
 
 def running_control_daemons():
     """Every process of the cluster's PID namespace is in its /proc."""
-    found = subprocess.run(["busybox", "pgrep", "-f", f"{PROGRAM} -d"], capture_output=True, text=True)
-    return [int(pid) for pid in found.stdout.split()]
+    pids = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if path.read_text() == f"{PROGRAM}\0-d\0":
+                pids.append(int(path.parent.name))
+    return pids
 
 
 def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node, plugin, env, mps_daemon):
@@ -52,11 +57,13 @@ def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node
     plugin.start(shared("mps", gpu=4), **env)
     mps_daemon.start(None, "mps-daemon", "--shm-size=8Mi")
     eventually(allocatable, {"gpu": 8})
-    assert (limits(), node.gpus[1].compute_mode) == (["25.0", "3G"], EXCLUSIVE)
+    # The program drops a query that meets one of nvdp's, so it may take a second one.
+    eventually(limits, ["25.0", "3G"], 3)
+    assert node.gpus[1].compute_mode == EXCLUSIVE
 
     plugin.configure(shared("mps", gpu=48))
     eventually(allocatable, {"gpu": 96})
-    assert limits() == ["2.0", "320M"]
+    eventually(limits, ["2.0", "320M"], 3)
 
     (crashed,) = running_control_daemons()
     os.kill(crashed, signal.SIGKILL)

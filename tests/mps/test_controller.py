@@ -134,6 +134,18 @@ def test_limit_that_someone_else_changed_is_set_again(controller, root):
     assert limit.read_text() == "25"
 
 
+def test_commands_dropped_for_another_user_of_the_program_change_nothing(gpus, controller, root):
+    pipe = order(controller, root)
+    before = commands(pipe)
+    (pipe / "busy").write_text("error silence error")
+    controller.reconcile()
+    assert (commands(pipe), mps_files.read_report(root).answering) == (before, (GPU,))
+    (pipe / "clients").write_text("4242")
+    (pipe / "busy").write_text("error " * 50)
+    order(controller, root, 0)
+    assert (GPU in mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == (True, EXCLUSIVE)
+
+
 def test_logs_are_bounded_and_keep_their_latest_lines(controller, root):
     order(controller, root)
     log = root / GPU / "log/control.log"
