@@ -120,8 +120,7 @@ class ConfigStore:
     def _adopt(self, saved: SavedConfig, node: Node | None) -> None:
         good = self._good
         config = self._parse(saved, lenient=good is None or saved.hash == good.saved.hash)
-        was_emptied = good and config.is_empty and not good.is_empty and saved.key == good.saved.key
-        if was_emptied and self._has_served:
+        if good and config.is_empty and not good.is_empty and saved.key == good.saved.key:
             path = self._options.config_path
             raise InputError(f'{path}: the config is empty; for the defaults write "version: v1"')
         if node is not None:

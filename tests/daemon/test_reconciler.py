@@ -77,6 +77,13 @@ def test_misspelt_section_is_refused_on_an_edit_and_after_a_restart(node):
     assert node.start(MISSPELT).offered() == {"gpu": 4}
 
 
+def test_empty_file_means_the_defaults_only_where_no_config_was_ever_good(node):
+    assert node.start("").offered() == {"gpu": 2}
+    assert node.edit(shared(gpu=2)).edit("").offered() == {"gpu": 4}
+    assert node.start("").offered() == {"gpu": 4}
+    assert 'for the defaults write "version: v1"' in node.status()["config"]["problems"][0]
+
+
 def test_misspelt_section_is_served_with_a_warning_where_no_config_was_ever_good(node):
     for _ in range(2):
         assert node.start(MISSPELT).offered() == {"gpu": 2}

@@ -52,6 +52,7 @@ def test_holder_of_an_alias_outlives_a_fault_restarts_and_the_aliass_removal(nod
     eventually(allocatable, {"gpu": 2, "gpu-a100": 2})
     plugin.kill()
     plugin.start({})
+    eventually(lambda: plugin.log().count("nvidia.com/gpu-a100: registered"), 2)
     restart_kubelet()
     eventually(allocatable, {"gpu": 2})
     steadily(pod.phase, "Running", 2)
