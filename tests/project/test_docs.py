@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import sysconfig
 
 import jsonschema
 import pytest
@@ -10,6 +12,7 @@ from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from tests import PROJECT
+from tests.support import manual
 from tests.support.configs import ALL_KEYS, short
 
 PAGES = {path: path.read_text() for path in (PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md")))}
@@ -19,6 +22,10 @@ EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/
     for number, block in enumerate(re.findall(r"(?s)```yaml\n(.*?)```", text))
     if not block.startswith("apiVersion")
 }
+
+# tests/e2e runs the commands of these pages.
+NEED_A_CLUSTER = ("migration.md", "operations.md", "tenants.md", "tutorial.md")
+WITH_COMMANDS = [path for path, text in PAGES.items() if "```sh" in text and path.name not in NEED_A_CLUSTER]
 
 
 def page(name):
@@ -38,6 +45,18 @@ def test_example_fits_the_schema_and_offers_what_it_says_without_a_warning(comma
         )
         found = short({name: str(each["healthy"]) for name, each in json.loads(output)["resources"].items()})
         assert (found, warnings) == (dict(each.split("=") for each in counts.split()), "")
+
+
+@pytest.mark.parametrize("path", WITH_COMMANDS, ids=lambda path: path.name)
+def test_commands_print_what_the_page_shows(tmp_path, monkeypatch, path):
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    with manual.terminal_for(path, tmp_path) as terminal:
+        terminal.follow()
+
+
+def test_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[PROJECT / "README.md"]))
+    assert linked == {path.name for path in PROJECT.glob("docs/*.md")}
 
 
 def test_every_config_key_is_documented():
