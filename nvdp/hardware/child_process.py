@@ -5,7 +5,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import msgspec
 
@@ -24,6 +24,11 @@ from nvdp.hardware.messages import (
 
 _DECODERS = {kind.__name__.encode(): msgspec.json.Decoder(kind) for kind in get_args(ChildMessage)}
 _EXIT_SECONDS = 0.2
+
+
+class Ending(NamedTuple):
+    cause: str
+    is_crash: bool
 
 
 class ChildProcess:
@@ -86,13 +91,17 @@ class ChildProcess:
         passed_over = self.report.skipped() - set(self.poll.skipped) if self.report else frozenset()
         return passed_over | {self.asking} if self.asking else passed_over
 
-    def crash_signal(self) -> str | None:
-        """After `has_ended`: the signal that ended it, unless that came from outside, as the OOM killer's."""
-        with suppress(subprocess.TimeoutExpired):
-            number = -self._process.wait(_EXIT_SECONDS)
-            if number > 0 and number not in (signal.SIGKILL, signal.SIGTERM):
-                return signal.strsignal(number)
-        return None
+    def ending(self) -> Ending:
+        """After `has_ended`."""
+        try:
+            status = self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Ending("its output closed", is_crash=False)
+        if status >= 0:
+            return Ending(f"exit status {status}", is_crash=False)
+        names = {number.value: number.name for number in signal.Signals}
+        is_from_outside = -status in (signal.SIGKILL, signal.SIGTERM)  # as from the OOM killer
+        return Ending(names.get(-status, f"signal {-status}"), is_crash=not is_from_outside)
 
     def kill(self) -> None:
         self._process.kill()

@@ -248,18 +248,16 @@ class ChildSupervisor:
             self._suspect(successor.asking)
 
     def _note_exit(self, child: ChildProcess, now: float) -> None:
-        crash = child.crash_signal()
+        ending = child.ending()
         self._retire(child)
-        if crash and child.asking:
+        if ending.is_crash and child.asking:
             self._suspect(child.asking)
             return
-        if crash and child.report is None:
+        if ending.is_crash and child.report is None:
             self._blame_only_suspect()
-        self.trouble = f"the process that asks it has ended ({crash or 'see the log'})"
+        self.trouble = f"the process that asks it has ended with {ending.cause}"
         if child.report:
-            log.warning(
-                "the NVML process %d has ended (%s); starting another", child.pid, crash or "no crash"
-            )
+            log.warning("the NVML process %d has ended (%s); starting another", child.pid, ending.cause)
 
     def _blame_only_suspect(self) -> None:
         """A GPU that crashed one child may crash the next in nvmlInit, so that no report names it."""
@@ -289,9 +287,12 @@ class ChildSupervisor:
         self.result = PollResult(report, watcher.asked_at, self._repartitioned)
         self.no_driver = self.trouble = self._repartitioned = None
         self._answered_at = now
-        self._suspects.clear()
-        if self._successor and not set(self._successor.poll.skipped) <= report.skipped() | self._stuck_on():
-            self._retire(self._successor)  # it would skip a GPU that has just answered
+        # A report says nothing of a place in a list of another length, which only a successor sees.
+        listed = {Position(index, len(report.answers)) for index in range(len(report.answers))}
+        self._suspects -= listed.union(watcher.poll.skipped)
+        answered = listed - report.skipped() - self._stuck_on()
+        if self._successor and answered.intersection(self._successor.poll.skipped):
+            self._retire(self._successor)
         # The kernel shows a hot-plugged GPU, which an open connection to the driver does not.
         if (bound_gpus := host.bound_gpus()) != self._bound_gpus:
             self._bound_gpus = bound_gpus

@@ -156,6 +156,16 @@ def test_only_gpu_of_a_node_is_blamed(gpus, running, sickness):
     eventually(lambda: [reading.hung for reading in running.inventory().readings.values()], [True])
 
 
+@SICKNESSES
+def test_gpu_rejoins_the_list_beside_a_sick_one(gpus, running, sickness):
+    gpus.remove(0)
+    gpus.gpus[2].lost = sickness
+    gpus.state.init_ms = 300
+    eventually(running.start().answering, {0: 1})
+    gpus.restore(0)
+    eventually(running.answering, {0: 1, 2: 0})
+
+
 def test_xid_is_heard_while_a_call_hangs(gpus, running, monkeypatch):
     monkeypatch.setattr(supervisor, "HANG_SECONDS", 600)
     running.start().expect(0, 1, 2)
@@ -232,7 +242,7 @@ def test_children_that_cannot_be_killed_do_not_pile_up_and_fail_a_release(gpus, 
     running.expect(0, 2)
 
 
-def test_killed_child_is_replaced_and_no_gpu_is_blamed(gpus, running):
+def test_killed_child_is_replaced_and_no_gpu_is_blamed(gpus, running, caplog):
     running.start().expect(0, 1, 2)
     os.kill(running.children[0].pid, signal.SIGKILL)
     killed_at = time.monotonic()
@@ -240,6 +250,7 @@ def test_killed_child_is_replaced_and_no_gpu_is_blamed(gpus, running):
         assert not any(reading.lost for reading in running.inventory().readings.values())
         assert time.monotonic() < killed_at + 20
         time.sleep(0.01)
+    assert "has ended (SIGKILL)" in caplog.text
     gpus.xid(0, 79)
     eventually(running.events, [Event(uuid(0), 79)])
 
