@@ -76,3 +76,52 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, node: a, UUID: GPU-2}
       exp_annotations: {summary: GPU-2 on a needs a reset or reboot for its MIG mode}
+
+- name: nvdp is down, crash-looping or missing, and a restart or a node without GPUs is none of these
+  interval: 1m
+  input_series:
+  - {series: 'up{container="nvdp",node="fine"}', values: 1x40}
+  - {series: 'up{container="nvdp",node="down"}', values: 0x40}
+  - {series: 'up{job="nvdp",node="down-own-scrape"}', values: 0x40}
+  - {series: 'up{container="nvdp",node="restarted"}', values: 1x16 0 0 0 1x20}
+  - {series: 'up{container="other",node="fine"}', values: 0x40}
+  - {series: 'kube_pod_container_status_restarts_total{container="nvdp",namespace="gpu",pod="loop"}', values: 7x4 8x4 9x4 10x4 11x4 12x4}
+  - {series: 'kube_pod_container_status_restarts_total{container="nvdp",namespace="gpu",pod="once"}', values: 7x9 8x30}
+  - {series: 'kube_node_status_capacity{node="fine",resource="nvidia_com_gpu"}', values: 8x40}
+  - {series: 'kube_node_status_capacity{node="down",resource="nvidia_com_gpu"}', values: 8x40}
+  - {series: 'kube_node_status_capacity{node="emptied",resource="nvidia_com_gpu"}', values: 0x40}
+  - {series: 'kube_node_status_capacity{node="no-gpu",resource="nvidia_com_hostdev"}', values: 8x40}
+  - {series: 'kube_node_labels{node="new",label_nvidia_com_gpu_present="true"}', values: 1x40}
+  - {series: 'kube_node_info{node="no-gpu"}', values: 1x40}
+  - {series: 'kube_node_info{node="renamed"}', values: 1x40}
+  - {series: 'nvdp_build_info{node="renamed"}', values: 1 stale}
+  - {series: 'nvdp_build_info{node="scaled-away"}', values: 1 stale}
+  promql_expr_test:
+  - expr: count by (alertname, node, pod) (ALERTS{alertstate="firing"})
+    eval_time: 20m
+    exp_samples:
+    - {labels: '{alertname="NvdpDown",node="down"}', value: 1}
+    - {labels: '{alertname="NvdpDown",node="down-own-scrape"}', value: 1}
+    - {labels: '{alertname="NvdpCrashLooping",pod="loop"}', value: 1}
+    - {labels: '{alertname="NvdpMissing",node="emptied"}', value: 1}
+    - {labels: '{alertname="NvdpMissing",node="new"}', value: 1}
+    - {labels: '{alertname="NvdpMissing",node="renamed"}', value: 1}
+
+- name: the fence and the API server alert for lasting trouble, and not for routine
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_fence_closed{node="stuck",resource="t4"}', values: 1x40}
+  - {series: 'nvdp_fence_closed{node="fine",resource="t4"}', values: 0x18 1 1 0x20}
+  - {series: 'nvdp_fences_total{node="fine",outcome="drained"}', values: 0+1x40}
+  - {series: 'nvdp_fences_total{node="fine",outcome="timeout"}', values: 3x40}
+  - {series: 'nvdp_fences_total{node="late",outcome="timeout"}', values: 0x9 1x30}
+  - {series: 'nvdp_api_errors_total{node="denied",code="403"}', values: 0+1x40}
+  - {series: 'nvdp_api_errors_total{node="fine",code="410"}', values: 0+1x40}
+  - {series: 'nvdp_api_errors_total{node="fine",code="429"}', values: 0x2 5x37}
+  promql_expr_test:
+  - expr: count by (alertname, node) (ALERTS{alertstate="firing"})
+    eval_time: 20m
+    exp_samples:
+    - {labels: '{alertname="NvdpFenceStuck",node="stuck"}', value: 1}
+    - {labels: '{alertname="NvdpFenceGaveUp",node="late"}', value: 1}
+    - {labels: '{alertname="NvdpApiErrors",node="denied"}', value: 1}

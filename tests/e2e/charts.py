@@ -2,10 +2,12 @@
 
 import json
 from contextlib import contextmanager
+from functools import cache
 
 import yaml
 
 from tests import PROJECT
+from tests.e2e import image
 from tests.e2e.rig import Refused, container, kubectl, run
 from tests.support.configs import text_of
 
@@ -32,12 +34,36 @@ def installed(values, *flags):
         run("helm", "uninstall", "gpus", "-n", "kube-system")
 
 
+@cache
+def load_image():
+    run("ctr", "-n", "k8s.io", "images", "import", image.ARCHIVE)
+    kubectl("label", "--overwrite", "node/node-1", "nvidia.com/gpu.present=true")
+
+
+def values_for(node):
+    """What the chart's pod needs to run on the test cluster, with the node's stand-in driver."""
+    load_image()
+    return {
+        "image": {"tag": "test"},
+        "nvidiaDriverRoot": str(node.root),
+        "devicePlugin": {"enableHostNetwork": True},
+        "extraEnv": [{"name": "FAKE_NVML_STATE", "value": "/driver-root/nvml.state"}],
+    }
+
+
 def with_config(config):
     return {"config": {"map": {"only": text_of(config)}}}
 
 
 def only_policies(*switches):
     return {"devicePlugin": {"enabled": False}, "admission": {name: {"enabled": True} for name in switches}}
+
+
+def kubeconfig_with(token, folder):
+    config = json.loads(kubectl("config", "view", "--flatten", "-o", "json"))
+    config["users"][0]["user"] = {"token": token.strip()}
+    (folder / "kubeconfig").write_text(json.dumps(config))
+    return folder / "kubeconfig"
 
 
 def stored_pod(limits, namespace="default", **spec):

@@ -1,8 +1,10 @@
 """All tests share one cluster. Each leaves it with no pod and no plugin."""
 
+import shutil
+
 import pytest
 
-from tests.e2e.rig import ClusterNode, allocatable, cluster_file, kubectl, restart_kubelet_with
+from tests.e2e.rig import SOCKETS, ClusterNode, allocatable, cluster_file, kubectl, restart_kubelet_with
 from tests.support.plugin import Plugin
 from tests.support.waiting import eventually
 
@@ -18,6 +20,7 @@ def plugin(node, tmp_path):
     yield plugin
     print(plugin.log())
     plugin.kill()
+    shutil.rmtree(SOCKETS / "nvdp", ignore_errors=True)  # its cordons and last good config
     kubectl("delete", "pods,resourcequotas", "--all", "--all-namespaces")
     eventually(allocatable, {})
     assert "Traceback" not in plugin.log()

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.e2e.charts import FULL_NAME, helm, installed, with_config
-from tests.e2e.rig import Pod, Refused, cluster_file, kubectl
+from tests.e2e.charts import FULL_NAME, helm, installed, kubeconfig_with, with_config
+from tests.e2e.rig import Pod, Refused, kubectl
 from tests.support.configs import named
 from tests.support.waiting import eventually
 
@@ -34,7 +34,7 @@ def plugin():
 
 
 @pytest.fixture(scope="module")
-def as_nvdp():
+def as_nvdp(tmp_path_factory):
     """kubectl, with a token that is bound to a pod on node-1, as the kubelet's tokens are."""
     other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-2"}}
     kubectl("create", "-f", "-", stdin=json.dumps(other))
@@ -42,12 +42,8 @@ def as_nvdp():
     with installed(NO_PODS | FENCE | STATUS | OWN_DOMAIN):
         pod = Pod("holder", {}, "kube-system", serviceAccountName=FULL_NAME, nodeName="node-1")
         bound = ["--bound-object-kind=Pod", "--bound-object-name=holder"]
-        config = json.loads(kubectl("config", "view", "--flatten", "-o", "json"))
-        config["users"][0]["user"] = {
-            "token": kubectl("-n", "kube-system", "create", "token", FULL_NAME, *bound).strip()
-        }
-        kubeconfig = cluster_file("nvdp.kubeconfig")
-        kubeconfig.write_text(json.dumps(config))
+        token = kubectl("-n", "kube-system", "create", "token", FULL_NAME, *bound)
+        kubeconfig = kubeconfig_with(token, tmp_path_factory.mktemp("rights"))
 
         def refusal(*arguments, stdin=None):
             try:

@@ -1,5 +1,6 @@
-# A Prometheus rule file. For the Prometheus Operator, make this the spec of a PrometheusRule.
-# The `node` label comes from the scrape; the chart's PodMonitor adds it.
+# A Prometheus rule file. The chart installs it as a PrometheusRule with metrics.rules.enabled.
+# The labels `node` and `container` come from the scrape, and the chart's PodMonitor adds them. With a
+# scrape of your own, add `node` and call the job nvdp. The kube_* series are kube-state-metrics'.
 groups:
 - name: nvdp.usage
   rules:
@@ -22,6 +23,33 @@ groups:
       )
 - name: nvdp.alerts
   rules:
+  - alert: NvdpDown
+    expr: max by (node) (up{container="nvdp"} or up{job="nvdp"}) == 0
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: "nvdp on {{ $labels.node }} does not answer, so no new GPU pod may be able to start there"
+  - alert: NvdpCrashLooping
+    # At its longest back-off, a container restarts every five minutes.
+    expr: max by (namespace, pod) (increase(kube_pod_container_status_restarts_total{container="nvdp"}[20m])) > 2.5
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.pod }} keeps restarting; `kubectl describe pod` shows why it ended"
+  - alert: NvdpMissing
+    # A GPU node has a GPU label or resource, or had nvdp in the last day and still exists.
+    expr: |
+      group by (node) (
+        kube_node_labels{label_nvidia_com_gpu_present="true"}
+        or kube_node_labels{label_feature_node_kubernetes_io_pci_10de_present="true"}
+        or kube_node_status_capacity{resource=~"nvidia_com_(gpu|mig).*"}
+        or kube_node_info and on (node) last_over_time(nvdp_build_info[1d])
+      )
+      unless on (node) (up{container="nvdp"} or up{job="nvdp"})
+    for: 15m
+    labels: {severity: critical}
+    annotations:
+      summary: "{{ $labels.node }} has GPUs but no nvdp; check the DaemonSet's affinity and tolerations"
   - alert: NvdpGpuWithdrawn
     # Without `reason`, so that a second cause does not restart the wait.
     expr: min by (node, UUID, device) (nvdp_gpu_healthy) == 0
@@ -59,3 +87,21 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.UUID }} on {{ $labels.node }} needs a reset or reboot for its MIG mode"
+  - alert: NvdpFenceStuck
+    expr: max by (node, resource) (nvdp_fence_closed) == 1
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "the fence has kept new pods from {{ $labels.resource }} on {{ $labels.node }} for 15 minutes"
+  - alert: NvdpFenceGaveUp
+    expr: sum by (node, outcome) (increase(nvdp_fences_total{outcome!="drained"}[30m])) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: "a change on {{ $labels.node }} went ahead unfenced ({{ $labels.outcome }}), so pods may have failed"
+  - alert: NvdpApiErrors
+    # A conflict and an expired watch are routine.
+    expr: sum by (node, code) (increase(nvdp_api_errors_total{code!~"409|410"}[10m])) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "nvdp on {{ $labels.node }} keeps failing to call the API server ({{ $labels.code }}); its log says why"
