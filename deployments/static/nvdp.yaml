@@ -46,6 +46,7 @@ spec:
         operator: Exists
       automountServiceAccountToken: false
       serviceAccountName: "default"
+      serviceAccount: "default"
       containers:
       - name: nvdp
         image: "localhost/nvdp:0.1.0"

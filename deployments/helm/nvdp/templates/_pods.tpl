@@ -25,6 +25,13 @@ terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows 
 {{- toYaml $given }}
 {{- end }}
 
+{{/* Takes an account's name. The API server fills in the older field itself, and would restore the newer from
+it after a rollback to a chart that names no account. No pod could start then, so Helm must own both. */}}
+{{- define "nvdp.runAs" -}}
+serviceAccountName: {{ quote . }}
+serviceAccount: {{ quote . }}
+{{- end }}
+
 {{/* The variables that override a config, as JSON. The preflight gets them too, to check what will run. */}}
 {{- define "nvdp.settings" -}}
 {{- $v := .Values }}

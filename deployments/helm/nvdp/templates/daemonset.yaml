@@ -115,7 +115,7 @@ spec:
       hostPID: true  # the driver lists only the processes of its caller's PID namespace
       {{- end }}
       automountServiceAccountToken: {{ $needs.api }}
-      serviceAccountName: {{ (include "nvdp.serviceAccount" . | fromJson).name | quote }}
+      {{- include "nvdp.runAs" (include "nvdp.serviceAccount" . | fromJson).name | nindent 6 }}
       {{- if $needs.fence }}
       terminationGracePeriodSeconds: {{ add $fenceSeconds 15 }}  # the fence's time limit, and time to stop
       {{- end }}

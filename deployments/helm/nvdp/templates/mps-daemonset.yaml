@@ -39,9 +39,7 @@ spec:
       hostPID: {{ $v.mps.enableHostPID }}
       hostNetwork: {{ or $v.mps.enableHostNetwork $v.devicePlugin.enableHostNetwork false }}
       automountServiceAccountToken: false
-      {{- with ($v.serviceAccount).name }}
-      serviceAccountName: {{ quote . }}
-      {{- end }}
+      {{- include "nvdp.runAs" (($v.serviceAccount).name | default "default") | nindent 6 }}
       {{- if $v.gpuOperator.enabled }}
       {{- include "nvdp.awaitToolkit" . | nindent 6 }}
       {{- end }}

@@ -70,11 +70,12 @@
   {{- fail "these values need rights on the API server, which the namespace's default account must not get: set serviceAccount.name, or serviceAccount.create=true" }}
 {{- end }}
 {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
+  {{- $seen := printf "Helm sees %s; `helm template` takes yours from --kube-version" .Capabilities.KubeVersion.Version }}
   {{- if and (or $needs.fence $needs.status) (ne (toString ($v.admission.ownNode).enabled) "false") }}
-    {{- fail "holding nvdp's rights to its own Node needs Kubernetes 1.30: to grant them on every Node, set admission.ownNode.enabled=false" }}
+    {{- fail (printf "holding nvdp's rights to its own Node needs Kubernetes 1.30 (%s): to grant them on every Node, set admission.ownNode.enabled=false" $seen) }}
   {{- end }}
   {{- if or ($v.admission.aliases).enabled ($v.admission.closedQuotas).enabled }}
-    {{- fail "admission policies need Kubernetes 1.30: set admission.aliases.enabled=false and admission.closedQuotas.enabled=false" }}
+    {{- fail (printf "admission policies need Kubernetes 1.30 (%s): set admission.aliases.enabled=false and admission.closedQuotas.enabled=false" $seen) }}
   {{- end }}
 {{- end }}
 
