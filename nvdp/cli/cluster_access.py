@@ -49,7 +49,8 @@ def _show_progress(text: str) -> None:
 def show(document: Document, output: str, sections: Callable[[Document], Iterable[str]]) -> None:
     """`sections` gives the text for people, which is drawn from the same document that scripts get."""
     if output == "json":
-        print(json.dumps(document, indent=2))
+        json.dump(document, sys.stdout, indent=2)  # in pieces, since a large fleet's is many megabytes
+        print()
     elif output == "yaml":
         # The trip through JSON leaves only the plain types that YAML can write.
         print(yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False), end="")
