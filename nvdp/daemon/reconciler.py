@@ -213,7 +213,7 @@ class Reconciler:
         with self._side_job("driver"):
             parts.driver.configure(flags)
             if plan.mig_changes and not (snapshot.changing or snapshot.released_until or self._is_stopping):
-                parts.driver.repartition(plan.mig_changes[0])
+                parts.driver.repartition(*plan.mig_changes)
         with self._side_job("outputs"):
             self._warnings += parts.outputs.write(plan, flags)
         self._follow_holders(plan, state)

@@ -84,6 +84,7 @@ class DriverClient:
         self._snapshot = DriverSnapshot()
         self._events: list[Event] = []
         self._change: MigChange | None = None
+        self._upcoming: tuple[MigChange, ...] = ()
         self._released_until: float | None = None
         self._wanted_poll_at: float | None = None
         self._is_stopping = False
@@ -112,11 +113,12 @@ class DriverClient:
             self._events = []
             return self._snapshot, events
 
-    def repartition(self, change: MigChange) -> None:
+    def repartition(self, change: MigChange, *upcoming: MigChange) -> None:
         with self._lock:
             if self._change or self._released_until:
                 return
             self._change = change
+            self._upcoming = upcoming
             self._snapshot = replace(self._snapshot, changing=frozenset({change.gpu.uuid}))
         self._wake_thread()
 
@@ -202,7 +204,8 @@ class DriverClient:
 
     def _begin(self, change: MigChange) -> None:
         request = Repartition(change.gpu.uuid, msgspec.json.encode(change).decode())
-        self._supervisor.repartition(request, resets_gpu=change.gpu.mig != change.layout.mig)
+        about_to_reset = (due.gpu.uuid for due in (change, *self._upcoming) if due.gpu.mig != due.layout.mig)
+        self._supervisor.repartition(request, tuple(about_to_reset))
         self._is_change_begun = True
 
     def _warning(self) -> Reason | None:

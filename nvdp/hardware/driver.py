@@ -41,8 +41,11 @@ class Driver(Protocol):
     def take(self) -> tuple[DriverSnapshot, list[Event]]:
         """The latest snapshot, and the faults since the last call."""
 
-    def repartition(self, change: MigChange) -> None:
-        """Begin this change, unless one is under way. The next snapshot has the GPU in `changing`."""
+    def repartition(self, change: MigChange, *upcoming: MigChange) -> None:
+        """Begin this change, unless one is under way. The next snapshot has the GPU in `changing`.
+
+        The upcoming changes are only a hint of what to prepare for. None is made until it is asked for.
+        """
 
     def poll_now(self) -> None:
         """Take a new inventory soon."""

@@ -21,7 +21,7 @@ class Poll(NamedTuple):
     driver_roots: tuple[str, ...]
     numa_by_socket: bool
     skipped: tuple[Position, ...] = ()
-    about_to_reset: str | None = None  # a UUID; listening for its events could block the reset
+    about_to_reset: tuple[str, ...] = ()  # UUIDs; listening for a GPU's events could block its reset
 
 
 class Repartition(NamedTuple):
@@ -139,6 +139,8 @@ class Repartitioned(NamedTuple):
     reason: str = ""
     profiles: tuple[InstanceProfile, ...] = ()  # which some GPUs name only while MIG is on
 
+
+IN_USE_ON_HOST = Repartitioned("busy", "a process on the host uses it")
 
 Request = Poll | Repartition
 Reply = Report | Unchanged | ListChanged | NoDriver | Repartitioned

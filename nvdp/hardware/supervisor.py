@@ -22,6 +22,7 @@ from typing import NamedTuple
 from nvdp.hardware import host
 from nvdp.hardware.child_process import ChildProcess
 from nvdp.hardware.messages import (
+    IN_USE_ON_HOST,
     Answer,
     Fault,
     ListChanged,
@@ -60,7 +61,7 @@ class PollResult(NamedTuple):
 
 class _Change(NamedTuple):
     request: Repartition
-    resets_gpu: bool
+    about_to_reset: tuple[str, ...]
     deadline: float
 
 
@@ -120,10 +121,19 @@ class ChildSupervisor:
     def poll_now(self) -> None:
         self._poll_at = 0.0
 
-    def repartition(self, request: Repartition, *, resets_gpu: bool) -> None:
-        self._change = _Change(request, resets_gpu, time.monotonic() + CHANGE_SECONDS)
+    def repartition(self, request: Repartition, about_to_reset: tuple[str, ...]) -> None:
+        """`about_to_reset` has the GPUs whose MIG mode this change or the next ones alter.
+
+        With all of them named, one child can make every change.
+        """
+        answers = self.result.report.answers if self.result else ()
+        if any(answer.state and answer.state.processes.get(request.uuid) for answer in answers):
+            self._repartitioned = IN_USE_ON_HOST  # this is retried often, so it must cost no new child
+            self.poll_now()
+            return
+        self._change = _Change(request, about_to_reset, time.monotonic() + CHANGE_SECONDS)
         self._retire(self._successor)
-        if resets_gpu:
+        if not (self._watcher and self._is_suitable(self._watcher)):
             self._replace_now()
 
     def take_faults(self) -> list[Fault]:
@@ -318,18 +328,22 @@ class ChildSupervisor:
         stuck_in_init = sum(not child.hung_on() and child.report is None for child in self._retired)
         if self._successor or self.is_repartitioning or stuck_in_init >= _MOST_STUCK_IN_INIT:
             return False
-        if self._watcher is None or self._watcher.poll._replace(skipped=()) != self._wanted_poll():
+        if self._watcher is None or not self._is_suitable(self._watcher):
             return True
         if self._change:
             return bool(self._suspects)
         readable = _readable(self._watcher.report) if self._watcher.report else None
         is_short = readable is not None and (not all(readable) or len(readable) < self.expected_gpus)
-        return self._needs_successor or is_short
+        return self._needs_successor or is_short or bool(self._watcher.poll.about_to_reset)
 
-    def _wanted_poll(self) -> Poll | None:
-        if self._poll and self._change and self._change.resets_gpu:
-            return self._poll._replace(about_to_reset=self._change.request.uuid)
-        return self._poll
+    def _is_suitable(self, child: ChildProcess) -> bool:
+        """Whether it has the present flags, and can make the change that is due."""
+        if child.poll._replace(skipped=(), about_to_reset=()) != self._poll:
+            return False
+        change = self._change
+        if change and change.request.uuid in change.about_to_reset:
+            return change.request.uuid in child.poll.about_to_reset
+        return True
 
     def _launch(self, poll: Poll, now: float) -> None:
         skipped = set(self._unresponsive())
@@ -342,8 +356,9 @@ class ChildSupervisor:
         pause = min(max((now - self._steady_at) / 10, _SHORTEST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
         self._launch_at = now + pause
         self._bound_gpus = host.bound_gpus()
+        about_to_reset = self._change.about_to_reset if self._change else ()
         try:
-            child = ChildProcess((self._wanted_poll() or poll)._replace(skipped=tuple(sorted(skipped))))
+            child = ChildProcess(poll._replace(skipped=tuple(sorted(skipped)), about_to_reset=about_to_reset))
         except OSError as error:
             self.spawn_error = error
             return
@@ -361,8 +376,7 @@ class ChildSupervisor:
 
     def _instruct(self, watcher: ChildProcess, now: float) -> None:
         is_alone = not self._successor and not self._has_exiting_child(now)
-        is_fit = watcher.report and watcher.poll._replace(skipped=()) == self._wanted_poll()
-        if self._change and is_alone and is_fit:
+        if self._change and is_alone and watcher.report and self._is_suitable(watcher):
             watcher.send(self._change.request)
         elif now >= self._poll_at:
             self._poll_at = now + self._poll_seconds
@@ -379,13 +393,15 @@ class ChildSupervisor:
     def _end_change(self, outcome: Repartitioned) -> None:
         if self._change is None:
             return
+        uuid = self._change.request.uuid
         self._change = None
         self._repartitioned = outcome
         self._answered_at = self._steady_at = time.monotonic()
         self._retire(self._successor)
         self.poll_now()
         if self._watcher:
-            self._watcher.poll = self._watcher.poll._replace(about_to_reset=None)
+            others = tuple(other for other in self._watcher.poll.about_to_reset if other != uuid)
+            self._watcher.poll = self._watcher.poll._replace(about_to_reset=others)
 
     def _receive(self, child: ChildProcess, now: float) -> Reply | None:
         reply, events = child.receive()

@@ -53,7 +53,7 @@ class SimulatedNode:
         )
         return snapshot, events
 
-    def repartition(self, change: MigChange) -> None:
+    def repartition(self, change: MigChange, *upcoming: MigChange) -> None:
         gpu = change.gpu
         if change.layout.mig and not gpu.profiles:
             failure = MigFailure(

@@ -359,6 +359,33 @@ def test_change_of_mig_mode_leaves_the_gpu_watched(gpus, running):
     eventually(running.events, [Event(uuid(0), 48)])
 
 
+def test_one_child_makes_the_upcoming_changes_and_one_that_never_comes_is_not_made(
+    gpus, running, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "_SHORTEST_RETRY_SECONDS", 3)
+    gpus.plug(A100, A100, A100)
+    running.start().expect(0, 1, 2)
+    changes = [MigChange(gpu, Layout(count=2)) for gpu in running.inventory().node.gpus]
+    for first in (0, 1):
+        running.client.repartition(*changes[first:])
+        eventually(lambda: running.snapshot().changing, set())
+    assert ([gpu.mig for gpu in running.inventory().node.gpus], len(running.children)) == (
+        [True, True, False],
+        2,
+    )
+    eventually(lambda: running.children[1] in running.living(), False)
+    gpus.xid(2, 48)
+    eventually(running.events, [Event(uuid(2), 48)])
+
+
+def test_change_that_waits_for_a_host_process_starts_no_child(gpus, running):
+    gpus.plug(A100).gpus[0].busy = 1
+    running.start().expect(0)
+    running.client.repartition(MigChange(running.inventory().node.gpus[0], Layout(count=2)))
+    eventually(lambda: [failure.outcome for failure in running.snapshot().mig_failures.values()], ["busy"])
+    assert len(running.children) == 1
+
+
 @SICKNESSES
 def test_gpu_that_falls_sick_before_its_change_fails_it_and_no_other(gpus, running, monkeypatch, sickness):
     monkeypatch.setattr(supervisor, "CHANGE_SECONDS", 5.0)

@@ -27,7 +27,7 @@ class LocalDriver:
 
     def repartition(self, change, around=lambda run: run()):
         """`around` gets the change alone, without the polls before and after it."""
-        poll = Poll((), numa_by_socket=False, about_to_reset=change.gpu.uuid)
+        poll = Poll((), numa_by_socket=False, about_to_reset=(change.gpu.uuid,))
         request = Repartition(change.gpu.uuid, msgspec.json.encode(change).decode())
         try:
             session = Session(poll, _discard)

@@ -37,7 +37,7 @@ class ManualDriver(SimulatedNode):
             return DriverSnapshot(GpuInventory(), self.problem), events
         return replace(snapshot, changing=frozenset([self.change.gpu.uuid] if self.change else [])), events
 
-    def repartition(self, change):
+    def repartition(self, change, *upcoming):
         assert self.change is None, "a second change began during the first"
         self.change = change
         self.changed.append(change.gpu.index)

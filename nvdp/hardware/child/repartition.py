@@ -13,7 +13,7 @@ import pynvml
 
 from nvdp.hardware import mig_names, nvml
 from nvdp.hardware.child import queries
-from nvdp.hardware.messages import InstanceProfile, Repartition, Repartitioned
+from nvdp.hardware.messages import IN_USE_ON_HOST, InstanceProfile, Repartition, Repartitioned
 from nvdp.model import MigChange
 from nvdp.planning import placement
 
@@ -44,7 +44,7 @@ class _LayoutChange:
     def run(self) -> Repartitioned:
         try:
             if self._is_busy():
-                return Repartitioned("busy", "a process on the host uses it")
+                return IN_USE_ON_HOST
             before = list(self._instances()) if self._is_mig_on() else None
         except nvml.Failure as failure:
             return _failed(failure, "nothing was changed")

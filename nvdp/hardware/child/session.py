@@ -116,7 +116,7 @@ class Session:
 
         def register(gpu: _Gpu) -> None:
             nonlocal listener
-            if gpu.uuid == request.about_to_reset or not gpu.needs_listener:
+            if gpu.uuid in request.about_to_reset or not gpu.needs_listener:
                 return
             gpu.sends_xids = False
             nvml.call("DeviceGetUUID", gpu.handle)  # no event set for a GPU that is gone
@@ -150,7 +150,7 @@ class Session:
             clique=queries.clique(handle),
             ecc_errors=ecc_errors,
             recovery_action=queries.recovery_action(handle),
-            sends_xids=gpu.sends_xids or gpu.uuid == request.about_to_reset,
+            sends_xids=gpu.sends_xids or gpu.uuid in request.about_to_reset,
             processes=_read_processes(gpu, mig_handles),
         )
         answered[gpu.uuid] = handle
