@@ -17,14 +17,7 @@ from nvdp.planning.plan import plan
 from nvdp.reporting import changes, status
 from nvdp.reporting.status import Document
 from nvdp.support.errors import InputError
-from nvdp.support.reasons import Reason, ReasonType
-
-PROFILES_ASSUMED = ReasonType(
-    "MigProfilesUnknownUntilOn",
-    "{gpu} names its MIG profiles only once MIG is on; this assumes the usual seven slices",
-    "The preview of a GPU whose MIG mode is off rests on the profiles that such cards usually have. The "
-    "daemon turns MIG on first, and then goes by the real ones.",
-)
+from nvdp.support.reasons import Reason
 
 # Its UUID is as long as a real one, since the size of the kubelet's device list depends on that.
 _ANY_GPU = Gpu("GPU-00000000-0000-0000-0000-000000000000", 0, "any model")
@@ -43,7 +36,7 @@ def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
     result = plan(Facts(settings, future, missing_channels=missing, cdi=cdi))
     if result.errors:
         raise InputError(*result.errors)
-    assumptions = (Notice("warning", PROFILES_ASSUMED(gpu=str(gpu))) for gpu in assumed)
+    assumptions = (Notice("warning", partitioning.assumption(gpu)) for gpu in assumed)
     return result._replace(notices=(*assumptions, *result.notices))
 
 

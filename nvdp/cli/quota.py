@@ -14,10 +14,11 @@ import yaml
 
 from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.cluster_access import Document, counted
-from nvdp.cli.preview import PROFILES_ASSUMED, settled_plan
+from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.fleet import quota
 from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
+from nvdp.planning.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
 
 if TYPE_CHECKING:

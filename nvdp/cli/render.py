@@ -92,8 +92,9 @@ def _paragraphs(*paragraphs: str) -> str:
 
 def _headlines(document: Document) -> list[str]:
     config = document["config"]
-    source = "/".join(filter(None, (config["path"], config["key"]))) or "none given, so the defaults"
+    source = "/".join(filter(None, (config["path"], config["key"])))
     verdict = "in force" if config["inForce"] else "on disk is NOT in force"
+    state = f"{source} {verdict}" if source else "none given, so the defaults apply"
     serving = f" (serving {config['hash']})" if config["hash"] else ""
     notes = {
         "Driver": document["driverProblem"],
@@ -105,7 +106,7 @@ def _headlines(document: Document) -> list[str]:
     if fence := document.get("fence"):
         notes["Fence"] = f"holding {', '.join(fence['closed'])} at 0" if fence["closed"] else "on, and open"
     return [
-        f"Config: {source} {verdict}{serving}",
+        f"Config: {state}{serving}",
         *(f"  {problem}" for problem in config["problems"]),
         *(f"{title}: {note}" for title, note in notes.items() if note),
     ]

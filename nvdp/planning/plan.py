@@ -34,7 +34,7 @@ GPU_SKIPPED = ReasonType(
 )
 CORDONED = ReasonType(
     "Cordoned",
-    "cordoned: {text}",
+    "taken out of service: {text}",
     "An operator took the GPU out of service. Running pods stay. `nvdp uncordon` puts it back.",
 )
 

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nvdp.cli.preview import settled_plan
 from nvdp.hardware import catalog
+from nvdp.hardware.runtime import HostRuntimeFiles
 from nvdp.model import Claim, Layout, MigProfile
 from nvdp.planning import geometry, partitioning, placement
 from nvdp.planning.facts import Holders, MigFailure, Outcome
@@ -192,10 +194,10 @@ def test_key_that_looks_meant_for_this_node_is_never_ignored_in_silence(layouts,
     ("product", "mib", "profile"),
     [("NVIDIA A30", 24576, "1g.6gb"), ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 97887, "1g.24gb")],
 )
-def test_four_slice_gpu_is_foreseen_with_four_while_mig_is_off(product, mib, profile):
+def test_four_slice_gpu_is_foreseen_with_four_while_mig_is_off(product, mib, profile, tmp_path):
     node = replace(NODE, gpus=(replace(NODE.gpus[0], product=product, memory_mib=mib, profiles=()),))
-    foreseen, (assumed,) = partitioning.foreseen(settings_of(partitioned(4)), node)
-    assert offered(plan_of(partitioned(4), foreseen)) == {f"mig-{profile}": 4}
-    assert partitioning.assumption(assumed).facts["slices"] == "four"
+    preview = settled_plan(settings_of(partitioned(4)), node, HostRuntimeFiles(tmp_path))
+    assert offered(preview) == {f"mig-{profile}": 4}
+    assert "assumes the usual four slices" in warnings_of(preview)
     foreseen, _ = partitioning.foreseen(settings_of(partitioned(7)), node)
     assert "what fits: a count of 1, 2, 4," in warnings_of(plan_of(partitioned(7), foreseen))
