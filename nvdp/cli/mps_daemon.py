@@ -1,7 +1,6 @@
 """`nvdp mps-daemon` is the process of the MPS pod: it runs the MPS controller until it is told to stop."""
 
 import logging
-import re
 import signal
 
 from nvdp.cli import options
@@ -19,9 +18,10 @@ _RECONCILE_SECONDS = 1.0
 
 
 def _size(field: Field) -> str:
-    if not re.fullmatch(shared_memory.SIZE_PATTERN, field.text()):
+    size = shared_memory.tmpfs_size(field.text())
+    if size is None:
         raise Invalid(f"expected a size such as 512Mi, 8Gi or 50%, but found {quoted(field.text())}")
-    return field.text()
+    return size
 
 
 @options.command(

@@ -1,7 +1,7 @@
 """NVIDIA's nvidia-cuda-mps-control is the only way to drive an MPS control daemon, and it has sharp edges.
 
-It exits 0 when a command is rejected, logs every query without end, and makes `quit` wait for the clients.
-This module deals with those, for the daemon of one resource.
+It exits 0 when a command is rejected, logs every query without end, makes `quit` wait for the clients, and
+drops a command while someone else runs the program. This module deals with those, for one resource's daemon.
 """
 
 import os
@@ -19,6 +19,8 @@ PROGRAM = "nvidia-cuda-mps-control"
 LOG_LIMIT_BYTES = 512 * 1024
 _REPLY_SECONDS = 3
 _FORCED_QUIT_SECONDS = 2
+_ATTEMPTS = 5
+_BUSY = "Cannot send command"
 _SELINUX_LABEL = b"system_u:object_r:container_file_t:s0"
 
 
@@ -75,11 +77,12 @@ class ControlDaemon:
             raise MachineError(f"{PROGRAM} failed on `-d`: see {self._log_folder}")
 
     def is_running(self) -> bool:
-        return self._run(command="get_default_active_thread_percentage").returncode == 0
+        result = self._run_patiently("get_default_active_thread_percentage")
+        return result.returncode == 0 or _BUSY in result.stdout
 
     def has_thread_limit(self, order: MpsDaemon) -> bool:
         """False also if no daemon runs, so this one query is the whole check of a healthy daemon."""
-        reply = self._run(command="get_default_active_thread_percentage").stdout.strip()
+        reply = self._run_patiently("get_default_active_thread_percentage").stdout.strip()
         return bool(_thread_limit(order).is_shown_by(reply))
 
     def set_limits(self, order: MpsDaemon) -> None:
@@ -131,13 +134,21 @@ class ControlDaemon:
         return [word for word in self._send("get_server_list").split() if word.isdecimal()]
 
     def _send(self, command: str) -> str:
-        result = self._run(command=command)
+        result = self._run_patiently(command)
         reply = result.stdout.strip()
         if result.returncode:
             raise MachineError(
                 f"{PROGRAM} failed on `{command}`: {one_line(reply) or f'see {self._log_folder}'}"
             )
         return reply
+
+    def _run_patiently(self, command: str) -> subprocess.CompletedProcess[str]:
+        """A command that was dropped gives either an error, or status 0 and no reply."""
+        for _ in range(_ATTEMPTS):
+            result = self._run(command=command)
+            if _BUSY not in result.stdout and (result.stdout.strip() or not command.startswith("get_")):
+                break
+        return result
 
     def _run(
         self,

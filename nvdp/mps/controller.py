@@ -12,7 +12,8 @@ from pathlib import Path
 
 from nvdp.config.names import name_problem
 from nvdp.config.settings import Flags
-from nvdp.hardware import compute_mode, gpu_operator
+from nvdp.hardware import gpu_operator
+from nvdp.hardware.compute_mode import ComputeModes
 from nvdp.model import MpsDaemon, Notice
 from nvdp.mps import files
 from nvdp.mps.control import ControlDaemon
@@ -40,6 +41,7 @@ class MpsController:
         self._limits_set: dict[str, MpsDaemon] = {}
         self._problems: dict[str, str] = {}
         self._problem_log = Once()
+        self._compute_modes = ComputeModes()
 
     def reconcile(self) -> None:
         orders = files.read_orders(self._root)
@@ -108,7 +110,8 @@ class MpsController:
         log.info("%s: set the limits for %d replicas", resource, order.replicas)
 
     def _set_compute_mode(self, gpus: tuple[str, ...], *, exclusive: bool) -> None:
-        compute_mode.set_compute_mode(gpu_operator.apply_driver_ready(self._flags), gpus, exclusive=exclusive)
+        flags = gpu_operator.apply_driver_ready(self._flags)
+        self._compute_modes.set((flags.container_driver_root, flags.driver_root), gpus, exclusive=exclusive)
 
     def _control_daemon(self, resource: str) -> ControlDaemon:
         return ControlDaemon(self._root / resource, self._running[resource].gpus)

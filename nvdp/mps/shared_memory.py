@@ -6,6 +6,7 @@ module gives the folder a tmpfs of its own, with a size limit.
 
 import ctypes
 import os
+import re
 from pathlib import Path
 
 from nvdp.mps.files import REPORT
@@ -19,11 +20,20 @@ UNBOUNDED = ReasonType(
     "`nvdp mps-daemon` --shm-size (chart: mps.shmSize) and a privileged pod; on a node where MPS has already "
     "run without it, the limit comes with the next reboot.",
 )
-SIZE_PATTERN = r"[1-9][0-9]{0,9}(%|[KMG]i)"
+_UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _MS_NOSUID = 2
 _MS_NODEV = 4
 _MS_NOEXEC = 8
 _MS_REMOUNT = 32
+
+
+def tmpfs_size(text: str) -> str | None:
+    """A Kubernetes quantity, or a share of the node's memory, as tmpfs takes it. To tmpfs, 0 is no limit."""
+    match = re.fullmatch(r"([1-9][0-9]{0,14})(\D*)", text)
+    if match and match[2] in _UNITS:
+        return str(int(match[1]) * _UNITS[match[2]])
+    return text if match and match[2] == "%" else None
 
 
 def prepare(root: Path, size: str | None) -> Reason | None:
@@ -48,13 +58,15 @@ def prepare(root: Path, size: str | None) -> Reason | None:
     try:
         _mount_tmpfs(folder, size, remount=is_mounted)
     except OSError as error:
-        return UNBOUNDED(folder=str(folder), cause=f"a tmpfs of {size} cannot be mounted ({error.strerror})")
+        return UNBOUNDED(
+            folder=str(folder), cause=f"a tmpfs with size={size} cannot be mounted ({error.strerror})"
+        )
     return None
 
 
 def _mount_tmpfs(folder: Path, size: str, *, remount: bool) -> None:
     flags = _MS_NOSUID | _MS_NODEV | _MS_NOEXEC | (_MS_REMOUNT if remount else 0)
-    options = f"size={size.removesuffix('i')},mode=1777"
+    options = f"size={size},mode=1777"
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.mount(b"shm", bytes(folder), b"tmpfs", ctypes.c_ulong(flags), options.encode()):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests import PROJECT
 from tests.support.configs import short
 from tests.support.gpu_node import GpuNode
 from tests.support.waiting import eventually
@@ -18,6 +19,7 @@ from tests.support.waiting import eventually
 SOCKETS = Path("/var/lib/kubelet/device-plugins")
 CHECKPOINT = SOCKETS / "kubelet_internal_checkpoint"
 IMAGE = "localhost/busybox:1"
+MPS_PROGRAMS = PROJECT / ".tools/mps/usr/bin"
 
 
 class Refused(Exception):

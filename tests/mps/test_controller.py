@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 from nvdp.config.settings import Flags
+from nvdp.hardware import compute_mode
 from nvdp.model import MpsDaemon
 from nvdp.mps import control, shared_memory
 from nvdp.mps import files as mps_files
 from nvdp.mps.controller import MpsController
 from tests.support.configs import cut, named, plan_of, shared
-from tests.support.gpu_node import T4, uuid
+from tests.support.gpu_node import CRASHES, HANGS, T4, uuid
 from tests.support.plugin import NVDP, Plugin
 from tests.support.programs import install
 from tests.support.waiting import eventually, steadily
@@ -30,7 +31,8 @@ def root(folder, monkeypatch):
 @pytest.fixture
 def controller(gpus, root):
     gpus.plug(T4, T4)
-    return MpsController(root, Flags())
+    yield MpsController(root, Flags())
+    (root / GPU / "pipe/alive").unlink(missing_ok=True)  # which ends the stand-in's daemon
 
 
 def order(controller, root, replicas=4):
@@ -132,6 +134,18 @@ def test_limit_that_someone_else_changed_is_set_again(controller, root):
     assert limit.read_text() == "25"
 
 
+def test_commands_dropped_for_another_user_of_the_program_change_nothing(gpus, controller, root):
+    pipe = order(controller, root)
+    before = commands(pipe)
+    (pipe / "busy").write_text("error silence error")
+    controller.reconcile()
+    assert (commands(pipe), mps_files.read_report(root).answering) == (before, (GPU,))
+    (pipe / "clients").write_text("4242")
+    (pipe / "busy").write_text("error " * 50)
+    order(controller, root, 0)
+    assert (GPU in mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == (True, EXCLUSIVE)
+
+
 def test_logs_are_bounded_and_keep_their_latest_lines(controller, root):
     order(controller, root)
     log = root / GPU / "log/control.log"
@@ -160,6 +174,29 @@ def test_gpu_stays_taken_while_quit_waits_for_a_late_client(gpus, controller, ro
     assert (mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == ({}, 0)
 
 
+@pytest.mark.parametrize("fault", [1, HANGS, CRASHES], ids=["lost", "hangs", "crashes"])
+def test_sick_gpu_costs_the_others_of_its_daemon_nothing(gpus, controller, root, fault):
+    both = MpsDaemon((uuid(0), uuid(1)), (15360, 15360), 4)
+    mps_files.write_orders(root, {GPU: both})
+    controller.reconcile()
+    gpus.gpus[0].lost = fault
+    pipe = order(controller, root)
+    assert (mps_files.read_report(root).answering, (pipe / "alive").read_text()) == ((GPU,), uuid(1))
+    assert gpus.gpus[1].compute_mode == EXCLUSIVE
+
+
+def test_gpu_stays_taken_while_the_driver_cannot_restore_its_mode(gpus, controller, root, monkeypatch):
+    order(controller, root)
+    with monkeypatch.context() as patch:
+        patch.setattr(compute_mode, "_TIMEOUT_SECONDS", 0.5)
+        gpus.state.init_ms = 60_000
+        order(controller, root, 0)
+    assert "hangs or crashes when it is opened" in mps_files.read_report(root).problems[GPU]
+    gpus.state.init_ms = 0
+    eventually(lambda: controller.reconcile() or mps_files.read_report(root).running, {})
+    assert gpus.gpus[1].compute_mode == 0
+
+
 def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folder):
     gpus.plug(T4, T4)
     as_subreaper = (
@@ -181,8 +218,17 @@ def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folde
 def test_shared_memory_that_pods_may_use_is_not_covered_by_a_new_mount(controller, root):
     assert "no --shm-size" in shared_memory.prepare(root, None)
     controller.reconcile()
-    assert "reboot" in shared_memory.prepare(root, "1Gi")
+    assert "reboot" in shared_memory.prepare(root, "50%")
     assert ((root / "shm").is_mount(), (root / "shm").stat().st_mode & 0o7777) == (False, 0o1777)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("50%", "50%"), ("8Gi", "8589934592"), ("2G", "2000000000"), ("4096", "4096")]
+    + [(text, None) for text in ("0", "0%", "8GB", "1Gi,uid=1", "-1", "")],
+)
+def test_shared_memory_size_is_a_quantity_or_a_share(text, size):
+    assert shared_memory.tmpfs_size(text) == size
 
 
 def test_plugins_side_loads_no_nvml():

@@ -3,7 +3,8 @@
 It exits 0 on a rejected command, rounds memory limits down to whole G, logs every call, leaves an orphan on
 `-d`, and makes `quit` wait for the clients. Tests steer it through files in the pipe folder: `alive` is the
 daemon, `clients` lists the client PIDs of its one server, `broken` fails a start, `rejects` names a limit
-that it does not take, and `commands` records what it was told.
+that it does not take, `busy` lists how the next commands are dropped, as they are while someone else runs
+the program, and `commands` records what it was told.
 """
 
 import os
@@ -16,6 +17,7 @@ pipe = Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])
 alive = pipe / "alive"
 clients = pipe / "clients"
 rejects = pipe / "rejects"
+busy = pipe / "busy"
 
 
 def append(path, line):
@@ -70,6 +72,11 @@ def main():
     command = sys.stdin.read().strip()
     if not alive.exists():
         sys.exit("Cannot find MPS control daemon process")
+    if busy.exists() and (drops := busy.read_text().split()):
+        busy.write_text(" ".join(drops[1:]))
+        if drops[0] == "error":
+            print("Cannot send command to MPS control daemon process")
+        sys.exit(drops[0] == "error")
     append(Path(os.environ["CUDA_MPS_LOG_DIRECTORY"], "control.log"), f"Cmd:{command}".ljust(286))
     if not command.startswith("get_"):
         append(pipe / "commands", command)

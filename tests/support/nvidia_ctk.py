@@ -39,14 +39,14 @@ def parse_arguments():
 def nodes_by_uuid(index):
     gpu = nvml.nvmlDeviceGetHandleByIndex(index)
     minor = nvml.nvmlDeviceGetMinorNumber(gpu)
-    table = Path(os.environ["FAKE_NVML_STATE"]).parent / "proc/driver/nvidia-caps/mig-minors"
-    capabilities = dict(line.split() for line in table.read_text().splitlines())
     slices = {}
     for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
         try:
             mig_device = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)
         except nvml.NVMLError_NotFound:
             continue
+        table = Path(os.environ["FAKE_NVML_STATE"]).parent / "proc/driver/nvidia-caps/mig-minors"
+        capabilities = dict(line.split() for line in table.read_text().splitlines())
         instance = f"gpu{minor}/gi{nvml.nvmlDeviceGetGpuInstanceId(mig_device)}"
         minors = (capabilities[f"{instance}/{leaf}"] for leaf in ("access", "ci0/access"))
         nodes = [f"/dev/nvidia{minor}", *(f"/dev/nvidia-caps/nvidia-cap{number}" for number in minors)]
@@ -65,6 +65,8 @@ def main():
         sys.exit("invalid device, empty device edits")
     driver_root = arguments["driver_root"].rstrip("/")
     dev_root = (arguments.get("dev_root") or arguments["driver_root"]).rstrip("/")
+    if os.path.exists(nvml_library := f"{driver_root}/usr/lib64/libnvidia-ml.so.1"):
+        nvml.nvmlLib = nvml.CDLL(nvml_library)
     nvml.nvmlInit()
     chosen = {int(device_id.partition(":")[0]) for device_id in arguments.get("device_id") or ()}
     devices = [
