@@ -1,10 +1,19 @@
 """All tests share one cluster. Each leaves it with no pod and no plugin."""
 
+import os
 import shutil
 
 import pytest
 
-from tests.e2e.rig import SOCKETS, ClusterNode, allocatable, cluster_file, kubectl, restart_kubelet_with
+from tests.e2e.rig import (
+    SOCKETS,
+    ClusterNode,
+    allocatable,
+    cluster_file,
+    kubectl,
+    parked_pod,
+    restart_kubelet_with,
+)
 from tests.support.plugin import Plugin
 from tests.support.waiting import eventually
 
@@ -20,6 +29,10 @@ def plugin(node, tmp_path):
     yield plugin
     print(plugin.log())
     plugin.kill()
+    if os.environ["KUBELET"] != "kubelet":
+        # An older kubelet keeps the last pod that it admitted in its checkpoint, for the next test to find.
+        last = parked_pod("last", {})
+        eventually(lambda: "startTime" in last.status())
     shutil.rmtree(SOCKETS / "nvdp", ignore_errors=True)  # its cordons and last good config
     kubectl("delete", "pods,resourcequotas", "--all", "--all-namespaces")
     eventually(allocatable, {})
