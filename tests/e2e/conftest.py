@@ -1,11 +1,11 @@
-"""All tests share one cluster. Each leaves it with no pod and no plugin."""
+"""The tests of one file share a cluster. Each leaves it with no pod and no plugin."""
 
-import os
 import shutil
 
 import pytest
 
 from tests.e2e.rig import (
+    ON_OLD_KUBELET,
     SOCKETS,
     ClusterNode,
     allocatable,
@@ -29,9 +29,8 @@ def plugin(node, tmp_path):
     yield plugin
     print(plugin.log())
     plugin.kill()
-    if os.environ["KUBELET"] != "kubelet":
-        # An older kubelet keeps the last pod that it admitted in its checkpoint, for the next test to find.
-        last = parked_pod("last", {})
+    if ON_OLD_KUBELET:
+        last = parked_pod("last", {})  # or the next test would find this one's pod in the checkpoint
         eventually(lambda: "startTime" in last.status())
     shutil.rmtree(SOCKETS / "nvdp", ignore_errors=True)  # its cordons and last good config
     kubectl("delete", "pods,resourcequotas", "--all", "--all-namespaces")

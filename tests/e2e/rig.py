@@ -19,6 +19,8 @@ from tests.support.waiting import eventually
 SOCKETS = Path("/var/lib/kubelet/device-plugins")
 CHECKPOINT = SOCKETS / "kubelet_internal_checkpoint"
 IMAGE = "localhost/busybox:1"
+# Up to 1.31, a kubelet keeps the devices of the last pod that it admitted, until it admits another.
+ON_OLD_KUBELET = os.environ.get("KUBELET", "kubelet") != "kubelet"
 MPS_PROGRAMS = PROJECT / ".tools/mps/usr/bin"
 
 

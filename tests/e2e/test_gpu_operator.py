@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import PROJECT
-from tests.e2e import image
-from tests.e2e.charts import CHART, installed, with_config
+from tests.e2e.charts import CHART, installed, load_image, with_config
 from tests.e2e.rig import MPS_PROGRAMS, Pod, allocatable, get, kubectl, run
 from tests.support.configs import named, shared
 from tests.support.gpu_node import RTX4090, T4
@@ -27,8 +26,7 @@ RUNTIME_CLASS = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {nam
 @pytest.fixture
 def values(node):
     node.plug(T4, RTX4090)
-    run("ctr", "-n", "k8s.io", "images", "import", image.ARCHIVE)
-    kubectl("label", "--overwrite", "node/node-1", "nvidia.com/gpu.present=true")
+    load_image()
     kubectl("apply", "-f", "-", stdin=RUNTIME_CLASS)
     kubectl("label", "node/node-1", "nvidia.com/gpu.deploy.device-plugin=true")
     # An overlay, so that the toolkit's folder is made in the cluster's mount namespace alone.

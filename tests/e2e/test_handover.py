@@ -7,12 +7,14 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs.deviceplugin_pb2_grpc import DevicePluginStub
 from tests.e2e.rig import (
     CHECKPOINT,
+    ON_OLD_KUBELET,
     SOCKETS,
     Pod,
     allocatable,
     container,
     kill_kubelet,
     kubectl,
+    parked_pod,
     restart_kubelet,
 )
 from tests.support.configs import named, shared
@@ -82,6 +84,8 @@ def test_finished_pod_frees_its_gpu_without_being_deleted(node, plugin, crash):
         eventually(pod.phase, "Succeeded")
         if crash:
             plugin.start()
+        if ON_OLD_KUBELET:
+            parked_pod("any-other", {})
 
     waits_for(holder, {"ada": 1}, finish)
 
