@@ -13,6 +13,7 @@ from tests.support.configs import text_of
 
 CHART = PROJECT / "deployments/helm/nvdp"
 FULL_NAME = "gpus-nvidia-device-plugin"
+STOCK_NAMESPACE = "nvidia-device-plugin"
 
 
 def helm(command, values, *flags):

@@ -59,6 +59,12 @@ def test_readme_leads_to_every_page():
     assert linked == {path.name for path in PROJECT.glob("docs/*.md")}
 
 
+def test_documented_alerts_are_the_real_ones():
+    groups = yaml.safe_load((PROJECT / "deployments/monitoring/rules.yaml").read_text())["groups"]
+    alerts = {rule["alert"] for group in groups for rule in group["rules"] if "alert" in rule}
+    assert set(re.findall(r"(?m)^\| `(Nvdp\w+)`", page("metrics"))) == alerts
+
+
 def test_every_config_key_is_documented():
     assert set(ALL_KEYS) - set(re.findall(r"\w+", page("config-keys"))) == set()
 

@@ -76,6 +76,6 @@ def terminal_for(page, folder):
     folder.mkdir(exist_ok=True)
     (folder / "deployments").symlink_to(PROJECT / "deployments")
     with subprocess.Popen(
-        "bash", cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ["timeout", "400", "bash"], cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as shell:
         yield Terminal(shell, folder, page)

@@ -1,0 +1,93 @@
+"""Pastes the tutorial into Bash, and then the pages for tenants and operators, which need its cluster."""
+
+import json
+
+import pytest
+
+from tests.e2e.charts import STOCK_NAMESPACE, stored_pod
+from tests.e2e.rig import IMAGE, Pod, allocatable, get, kubectl, run
+from tests.support.manual import terminal_for
+from tests.support.waiting import eventually
+
+DAEMON_SET = "daemonset/nvdp-nvidia-device-plugin"
+_POLICY_API = "admissionregistration.k8s.io/v1beta1"
+
+
+@pytest.fixture
+def ordinary_pods():
+    """This cluster has no pod network and no registry, and the manual's pods should not have to know."""
+    run("ctr", "-n", "k8s.io", "images", "tag", "--force", IMAGE, "docker.io/library/busybox:1")
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
+    patch = {"expression": '[JSONPatch{op: "add", path: "/spec/hostNetwork", value: true}]'}
+    specs = {
+        "MutatingAdmissionPolicy": {
+            "matchConstraints": {"resourceRules": [rule]},
+            "reinvocationPolicy": "Never",
+            "mutations": [{"patchType": "JSONPatch", "jsonPatch": patch}],
+        },
+        "MutatingAdmissionPolicyBinding": {"policyName": "host-network"},
+    }
+    items = [
+        {"apiVersion": _POLICY_API, "kind": kind, "metadata": {"name": "host-network"}, "spec": spec}
+        for kind, spec in specs.items()
+    ]
+    manifest = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    kubectl("create", "-f", "-", stdin=manifest)
+    eventually(lambda: stored_pod({})["spec"].get("hostNetwork"), True)
+    yield
+    kubectl("delete", "-f", "-", stdin=manifest)
+
+
+def node_status():
+    return kubectl("-n", STOCK_NAMESPACE, "exec", DAEMON_SET, "--", "nvdp", "status")
+
+
+def state_and_restarts(namespace, pod):
+    (status,) = get("-n", namespace, f"pod/{pod}")["status"]["containerStatuses"]
+    return *status["state"], status["restartCount"]
+
+
+def reasons_of(kind, name):
+    selector = f"--field-selector=involvedObject.kind={kind},involvedObject.name={name}"
+    return {event["reason"] for event in get("events", "-A", selector)["items"]}
+
+
+def test_tutorial_and_the_pages_for_tenants_and_operators(node, ordinary_pods, stock_release, tmp_path):
+    with (
+        terminal_for("docs/tutorial.md", tmp_path / "tutorial") as tutorial,
+        terminal_for("docs/tenants.md", tmp_path / "tenant") as tenant,
+        terminal_for("docs/operations.md", tmp_path / "operator") as operator,
+    ):
+        tutorial.follow("Before you start")
+        tutorial.paste("IMAGE=localhost/nvdp TAG=test")
+        tutorial.follow("1. Run a pod as you do today")
+        tutorial.follow("2. Switch to nvdp")
+        tutorial.follow("3. Ask for the model")
+        tutorial.follow("4. Give the team a quota")
+        tutorial.follow("5. See who uses what")
+        assert state_and_restarts("default", "old") == ("running", 0)
+
+        tenant.follow("Which GPUs can I ask for?")
+        tenant.follow("Asking for a GPU")
+        eventually(lambda: "FailedScheduling" in reasons_of("Pod", "train"))
+        tenant.follow("When a pod is Pending")
+        kubectl("delete", "pod/train")
+        tutorial.follow("6. Clean up")
+
+        # The stock plugin's stand-in picks a card at random, and the operators' page shows who has which.
+        eventually(lambda: get("-n", "team-a", "pods")["items"], [], 60)
+        Pod("web", {"gpu": 1}).running()
+        Pod("train", {"gpu": 1, "gpu-t4": 1}).running()
+        eventually(lambda: "default/train" in node_status())
+        operator.follow("Looking at the fleet and at a node")
+        operator.follow("Taking a GPU out of service")
+        node.xid(1, 48)
+        eventually(lambda: "GpuFault" in reasons_of("Node", "node-1"), True, 30)
+        eventually(lambda: "GpuFault" in reasons_of("Pod", "train"))
+        eventually(lambda: "XID 48" in str(get("node/node-1")["metadata"]["annotations"]), True, 30)
+        eventually(allocatable, {"gpu": 1, "gpu-t4": 1}, 30)
+        operator.follow("Health")
+        operator.follow("Resetting a GPU")
+        eventually(allocatable, {"gpu": 2, "gpu-t4": 2}, 30)
+        operator.follow("Removing it after an uninstall")
+    assert not tutorial.unused | tenant.unused | operator.unused
