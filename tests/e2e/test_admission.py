@@ -268,6 +268,15 @@ class TestEveryPolicyTogether:
         pod.delete()
 
 
+def test_quotas_close_again_when_the_policy_comes_back():
+    """The API server stops watching a policy's parameters when the policy goes."""
+    for round_number in (1, 2):
+        team = namespace(f"round-{round_number}")
+        with installed(only_policies("closedQuotas")):
+            close_quota(team, {"gpu": 1})
+        eventually(lambda team=team: refusal({"gpu-b200": 1}, team), "")
+
+
 def test_without_the_mutating_policy_the_refusal_says_what_to_write():
     values = only_policies() | {"config": {"name": "theirs"}, "resourceNames": ["t4"]}
     values["admission"]["aliases"] = {"enabled": True, "addBase": False, "names": ["{model}"]}

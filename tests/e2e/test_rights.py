@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.e2e.charts import FULL_NAME, helm, installed, kubeconfig_with, with_config
-from tests.e2e.rig import Pod, Refused, kubectl
+from tests.e2e.rig import Pod, Refused, kubectl, namespace
 from tests.support.configs import named
+from tests.support.plugin import nvdp
 from tests.support.waiting import eventually
 
 # No node has this label, so the DaemonSet starts no pod, and a plain pod holds the token.
@@ -135,11 +136,26 @@ def test_token_has_no_other_rights(as_nvdp):
     assert not any(can(*action.split()) for action in ("list nodes", "get secrets", "delete pods"))
 
 
-def test_viewer_reads_what_the_commands_need_and_writes_nothing(as_nvdp):
-    kubectl("create", "clusterrolebinding", "viewer", f"--clusterrole={FULL_NAME}-viewer", "--user=viewer")
-    eventually(lambda: can("list", "nodes", user="viewer"))
-    assert can("list", "validatingadmissionpolicies", user="viewer")
-    assert not any(can(*action.split(), user="viewer") for action in ("patch nodes", "get secrets"))
+def test_viewer_runs_every_cluster_command_as_an_administrator_does_and_writes_nothing(as_nvdp, tmp_path):
+    team = namespace("viewers")
+    user = f"system:serviceaccount:{team}:default"
+    kubectl("create", "clusterrolebinding", "viewer", f"--clusterrole={FULL_NAME}-viewer", f"--user={user}")
+    eventually(lambda: can("list", "nodes", user=user))
+    kubeconfig = kubeconfig_with(kubectl("-n", team, "create", "token", "default"), tmp_path)
+    pod = Pod("pending", {"gpu": 1}, team)
+    for command in (
+        "status --cluster",
+        "plan --cluster",
+        f"explain pending -n {team}",
+        "usage",
+        "quota --check",
+    ):
+        viewers = nvdp(*command.split(), "-o", "json", KUBECONFIG=str(kubeconfig))
+        administrators = nvdp(*command.split(), "-o", "json")
+        assert viewers.returncode == 0, viewers.stderr
+        assert (viewers.stdout, viewers.stderr) == (administrators.stdout, administrators.stderr)
+    assert not any(can(*action.split(), user=user) for action in ("patch nodes", "get secrets"))
+    pod.delete()
     kubectl("delete", "clusterrolebinding", "viewer")
 
 
