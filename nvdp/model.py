@@ -40,6 +40,11 @@ class MigProfile:
     size: int  # in memory slots
     starts: tuple[int, ...]  # the slots at which an instance may begin
 
+    @property
+    def is_possible(self) -> bool:
+        """No GPU has more than 8 slots, and the search for a layout grows with these numbers."""
+        return all(0 <= number <= 64 for number in (self.size, self.most, *self.starts))
+
 
 @dataclass(frozen=True)
 class Slice:

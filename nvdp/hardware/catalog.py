@@ -58,7 +58,7 @@ def _checked(node: Node) -> Node:
     if len(set(uuids)) < len(uuids):
         raise ValueError("two devices have one UUID")
     for profile in (profile for gpu in node.gpus for profile in gpu.profiles):
-        if not all(0 <= n <= 64 for n in (profile.size, profile.most, *profile.starts)):
+        if not profile.is_possible:
             raise ValueError(f"the profile {profile.name} has an impossible size")
     return node
 

@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import msgspec
+
 from nvdp.config.settings import Flags
 from nvdp.hardware import gpu_operator, host
 from nvdp.support.errors import MachineError, one_line
@@ -88,11 +90,10 @@ class Toolkit:
                 *self._optional_arguments(device_ids),
             )
             try:
-                spec = json.loads(output.read_bytes())
-                use_host_paths(spec, self._flags, self._driver_root)
-            except (OSError, ValueError, LookupError, TypeError) as error:
+                written = output.read_bytes()
+            except OSError as error:
                 raise MachineError(f"nvidia-ctk wrote no usable spec: {error}") from error
-        return json.dumps(spec, indent=1) + "\n"
+        return spec_for_host(written, self._flags, self._driver_root)
 
     def _configured_options(self) -> dict[str, Sequence[str]]:
         return {
@@ -141,8 +142,17 @@ class Toolkit:
         return output
 
 
-def use_host_paths(spec: dict[str, Any], flags: Flags, seen_driver_root: str) -> None:
-    """Rewrite a spec that was made where the driver lies at `seen_driver_root`."""
+def spec_for_host(written: bytes, flags: Flags, seen_driver_root: str) -> str:
+    """Rewrite a spec that was made where the driver lies at `seen_driver_root`. Raises MachineError."""
+    try:
+        spec = msgspec.json.decode(written, type=dict[str, Any])
+        _use_host_paths(spec, flags, seen_driver_root)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise MachineError(f"nvidia-ctk wrote no usable spec: {error}") from error
+    return json.dumps(spec, indent=1) + "\n"
+
+
+def _use_host_paths(spec: dict[str, Any], flags: Flags, seen_driver_root: str) -> None:
     for owner in (spec, *spec["devices"]):
         edits = owner.get("containerEdits") or {}
         for mount in edits.get("mounts") or ():

@@ -11,7 +11,7 @@ from nvdp.planning import geometry
 
 
 def named_profiles(profiles: tuple[InstanceProfile, ...], gpu_mib: int | None) -> tuple[MigProfile, ...]:
-    """Smallest first."""
+    """Smallest first. One with no memory, or with an impossible size, is left out."""
     gpu_mib = gpu_mib or max((profile.memory_mib for profile in profiles), default=0)
     named = [
         MigProfile(
@@ -26,19 +26,22 @@ def named_profiles(profiles: tuple[InstanceProfile, ...], gpu_mib: int | None) -
             starts=profile.starts,
         )
         for profile in profiles
+        if profile.memory_mib > 0
     ]
-    return tuple(sorted(named, key=lambda profile: (profile.slices, profile.memory_mib, profile.name)))
+    possible = [profile for profile in named if profile.is_possible]
+    return tuple(sorted(possible, key=lambda profile: (profile.slices, profile.memory_mib, profile.name)))
 
 
 def profile_name(device: MigDevice, profiles: tuple[InstanceProfile, ...], gpu_mib: int | None) -> str:
     """Without privilege the formula's inputs are hidden, and the driver's own name stands in."""
     drivers = re.search(r"MIG (?P<name>(?:\dc\.)?\dg\.\d+gb(?P<suffix>\S*))", device.name or "")
-    if not (device.memory_mib and gpu_mib):
+    slices = device.attributes.get("slices.gi")
+    if not (slices and device.memory_mib and gpu_mib):
         return drivers["name"] if drivers else "unknown"
     suffixes = {profile.id: geometry.SUFFIXES.get(profile.nvml_index, "") for profile in profiles}
     if device.profile_id in suffixes:
         suffix = suffixes[device.profile_id]
     else:
         suffix = drivers["suffix"] if drivers else ""
-    slices = device.attributes["slices.gi"]
-    return geometry.profile_name(slices, device.memory_mib, gpu_mib, suffix, device.attributes["slices.ci"])
+    compute_slices = device.attributes.get("slices.ci", 0)
+    return geometry.profile_name(slices, device.memory_mib, gpu_mib, suffix, compute_slices)

@@ -32,7 +32,7 @@ class _Limit(NamedTuple):
 
     def is_shown_by(self, reply: str) -> bool | None:
         """None if the reply holds no number. From 1024M on, a reply is rounded down to whole G."""
-        match = re.fullmatch(r"(\d+)(?:\.\d+)?([MG]?)", reply)
+        match = re.fullmatch(r"(\d{1,12})(?:\.\d+)?([MG]?)", reply)
         if match is None:
             return None
         return int(match[1]) == (self.value // 1024 if match[2] == "G" else self.value)

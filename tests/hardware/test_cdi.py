@@ -149,19 +149,23 @@ def test_spec_version_rises_when_the_device_root_needs_a_host_path():
         "devices": [{"containerEdits": {"deviceNodes": [{"path": "/dev/nvidia0"}]}}],
         "containerEdits": {"mounts": [{"hostPath": "/driver-root-2/lib"}, {"hostPath": "/driver-root/lib"}]},
     }
-    on_host = json.loads(json.dumps(old_spec))
-    ctk.use_host_paths(on_host, Flags(), "/driver-root")
+    written = json.dumps(old_spec).encode()
+    on_host = json.loads(ctk.spec_for_host(written, Flags(), "/driver-root"))
     assert (on_host["cdiVersion"], on_host["devices"]) == ("0.3.0", old_spec["devices"])
     assert [mount["hostPath"] for mount in on_host["containerEdits"]["mounts"]] == [
         "/driver-root-2/lib",
         "/lib",
     ]
-    ctk.use_host_paths(old_spec, Flags(driver_root="/run/nvidia/driver"), "/driver-root")
-    assert old_spec["cdiVersion"] == "0.5.0"
-    assert (
-        old_spec["devices"][0]["containerEdits"]["deviceNodes"][0]["hostPath"]
-        == "/run/nvidia/driver/dev/nvidia0"
-    )
+    moved = json.loads(ctk.spec_for_host(written, Flags(driver_root="/run/nvidia/driver"), "/driver-root"))
+    assert moved["cdiVersion"] == "0.5.0"
+    (device_node,) = moved["devices"][0]["containerEdits"]["deviceNodes"]
+    assert device_node["hostPath"] == "/run/nvidia/driver/dev/nvidia0"
+
+
+@pytest.mark.parametrize("written", [b"", b"[]", b"{}", b'{"devices": ["0"]}', b'{"devices": 1}'])
+def test_spec_of_another_shape_is_refused_with_a_message(written):
+    with pytest.raises(MachineError, match="nvidia-ctk wrote no usable spec"):
+        ctk.spec_for_host(written, Flags(), "/driver-root")
 
 
 def test_lost_gpu_is_kept_from_the_toolkit_and_the_rest_go_by_the_drivers_index(gpus, resolver, toolkit):

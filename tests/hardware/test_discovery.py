@@ -7,8 +7,9 @@ import pynvml
 import pytest
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import catalog, nvml
+from nvdp.hardware import catalog, mig_names, nvml
 from nvdp.hardware.client import read_inventory
+from nvdp.hardware.messages import InstanceProfile, MigDevice
 from nvdp.model import Reading
 from nvdp.planning.allocation import allocate
 from tests.support.configs import offered, plan_of
@@ -136,6 +137,18 @@ def test_slices_have_their_profile_and_capability_nodes(gpus, driver, unprivileg
     result = plan_of({"flags": {"migStrategy": "mixed"}}, node)
     answer = allocate(result, "nvidia.com/mig-1g.10gb", [node.gpus[0].slices[1].uuid])
     assert list(answer.devices)[2:] == ["/dev/nvidia0", *(f"/dev/nvidia-caps/nvidia-cap{n}" for n in (5, 6))]
+
+
+def test_profile_with_no_memory_or_an_impossible_size_is_left_out():
+    sound = InstanceProfile(nvml_index=0, id=19, slices=1, memory_mib=4864, most=7, size=1, starts=(0,))
+    profiles = (sound, sound._replace(memory_mib=0), sound._replace(size=2**32 - 1))
+    assert [profile.name for profile in mig_names.named_profiles(profiles, 40960)] == ["1g.5gb"]
+    assert mig_names.named_profiles((sound._replace(memory_mib=0),), None) == ()
+
+
+def test_slice_without_attributes_goes_by_the_drivers_name():
+    device = MigDevice("MIG-0", 0, "A100 MIG 1g.5gb", 7, 0, 19, memory_mib=4864, attributes={})
+    assert mig_names.profile_name(device, (), 40960) == "1g.5gb"
 
 
 def test_wsl_has_one_device(gpus):

@@ -50,6 +50,40 @@ cdi:
   devices:
   - {name: GPU-00000000-0000-4000-8000-000000000002, containerEdits: {deviceNodes: [{path: /dev/nvidia2}]}}
   - {name: "0", containerEdits: {deviceNodes: [{path: /dev/nvidia0}]}}
+driver-report:  # a Report of hardware/messages.py: an A100 with a slice, a T4, and a GPU that does not answer
+- "570.1"
+- 12080
+- - - - [GPU-00000000-0000-4000-8000-000000000000, NVIDIA A100-SXM4-40GB, "00000000:07:00.0", 0, 40960, [8, 0], [0], [], 12, {}, []]
+      - - true
+        - false
+        - [[0, 19, 1, 4864, 7, 1, [0, 1, 2, 3, 4, 5, 6]], [2, 14, 2, 9856, 3, 2, [0, 2, 4]]]
+        - [[MIG-00000000-0000-4000-8000-000000000010, 0, A100 MIG 1g.5gb, 7, 0, 19, 4864, {slices.gi: 1, slices.ci: 1}]]
+      - [0123456789abcdef0123456789abcdef, 7]
+      - 0
+      - 0
+      - true
+      - {MIG-00000000-0000-4000-8000-000000000010: [4242]}
+    - null
+  - - - - GPU-00000000-0000-4000-8000-000000000001
+        - Tesla T4
+        - "00000000:08:00.0"
+        - 1
+        - 15360
+        - [7, 5]
+        - null
+        - ["00000000:07:00.0"]
+        - 0
+        - {GPU-00000000-0000-4000-8000-000000000000: 30}
+        - [DeviceGetMemoryAffinity failed]
+      - null
+      - null
+      - null
+      - null
+      - false
+      - {}
+    - null
+  - [null, the GPU is lost]
+- 0
 cluster:
   nodes:
   - metadata:

@@ -32,10 +32,11 @@ from nvdp.fleet.preflight import Candidate, Preflight
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
 from nvdp.fleet.usage import Usage
-from nvdp.hardware import catalog, cdi, gpu_operator
-from nvdp.hardware.inventory import KnownGpus
+from nvdp.hardware import catalog, cdi, ctk, gpu_operator, messages
+from nvdp.hardware.inventory import InventoryBuilder, KnownGpus
 from nvdp.kubelet import checkpoint
-from nvdp.model import Node
+from nvdp.model import MpsDaemon, Node
+from nvdp.mps import control as mps_control
 from nvdp.mps import files as mps_files
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.plan import plan
@@ -155,6 +156,28 @@ def read_cdi_spec(data: bytes) -> None:
         cdi.resolve(Flags(gds=True), NODE, folder)
 
 
+def read_toolkit_spec(data: bytes) -> None:
+    with suppress(MachineError):
+        read_cdi_spec(ctk.spec_for_host(data, Flags(driver_root="/run/nvidia/driver"), "/usr").encode())
+
+
+def read_mps_reply(data: bytes) -> None:
+    order = MpsDaemon(("GPU-0",), (15360,), replicas=2)
+    for limit in (mps_control._thread_limit(order), *mps_control._memory_limits(order)):
+        limit.is_shown_by(data.decode(errors="replace"))
+
+
+def read_driver_report(data: bytes) -> None:
+    """The NVML child's message. Its shape is nvdp's own, but its texts and numbers are the driver's."""
+    try:
+        report = msgspec.json.decode(data, type=messages.Report)
+    except ValueError:
+        return
+    inventory = InventoryBuilder(KnownGpus("boot")).from_report(report, Flags())
+    with suppress(InputError):
+        plan(Facts(SETTINGS, inventory.node))
+
+
 def read_driver_ready(data: bytes) -> None:
     gpu_operator._read_roots.cache_clear()
     with suppress(MachineError):
@@ -235,6 +258,9 @@ TARGETS = {
     "control": Target(read_control_request, _json(SEEDS["control"])),
     "checkpoint": Target(read_checkpoint, _json([SEEDS["checkpoint"]])),
     "cdi": Target(read_cdi_spec, _json([SEEDS["cdi"]])),
+    "toolkit-spec": Target(read_toolkit_spec, _json([SEEDS["cdi"]])),
+    "mps-reply": Target(read_mps_reply, [b"50.0", b"7G", b"960M", b"Cannot send command"]),
+    "driver-report": Target(read_driver_report, _json([SEEDS["driver-report"]])),
     "driver-ready": Target(
         read_driver_ready, [b"NVIDIA_DRIVER_ROOT=/run/nvidia/driver\nNVIDIA_DEV_ROOT=/\n"]
     ),
