@@ -1,9 +1,11 @@
 import os
 import signal
+import time
 from contextlib import suppress
 
 import pytest
 
+from nvdp.hardware.client import POLL_SECONDS
 from tests.e2e.rig import SOCKETS, Pod, allocatable, get, restart_kubelet, run
 from tests.support.configs import domains, named, partitioned, shared
 from tests.support.gpu_node import A100, H100, IMEX_MAJOR, RTX3090, RTX4090, T4, uuid
@@ -58,6 +60,9 @@ def test_fault_withdraws_a_gpu_until_it_returns_and_a_hung_driver_blocks_nothing
     eventually(allocatable, {})
     plugin.start()
     eventually(allocatable, {"gpu": 2})
+    # XID 48 needs a reset, which shows only as a recovery action that is asked for and then is not.
+    node.gpus[0].recovery_action = 1
+    time.sleep(2 * POLL_SECONDS)
     node.gpus[0].recovery_action = 0
     eventually(allocatable, {"gpu": 4}, 40)
     node.state.hung = 1

@@ -114,7 +114,7 @@ class Churn:
         self._config_text = None
 
     def empty_config_briefly(self, draw):
-        """As an editor does while it saves. It is not left so, since an empty file is valid at a start."""
+        """As an editor does while it saves."""
         text = self._plugin.config_file.read_text()
         self._plugin.configure("")
         time.sleep(draw.uniform(0, 2))
