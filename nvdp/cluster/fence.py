@@ -37,11 +37,11 @@ _BUSY = (HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)  # the server is the
 
 class _Count(NamedTuple):
     allocatable: int
-    capacity: int | None  # None for a name that is no longer served, whose capacity the kubelet expires
+    capacity: int
 
     def is_on(self, node: ApiObject, name: str) -> bool:
         status = node.get("status", {})
-        has_capacity = self.capacity in (None, count_of(status.get("capacity"), name))
+        has_capacity = self.capacity == count_of(status.get("capacity"), name)
         return has_capacity and self.allocatable == count_of(status.get("allocatable"), name)
 
 
@@ -119,7 +119,9 @@ class Fence:
             )
 
     def _want(self, served: dict[str, tuple[int, int]], closed: frozenset[str]) -> None:
-        wanted = dict.fromkeys(self._wanted.keys() | closed, _Count(allocatable=0, capacity=None))
+        # A retired name loses its capacity too: a kubelet that has lost its checkpoint no longer knows the
+        # name, and would make that capacity allocatable for good.
+        wanted = dict.fromkeys(self._wanted.keys() | closed, _Count(allocatable=0, capacity=0))
         for name, (capacity, healthy) in served.items():
             wanted[name] = _Count(allocatable=0 if name in closed else healthy, capacity=capacity)
         changed = {name for name, count in wanted.items() if count != self._wanted.get(name)}
@@ -184,7 +186,7 @@ class Fence:
     def _write(self, counts: dict[str, _Count]) -> None:
         status = {
             "allocatable": {name: str(count.allocatable) for name, count in counts.items()},
-            "capacity": {name: str(c.capacity) for name, c in counts.items() if c.capacity is not None},
+            "capacity": {name: str(count.capacity) for name, count in counts.items()},
         }
         try:
             self._node.patch_status(_FEATURE, {"status": status})

@@ -208,8 +208,8 @@ class Reconciler:
             parts.kubelet.serve(plan.resources)
         if parts.fence:
             with self._side_job("fence"):
-                served = Plan() if self.may_exit else plan
-                parts.fence.write_counts(served, parts.kubelet.delivered(), parts.plans.holders.claims)
+                delivered = {} if self.may_exit else parts.kubelet.delivered()
+                parts.fence.write_counts(plan, delivered, parts.plans.holders.claims)
         with self._side_job("driver"):
             parts.driver.configure(flags)
             if plan.mig_changes and not (snapshot.changing or snapshot.released_until or self._is_stopping):

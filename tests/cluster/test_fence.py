@@ -36,7 +36,8 @@ def verdict_of(fence):
 def test_counts_are_written_as_they_change_and_an_idle_fence_asks_nothing(node_api, fence):
     fence.apply({GPU: (8000, 7000)}, OPEN, ())
     eventually(node_api.counts, {"gpu": "7k", "t4": "0"})
-    assert node_api.counts("capacity") == {"gpu": "8k", "t4": "2"}
+    # A kubelet that has lost its checkpoint would make a retired name's capacity allocatable.
+    assert node_api.counts("capacity") == {"gpu": "8k", "t4": "0"}
     fence.flush(10)
     time.sleep(0.2)
     node_api.requests.clear()

@@ -1,16 +1,23 @@
 """Once the node is quiet, what nvdp has published must agree with the kubelet and with what was done."""
 
-import json
 import time
+from collections import Counter
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
+import grpc
+
 from nvdp.fleet import published
-from tests.e2e.rig import CHECKPOINT, get
+from nvdp.kubelet import transport
+from nvdp.kubelet.paths import DEFAULT_SOCKET, KubeletPaths
+from nvdp.kubelet.stubs import podresources_pb2
+from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
+from tests.e2e.rig import get
 from tests.support.configs import short
 
 _MOST_SECONDS = 60
+_POD_RESOURCES = KubeletPaths.of(DEFAULT_SOCKET).pod_resources
 
 
 class Truth(NamedTuple):
@@ -45,7 +52,7 @@ def _mismatches(node, truth):
     comparisons = {
         "staleness": (published.staleness(status, node["status"]["nodeInfo"]["bootID"], allocatable), None),
         "counts, against the Node's": (healthy, short(allocatable)),
-        "counts, against the kubelet's": (healthy, _registered_counts()),
+        "counts, against the kubelet's": (healthy, _kubelets_counts()),
         "unhealthy GPUs": (unhealthy, truth.sick | (truth.recovering & unhealthy)),
         "cordoned GPUs": (gpus("cordoned") - unhealthy, truth.cordoned - unhealthy),
         "config hash": (status.config.hash, true_hash),
@@ -56,8 +63,11 @@ def _mismatches(node, truth):
     return [f"{what}: {seen}, not {wanted}" for what, (seen, wanted) in comparisons.items() if seen != wanted]
 
 
-def _registered_counts():
-    with suppress(OSError, ValueError):
-        registered = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
-        return short({name: len(device_ids or ()) for name, device_ids in registered.items()})
+def _kubelets_counts():
+    """Not from the checkpoint, where an older write can land last and stay."""
+    with suppress(grpc.RpcError), transport.dial(_POD_RESOURCES) as channel:
+        request = podresources_pb2.AllocatableResourcesRequest()
+        answer = PodResourcesListerStub(channel).GetAllocatableResources(request, timeout=5)
+        devices = {(entry.resource_name, device) for entry in answer.devices for device in entry.device_ids}
+        return short(Counter(name for name, _ in devices))
     return None
