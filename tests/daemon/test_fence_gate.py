@@ -86,4 +86,4 @@ def test_stop_serves_on_until_no_pod_is_on_its_way(tmp_path):
     assert (node.reconciler.may_exit, node.fence.allocatable, node.offered()) == (False, {}, {"gpu": 2})
     node.fence.outcome = "drained"
     node.run(passes=1)
-    assert (node.reconciler.may_exit, node.fence.allocatable) == (True, {})
+    assert (node.reconciler.may_exit, node.fence.allocatable, node.fence.capacity) == (True, {}, {"gpu": 2})

@@ -98,8 +98,10 @@ class ManualFence:
     def __init__(self):
         self.outcome = "waiting"
         self.allocatable = {}
+        self.capacity = {}
 
     def apply(self, counts, closed, claims):
+        self.capacity = short({name: capacity for name, (capacity, _) in counts.items()})
         self.allocatable = short(
             {name: healthy for name, (_, healthy) in counts.items() if name not in closed}
         )
