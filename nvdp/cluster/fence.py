@@ -101,6 +101,12 @@ class Fence:
             if counts != self._served or closed != self._closed:
                 self._want(dict(counts), closed)
 
+    def write_again(self) -> None:
+        """Write and mend every count, changed or not."""
+        with self._changed:
+            self._write_soon(set(self._wanted))
+            self._changed.notify_all()
+
     def verdict(self, names: Collection[str]) -> Verdict:
         with self._changed:
             if not self._closed.issuperset(names):
@@ -127,9 +133,7 @@ class Fence:
         changed = {name for name, count in wanted.items() if count != self._wanted.get(name)}
         newly_closed = closed - self._closed
         if changed or newly_closed:
-            self._unwritten |= changed | newly_closed
-            self._mend_until |= dict.fromkeys(changed | newly_closed, inf)
-            self._write_retries.reset()
+            self._write_soon(changed | newly_closed)
         if newly_closed:
             self._proof_retries.reset()
         for name in self._closed - closed:
@@ -140,6 +144,11 @@ class Fence:
         self._served = served
         self._closed = closed
         self._changed.notify_all()
+
+    def _write_soon(self, names: set[str]) -> None:
+        self._unwritten |= names
+        self._mend_until |= dict.fromkeys(names, inf)
+        self._write_retries.reset()
 
     def _on_stop(self) -> None:
         with self._changed:

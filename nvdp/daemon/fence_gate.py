@@ -33,6 +33,8 @@ class Fence(Protocol):
         self, counts: Mapping[str, tuple[int, int]], closed: frozenset[str], claims: tuple[Claim, ...]
     ) -> None: ...
 
+    def write_again(self) -> None: ...
+
     def verdict(self, names: frozenset[str]) -> str:
         """One of "waiting", "drained" and "unreachable"."""
 
@@ -62,6 +64,7 @@ class FenceGate:
         self._closed_at: dict[str, float] = {}
         self._reopening: frozenset[str] = frozenset()  # closed until the kubelet has their new lists
         self._outcomes: Counter[str] = Counter()
+        self._kubelet_run: str | None = None
 
     @property
     def status(self) -> FenceStatus:
@@ -108,3 +111,11 @@ class FenceGate:
         self._reopening &= undelivered
         if fence := self._fence():
             fence.apply(counts, self._reopening.union(self._closed_at), claims)
+
+    def follow_kubelet(self, run: str | None) -> None:
+        """A kubelet that comes back without its checkpoint never clears a retired name's count."""
+        if run is None or run == self._kubelet_run:
+            return
+        if self._kubelet_run and (fence := self._fence()):
+            fence.write_again()
+        self._kubelet_run = run

@@ -210,6 +210,7 @@ class Reconciler:
             with self._side_job("fence"):
                 delivered = {} if self.may_exit else parts.kubelet.delivered()
                 parts.fence.write_counts(plan, delivered, parts.plans.holders.claims)
+                parts.fence.follow_kubelet(state.snapshot.kubelet)
         with self._side_job("driver"):
             parts.driver.configure(flags)
             if plan.mig_changes and not (snapshot.changing or snapshot.released_until or self._is_stopping):

@@ -46,6 +46,17 @@ def test_counts_are_written_as_they_change_and_an_idle_fence_asks_nothing(node_a
     steadily(lambda: node_api.requests, [], 0.4)
 
 
+def test_retired_name_that_the_kubelet_left_behind_is_cleared_on_request(node_api, fence, monkeypatch):
+    monkeypatch.setattr("nvdp.cluster.fence._MEND_SECONDS", 0)
+    fence.apply({GPU: COUNTS[GPU]}, OPEN, ())
+    fence.flush(10)
+    left_behind = {"nvidia.com/t4": "1"}
+    node_api.patch_node({"status": {"capacity": left_behind, "allocatable": left_behind}})
+    steadily(node_api.counts, {"gpu": "4", "t4": "1"}, 0.3)
+    fence.write_again()
+    eventually(lambda: (node_api.counts(), node_api.counts("capacity")), ({"gpu": "4", "t4": "0"},) * 2)
+
+
 def test_closed_name_drains_once_every_bound_pod_is_admitted(node_api, fence, workers):
     node_api.pods = [pod("slow", container(gpu=1)), pod("untouched", container(t4=1))]
     fence.apply(COUNTS, CLOSED, ())

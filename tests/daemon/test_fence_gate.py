@@ -87,3 +87,11 @@ def test_stop_serves_on_until_no_pod_is_on_its_way(tmp_path):
     node.fence.outcome = "drained"
     node.run(passes=1)
     assert (node.reconciler.may_exit, node.fence.allocatable, node.fence.capacity) == (True, {}, {"gpu": 2})
+
+
+def test_every_count_is_written_again_once_for_each_restart_of_the_kubelet(tmp_path):
+    node = fenced(tmp_path, {})
+    node.kubelet.stop()
+    assert node.run().fence.rewrites == 0
+    node.kubelet.start()
+    assert node.run().fence.rewrites == 1

@@ -99,12 +99,16 @@ class ManualFence:
         self.outcome = "waiting"
         self.allocatable = {}
         self.capacity = {}
+        self.rewrites = 0
 
     def apply(self, counts, closed, claims):
         self.capacity = short({name: capacity for name, (capacity, _) in counts.items()})
         self.allocatable = short(
             {name: healthy for name, (_, healthy) in counts.items() if name not in closed}
         )
+
+    def write_again(self):
+        self.rewrites += 1
 
     def verdict(self, names):
         return self.outcome
