@@ -73,7 +73,7 @@ def reactions(bench):
     faults = []
     with serving(node, _WITH_METRICS, shared(gpu=2), {"gpu": 16}) as plugin:
         time.sleep(3)
-        idle = cpu_percent(plugin.process.pid, 30)
+        idle = median(cpu_percent(plugin.process.pid, 24) for _ in range(bench.rounds))
         for replicas in range(3, 11):
             edit = partial(plugin.configure, shared(gpu=replicas))
             edits.append(ms_until_kubelet_has({"gpu": 8 * replicas}, edit))

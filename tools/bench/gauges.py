@@ -99,6 +99,8 @@ def cpu_percent(pid, seconds):
 def _cpu_seconds(pid):
     """Of the process and its children, whether those run or have ended."""
     _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
-    user, system, ended_user, ended_system = map(int, after_name.split()[11:15])
-    own = (user + system + ended_user + ended_system) / os.sysconf("SC_CLK_TCK")
-    return own + sum(map(_cpu_seconds, children(pid)))
+    ended_user, ended_system = map(int, after_name.split()[13:15])
+    ended = (ended_user + ended_system) / os.sysconf("SC_CLK_TCK")
+    # The ticks of that file are too coarse for an idle daemon. This is Linux's ID of a process's CPU clock.
+    own = time.clock_gettime(~int(pid) << 3 | 2)
+    return own + ended + sum(map(_cpu_seconds, children(pid)))
