@@ -25,6 +25,7 @@ _RESTART_SECONDS = 60.0
 _OTHER_PLUGIN_RETURN_SECONDS = 5.0
 _UNREADABLE_SECONDS = 10.0  # a device list mends a damaged checkpoint well within this
 _LONGEST_ADMISSION_SECONDS = 60.0
+_LONGEST_INIT_SECONDS = 3600.0  # past this, only its processes speak for a forgotten init container
 
 PendingAllocations = dict[Claim, float]  # with the time of the Allocate call
 
@@ -69,6 +70,7 @@ class AdmittedPod:
     recorded_by: str | None = None  # the last run that is known to have had its allocations
     ended: bool = False  # kubelets before 1.32 keep their last pod in the checkpoint, dead or not
     forgotten: bool = False  # the kubelet came back without its allocations
+    possible_names: frozenset[str] = frozenset()  # while it has no name: the pods that arrived with it
 
 
 class KubeletRestart(NamedTuple):
@@ -233,6 +235,7 @@ def _with_presence(pod: AdmittedPod, state: AllocationState) -> AdmittedPod:
     if pod.name:
         may_be_listed = pod.name in snapshot.listing.pods
     else:
+        pod = replace(pod, possible_names=_possible_names(pod, state, snapshot.listing))
         earliest = pod.first_seen - _LONGEST_ADMISSION_SECONDS
         may_be_listed = any(state.pods[name] >= earliest for name in snapshot.listing.pods)
     if may_be_listed:
@@ -240,13 +243,28 @@ def _with_presence(pod: AdmittedPod, state: AllocationState) -> AdmittedPod:
     return replace(pod, ended=pod.ended or pod.listed_by == snapshot.kubelet)
 
 
+def _possible_names(pod: AdmittedPod, state: AllocationState, listing: Listing) -> frozenset[str]:
+    """Pods that nvdp finds at its start may be of any age, so they count only if nothing else is known."""
+    if pod.possible_names and pod.first_seen < state.started_at:
+        return pod.possible_names
+    arrivals = {
+        name for name in listing.pods if abs(state.pods[name] - pod.first_seen) <= _LONGEST_ADMISSION_SECONDS
+    }
+    if pod.first_seen > state.started_at:
+        arrivals = {name for name in arrivals if state.pods[name] > state.started_at}
+    return pod.possible_names | arrivals
+
+
 def _is_forgotten(pod: AdmittedPod, state: AllocationState) -> bool:
     """Whether a pod that has left the checkpoint may still run, because the kubelet lost that file."""
     snapshot = state.snapshot
     if pod.ended or pod.recorded_by == snapshot.kubelet:
         return False
+    may_be_in_init = pod.name is None and snapshot.at < pod.first_seen + _LONGEST_INIT_SECONDS
     if snapshot.listing is None:
-        return state.restart is not None or (pod.forgotten and pod.name is not None)
+        return state.restart is not None or (pod.forgotten and (pod.name is not None or may_be_in_init))
+    if may_be_in_init and pod.possible_names & snapshot.listing.pods:
+        return True
     if pod.name in snapshot.listing.pods:
         # With devices, it is a new pod of the same name.
         return not any(claim.holder == pod.name for claim in snapshot.listing.claims)

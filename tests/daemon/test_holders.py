@@ -88,6 +88,20 @@ def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_res
     assert node.run().offered() == {name: 2}
 
 
+@pytest.mark.parametrize("nvdp_restarts", [False, True])
+@pytest.mark.parametrize("ending", ["the pod ends", "an hour passes"])
+def test_init_container_that_the_kubelet_forgot_keeps_its_gpu(node, nvdp_restarts, ending):
+    node.run(10).admit("a/job", init_only=True)
+    node.kubelet.stop()
+    node.kubelet.lose_checkpoint()
+    node.kubelet.start()
+    node.start(RENAMED) if nvdp_restarts else node.edit(RENAMED)
+    node.kubelet.has_pods = True
+    assert node.run().run(120).run(120).offered() == WAITING
+    node.kubelet.end("a/job") if ending == "the pod ends" else node.run(3600)
+    assert node.run().offered() == HANDED_OVER
+
+
 def test_gpu_of_an_init_container_is_not_cut_while_the_checkpoint_is_damaged(tmp_path):
     node = Reconciled(tmp_path, "8xa100").start(partitioned("none"))
     node.admit("a/job", init_only=True)
