@@ -208,14 +208,14 @@ class Churn:
 
     def kill_kubelet(self, draw):
         with self._timeline.trouble("a killed kubelet"):
-            kill_kubelet()
+            self._end_kubelet()
             time.sleep(draw.uniform(0, 1.5))
             self._revive_kubelet()
 
     def lose_checkpoint(self, draw):
         """The kubelet comes back with no checkpoint, or with half of one."""
         with self._timeline.trouble("a lost checkpoint"):
-            kill_kubelet()
+            self._end_kubelet()
             time.sleep(0.5)
             self._spoil_checkpoint(draw)
             self._revive_kubelet()
@@ -229,6 +229,10 @@ class Churn:
             CHECKPOINT.unlink(missing_ok=True)
         else:
             CHECKPOINT.write_text('{"Data":{"PodDeviceEntries":[{"PodUID":')
+
+    def _end_kubelet(self):
+        self._observer.kubelet_killed_at = time.monotonic()
+        kill_kubelet()
 
     def _revive_kubelet(self):
         if not CHECKPOINT.exists() or not CHECKPOINT.read_text().endswith("}"):

@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from itertools import combinations
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Holder(NamedTuple):
     resource: str
     device_id: str | None  # as the kubelet booked it; None if its checkpoint does not say
     uses_cuda: bool
+    seen_at: float
     ends_at: float
 
     @property
@@ -41,6 +43,7 @@ class Observer(threading.Thread):
         self._holders = {}  # by pod UID
         self.deleted = set()
         self.forgotten = set()  # pods whose booking the kubelet has dropped, by force or with its checkpoint
+        self.kubelet_killed_at = -inf
         self.rebooked = set()
         self.findings = set()
         self.containers_seen = 0
@@ -60,7 +63,10 @@ class Observer(threading.Thread):
         running = {uid: container for uid, container in _containers().items() if uid in earlier}
         for uid in self._holders.keys() - running.keys():
             holder = self._holders.pop(uid)
-            if holder.pod not in self.deleted | self.forgotten and time.monotonic() < holder.ends_at - 3:
+            # The runtime gives up a container if the kubelet is killed while it starts.
+            was_cut_off = abs(holder.seen_at - self.kubelet_killed_at) < 1
+            is_excused = was_cut_off or holder.pod in self.deleted | self.forgotten
+            if not is_excused and time.monotonic() < holder.ends_at - 3:
                 self.findings.add(f"ended early: {holder}")
         for uid in running.keys() - self._holders.keys():
             self._holders[uid] = _holder(running[uid])
@@ -118,6 +124,7 @@ def _holder(container):
         resource=resource,
         device_id=_booked_device(env["SOAK_UID"], resource),
         uses_cuda=env["SOAK_USES_CUDA"] == "1",
+        seen_at=time.monotonic(),
         ends_at=time.monotonic() + int(env["SOAK_SECONDS"]),
     )
 
