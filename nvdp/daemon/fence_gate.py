@@ -98,9 +98,15 @@ class FenceGate:
         self._closed_at = {}
         return True
 
-    def write_counts(self, plan: Plan, delivered: Mapping[str, Resource], claims: tuple[Claim, ...]) -> None:
+    def write_counts(
+        self,
+        plan: Plan,
+        delivered: Mapping[str, Resource],
+        claims: tuple[Claim, ...],
+        ever_served: frozenset[str],
+    ) -> None:
         """A count falls as soon as the plan says so, but rises only once the kubelet has the devices."""
-        counts = {}
+        counts = dict.fromkeys(ever_served - plan.resources.keys(), (0, 0))
         undelivered = set()
         for name, resource in plan.resources.items():
             known = delivered.get(name)

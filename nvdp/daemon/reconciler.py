@@ -209,7 +209,9 @@ class Reconciler:
         if parts.fence:
             with self._side_job("fence"):
                 delivered = {} if self.may_exit else parts.kubelet.delivered()
-                parts.fence.write_counts(plan, delivered, parts.plans.holders.claims)
+                parts.fence.write_counts(
+                    plan, delivered, parts.plans.holders.claims, parts.plans.history.names
+                )
                 parts.fence.follow_kubelet(state.snapshot.kubelet)
         with self._side_job("driver"):
             parts.driver.configure(flags)

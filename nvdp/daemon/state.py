@@ -19,6 +19,7 @@ class SavedServing:
     boot: str
     kubelet: str  # its socket
     forms: dict[str, ServedAs] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ class HistoryFiles:
         holders = self._holders.load()
         if holders is None or (holders.boot, holders.kubelet) != (self._boot, self._kubelet):
             holders = SavedHolders(self._boot, self._kubelet)
-        return History(serving.forms, holders.uses, holders.overridden), holders.pods
+        return History(serving.forms, holders.uses, holders.overridden, serving.names), holders.pods
 
     def save(self, history: History, pods: dict[str, AdmittedPod]) -> list[Reason]:
-        self._serving.save(SavedServing(self._boot, self._kubelet, history.served))
+        self._serving.save(SavedServing(self._boot, self._kubelet, history.served, history.names))
         self._holders.save(SavedHolders(self._boot, self._kubelet, pods, history.uses, history.overridden))
         return [file.problem for file in (self._serving, self._holders) if file.problem]

@@ -7,7 +7,7 @@ plan, and a device that a plan has just withdrawn is refused by the next Allocat
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nvdp.model import Claim, Plan, Resource, State
@@ -28,6 +28,7 @@ class History:
     served: dict[str, ServedAs] = field(default_factory=dict)
     uses: dict[str, DeviceUse] = field(default_factory=dict)
     overridden: frozenset[Claim] = frozenset()  # claims that an operator has said not to wait for
+    names: frozenset[str] = frozenset()  # every resource that has been served in this boot
 
 
 class _Proposal(NamedTuple):
@@ -119,7 +120,8 @@ class PlanStore:
         if inputs != self._planned_from:
             planned = plan(facts)
             served = handover.served_after(planned.offers, holders, complete=state.complete)
-        return _Proposal(planned, holders, History(served, uses, overridden), pending, inputs)
+        names = history.names.union(name for name, own in planned.resources.items() if not own.contested)
+        return _Proposal(planned, holders, History(served, uses, overridden, names), pending, inputs)
 
     def preview(self, facts: Facts) -> Plan:
         """The plan that these facts would give with today's holders."""
@@ -144,7 +146,7 @@ class PlanStore:
             dropped = [claim for claim in claims if claim not in running]
             uuids = {unit.uuid for unit in self.plan.node.units() if unit.parent in gpus} if dropped else ()
             uses = {uuid: use for uuid, use in self.history.uses.items() if uuid not in uuids}
-            self.history = History(self.history.served, uses, self.history.overridden.union(dropped))
+            self.history = replace(self.history, uses=uses, overridden=self.history.overridden.union(dropped))
             return dropped, running
 
 

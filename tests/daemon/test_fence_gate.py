@@ -95,3 +95,8 @@ def test_every_count_is_written_again_once_for_each_restart_of_the_kubelet(tmp_p
     assert node.run().fence.rewrites == 0
     node.kubelet.start()
     assert node.run().fence.rewrites == 1
+
+
+def test_name_that_an_earlier_process_served_is_set_to_0(tmp_path):
+    node = fenced(tmp_path, TWO_NAMES).start({})
+    assert node.fence.counts == {"nvidia.com/gpu": (2, 2), "nvidia.com/ada": (0, 0)}
