@@ -16,7 +16,8 @@ from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
 from tests.e2e.rig import get
 from tests.support.configs import short
 
-_MOST_SECONDS = 60
+# After a kubelet restart a retired name lists its held IDs for up to 60 s, and the Node follows 10 s later.
+_MOST_SECONDS = 80
 _POD_RESOURCES = KubeletPaths.of(DEFAULT_SOCKET).pod_resources
 
 
