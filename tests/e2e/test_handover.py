@@ -96,6 +96,7 @@ def test_force_deleted_pod_holds_the_gpu_while_the_driver_lists_its_process(node
     plugin.configure(RENAMED)
     kubectl("delete", *holder.ref, "--force", "--grace-period=0")
     eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByProcess")
+    eventually(allocatable, {})  # the Node lags behind the kubelet
     steadily(allocatable, {}, 2)
     node.gpus[0].busy = 0
     eventually(allocatable, {"ada": 1})
