@@ -86,7 +86,8 @@ def test_stop_serves_on_until_no_pod_is_on_its_way(tmp_path):
     assert (node.reconciler.may_exit, node.fence.allocatable, node.offered()) == (False, {}, {"gpu": 2})
     node.fence.outcome = "drained"
     node.run(passes=1)
-    assert (node.reconciler.may_exit, node.fence.allocatable, node.fence.capacity) == (True, {}, {"gpu": 2})
+    assert (node.reconciler.may_exit, node.fence.allocatable) == (True, {})
+    assert node.fence.counts == {"nvidia.com/gpu": (2, 0)}
 
 
 def test_every_count_is_written_again_once_for_each_restart_of_the_kubelet(tmp_path):

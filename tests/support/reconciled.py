@@ -99,12 +99,10 @@ class ManualFence:
         self.outcome = "waiting"
         self.allocatable = {}
         self.counts = {}
-        self.capacity = {}
         self.rewrites = 0
 
     def apply(self, counts, closed, claims):
         self.counts = counts
-        self.capacity = short({name: capacity for name, (capacity, _) in counts.items()})
         self.allocatable = short(
             {name: healthy for name, (_, healthy) in counts.items() if name not in closed}
         )
