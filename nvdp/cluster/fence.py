@@ -92,7 +92,7 @@ class Fence:
     def apply(
         self, counts: Mapping[str, tuple[int, int]], closed: frozenset[str], claims: tuple[Claim, ...]
     ) -> None:
-        """`counts` has each name's (capacity, healthy), as the kubelet has been told."""
+        """`counts` has the (capacity, healthy) of each name to write. Any other open name is left alone."""
         with self._changed:
             if claims != self._claims:
                 self._claims = claims
@@ -125,9 +125,7 @@ class Fence:
             )
 
     def _want(self, served: dict[str, tuple[int, int]], closed: frozenset[str]) -> None:
-        # A retired name loses its capacity too: a kubelet that has lost its checkpoint no longer knows the
-        # name, and would make that capacity allocatable for good.
-        wanted = dict.fromkeys(self._wanted.keys() | closed, _Count(allocatable=0, capacity=0))
+        wanted = dict.fromkeys(closed, _Count(allocatable=0, capacity=0))
         for name, (capacity, healthy) in served.items():
             wanted[name] = _Count(allocatable=0 if name in closed else healthy, capacity=capacity)
         changed = {name for name, count in wanted.items() if count != self._wanted.get(name)}
@@ -140,6 +138,7 @@ class Fence:
             self._mend_until[name] = time.monotonic() + _MEND_SECONDS
             self._zero_since.pop(name, None)
             self._drained.discard(name)
+        self._unwritten &= wanted.keys()
         self._wanted = wanted
         self._served = served
         self._closed = closed
@@ -201,7 +200,7 @@ class Fence:
             self._node.patch_status(_FEATURE, {"status": status})
         except ApiFailure as failure:
             with self._changed:
-                self._unwritten |= counts.keys()
+                self._unwritten |= counts.keys() & self._wanted.keys()
                 self._writing = set()
                 self._write_retries.record(failure)
                 self._changed.notify_all()

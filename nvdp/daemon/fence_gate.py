@@ -103,10 +103,15 @@ class FenceGate:
         plan: Plan,
         delivered: Mapping[str, Resource],
         claims: tuple[Claim, ...],
-        ever_served: frozenset[str],
+        own_names: frozenset[str],
     ) -> None:
-        """A count falls as soon as the plan says so, but rises only once the kubelet has the devices."""
-        counts = dict.fromkeys(ever_served - plan.resources.keys(), (0, 0))
+        """A count falls as soon as the plan says so, but rises only once the kubelet has the devices.
+
+        `own_names` were served in this boot, and no other plugin has taken them over.
+        """
+        # A retired name loses its capacity too: a kubelet that has lost its checkpoint no longer knows the
+        # name, and would make that capacity allocatable for good.
+        counts = dict.fromkeys(own_names - plan.resources.keys(), (0, 0))
         undelivered = set()
         for name, resource in plan.resources.items():
             known = delivered.get(name)

@@ -209,9 +209,8 @@ class Reconciler:
         if parts.fence:
             with self._side_job("fence"):
                 delivered = {} if self.may_exit else parts.kubelet.delivered()
-                parts.fence.write_counts(
-                    plan, delivered, parts.plans.holders.claims, parts.plans.history.names
-                )
+                own_names = parts.plans.history.names.difference(state.snapshot.others.advertised)
+                parts.fence.write_counts(plan, delivered, parts.plans.holders.claims, own_names)
                 parts.fence.follow_kubelet(state.snapshot.kubelet)
         with self._side_job("driver"):
             parts.driver.configure(flags)

@@ -14,6 +14,7 @@ T4 = "nvidia.com/t4"
 OPEN = frozenset()
 CLOSED = frozenset({GPU})
 COUNTS = {GPU: (4, 4), T4: (2, 2)}
+T4_RETIRED = {T4: (0, 0)}
 
 
 @pytest.fixture
@@ -34,27 +35,40 @@ def verdict_of(fence):
 
 
 def test_counts_are_written_as_they_change_and_an_idle_fence_asks_nothing(node_api, fence):
-    fence.apply({GPU: (8000, 7000)}, OPEN, ())
+    fence.apply({GPU: (8000, 7000)} | T4_RETIRED, OPEN, ())
     eventually(node_api.counts, {"gpu": "7k", "t4": "0"})
-    # A kubelet that has lost its checkpoint would make a retired name's capacity allocatable.
     assert node_api.counts("capacity") == {"gpu": "8k", "t4": "0"}
     fence.flush(10)
     time.sleep(0.2)
     node_api.requests.clear()
-    fence.apply({GPU: (8000, 7000)}, OPEN, (Claim(GPU, "a", "default/new"),))
+    fence.apply({GPU: (8000, 7000)} | T4_RETIRED, OPEN, (Claim(GPU, "a", "default/new"),))
     node_api.patch_node({"metadata": {"labels": {"any": "change"}}})
     steadily(lambda: node_api.requests, [], 0.4)
 
 
 def test_retired_name_that_the_kubelet_left_behind_is_cleared_on_request(node_api, fence, monkeypatch):
     monkeypatch.setattr("nvdp.cluster.fence._MEND_SECONDS", 0)
-    fence.apply({GPU: COUNTS[GPU]}, OPEN, ())
+    fence.apply(COUNTS | T4_RETIRED, OPEN, ())
     fence.flush(10)
     left_behind = {"nvidia.com/t4": "1"}
     node_api.patch_node({"status": {"capacity": left_behind, "allocatable": left_behind}})
     steadily(node_api.counts, {"gpu": "4", "t4": "1"}, 0.3)
     fence.write_again()
     eventually(lambda: (node_api.counts(), node_api.counts("capacity")), ({"gpu": "4", "t4": "0"},) * 2)
+
+
+@pytest.mark.parametrize("status", [None, 409], ids=["idle", "a write is being retried"])
+def test_name_that_another_plugin_has_taken_keeps_that_plugins_count(node_api, fence, status):
+    if status:
+        node_api.fail(status, only="patch nodes/status")
+        node_api.requests.clear()
+        fence.apply(COUNTS | {T4: (2, 1)}, OPEN, ())
+        eventually(lambda: bool(node_api.writes()))
+    fence.apply({GPU: (4, 3)}, OPEN, ())
+    node_api.recover()
+    fence.write_again()
+    eventually(node_api.counts, {"gpu": "3", "t4": "2"})
+    steadily(node_api.counts, {"gpu": "3", "t4": "2"}, 0.3)
 
 
 def test_closed_name_drains_once_every_bound_pod_is_admitted(node_api, fence, workers):
@@ -126,7 +140,7 @@ def test_slow_list_of_pods_does_not_delay_a_faults_count(node_api, fence, own_no
 
 def test_kubelets_stale_update_is_mended_but_its_lasting_opinion_stands(node_api, fence, monkeypatch):
     monkeypatch.setattr(fence_module, "_MEND_SECONDS", 1.0)
-    fence.apply({GPU: (4, 3)}, OPEN, ())
+    fence.apply({GPU: (4, 3)} | T4_RETIRED, OPEN, ())
     fence.flush(10)
     node_api.kubelet_writes(gpu=4, t4=2)
     eventually(node_api.counts, {"gpu": "3", "t4": "0"})

@@ -3,6 +3,7 @@
 import pytest
 
 from nvdp.model import Event
+from nvdp.planning.facts import OtherPlugins
 from tests.support.configs import named, partitioned, shared
 from tests.support.reconciled import ManualFence, Reconciled
 
@@ -101,3 +102,10 @@ def test_every_count_is_written_again_once_for_each_restart_of_the_kubelet(tmp_p
 def test_name_that_an_earlier_process_served_is_set_to_0(tmp_path):
     node = fenced(tmp_path, TWO_NAMES).start({})
     assert node.fence.counts == {"nvidia.com/gpu": (2, 2), "nvidia.com/ada": (0, 0)}
+
+
+@pytest.mark.parametrize("config", [TWO_NAMES, {}], ids=["still configured", "retired"])
+def test_no_count_is_written_for_a_name_that_another_plugin_serves(tmp_path, config):
+    node = fenced(tmp_path, TWO_NAMES).start(config)
+    node.kubelet.others = OtherPlugins(("other.sock",), {"nvidia.com/ada": frozenset({"its-own"})})
+    assert node.run().fence.counts.keys() == {"nvidia.com/gpu"}

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from nvdp.model import Claim
 from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
+from nvdp.planning.facts import OtherPlugins
 
 
 class Booking(NamedTuple):
@@ -25,6 +26,7 @@ class KubeletModel:
         self.up = True
         self.has_pods = True
         self.pod_resources = True
+        self.others = OtherPlugins()
         self.keeps_last_pod = False  # as kubelets before 1.32 do
         self.is_damaged = False
         self.other_pods = set()
@@ -94,7 +96,9 @@ class KubeletModel:
             for key, base in zip(booking.keys, (None, booking.resource), strict=False)
         )
         checkpoint = Checkpoint(self._writes, None if self.is_damaged else recorded) if self._writes else None
-        return KubeletSnapshot(now, str(self.run) if self.up else None, checkpoint, listing)
+        return KubeletSnapshot(
+            now, str(self.run) if self.up else None, checkpoint, listing, others=self.others
+        )
 
     def _forget_dead_pods(self):
         if self.has_pods:
