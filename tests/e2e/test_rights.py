@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.charts import FULL_NAME, helm, installed, kubeconfig_with, with_config
+from tests.e2e.charts import FULL_NAME, helm, installed, kubeconfig_with, rendered, with_config
 from tests.e2e.rig import Pod, Refused, kubectl, namespace
 from tests.support.configs import named
 from tests.support.plugin import nvdp
@@ -170,3 +170,19 @@ def test_each_switch_brings_only_its_own_fields_and_a_retired_name_can_still_be_
         assert "cannot create" in event_refusal(as_nvdp, "Node", "node-1")
     finally:
         helm("upgrade", NO_PODS | FENCE | STATUS | OWN_DOMAIN)
+
+
+def test_under_helm_template_a_retired_name_can_be_fenced_only_if_it_is_listed(as_nvdp):
+    def replace_policy(values):
+        manifests = rendered(NO_PODS | FENCE | STATUS | values)
+        (policy,) = [manifest for manifest in manifests if manifest["kind"] == "ValidatingAdmissionPolicy"]
+        kubectl("replace", "-f", "-", stdin=json.dumps(policy))
+
+    retired = counts("example.com/a100")
+    try:
+        replace_policy({})
+        eventually(lambda: "resourceNames" in patch_refusal(as_nvdp, retired))
+        replace_policy({"resourceNames": ["example.com/{model}"]})
+        eventually(lambda: patch_refusal(as_nvdp, retired), "")
+    finally:
+        replace_policy(OWN_DOMAIN)
