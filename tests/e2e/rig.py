@@ -7,10 +7,16 @@ import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import grpc
+
+from nvdp.kubelet import transport
+from nvdp.kubelet.stubs.podresources_pb2 import AllocatableResourcesRequest
+from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
 from tests import PROJECT
 from tests.support.configs import short
 from tests.support.gpu_node import GpuNode
@@ -46,6 +52,24 @@ def get(*arguments):
 def allocatable():
     counts = get("node/node-1")["status"]["allocatable"]
     return short({name: int(count) for name, count in counts.items() if name.startswith("nvidia.com/")})
+
+
+@contextmanager
+def pod_resources():
+    with transport.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
+        yield PodResourcesListerStub(channel)
+
+
+def healthy_in_kubelet():
+    """Each name's count, or None if the kubelet does not answer.
+
+    It is not read from the checkpoint, where of several writes at once an older one can land last and stay.
+    """
+    with suppress(grpc.RpcError), pod_resources() as kubelet:
+        answer = kubelet.GetAllocatableResources(AllocatableResourcesRequest(), timeout=5)
+        devices = {(entry.resource_name, device) for entry in answer.devices for device in entry.device_ids}
+        return short(Counter(name for name, _ in devices))
+    return None
 
 
 def cluster_file(name):

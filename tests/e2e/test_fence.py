@@ -6,16 +6,16 @@ from contextlib import contextmanager
 
 from nvdp.fleet.published import ANNOTATION
 from tests.e2e.rig import (
-    CHECKPOINT,
     Pod,
     allocatable,
     api_server_stopped,
     get,
+    healthy_in_kubelet,
     kubectl,
     refused_at_admission,
     stream_of_pods,
 )
-from tests.support.configs import named, partitioned, shared, short
+from tests.support.configs import named, partitioned, shared
 from tests.support.gpu_node import A100, RTX4090, T4
 from tests.support.waiting import eventually
 
@@ -31,11 +31,6 @@ def config(ada="ada", replicas=100, aliases=("gpu-small",), layout="none"):
 
 def unscheduled():
     return [pod for pod in get("pods")["items"] if "nodeName" not in pod["spec"]]
-
-
-def known_to_the_kubelet():
-    registered = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
-    return short({name: len(device_ids or ()) for name, device_ids in registered.items()})
 
 
 def conditions():
@@ -137,14 +132,14 @@ def test_stopped_api_server_holds_up_no_fault_edit_or_sigterm(node, plugin):
 
     with api_server_stopped():
         node.xid(1, 79)
-        eventually(known_to_the_kubelet, {"gpu": 3})
+        eventually(healthy_in_kubelet, {"gpu": 3})
         plugin.configure(shared(gpu=2))
-        eventually(known_to_the_kubelet, {"gpu": 2})
+        eventually(healthy_in_kubelet, {"gpu": 2})
         assert plugin.status()["fence"]["outcomes"] == {"timeout": 1}
         plugin.process.terminate()
         assert plugin.process.wait(3 + 4) == 0
         plugin.start(shared(gpu=4), *flags)
-        eventually(known_to_the_kubelet, {"gpu": 4})
+        eventually(healthy_in_kubelet, {"gpu": 4})
 
     eventually(allocatable, {"gpu": 4})
     eventually(lambda: conditions()["GPUsHealthy"], "False")

@@ -6,18 +6,14 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from nvdp.kubelet import transport
-from nvdp.kubelet.stubs import podresources_pb2 as api
-from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
 from nvdp.support.files import identity
-from tests.e2e.rig import CHECKPOINT, SOCKETS, ClusterNode
-from tests.support.configs import shared
+from tests.e2e.rig import CHECKPOINT, SOCKETS, ClusterNode, healthy_in_kubelet
+from tests.support.configs import shared, short
 from tests.support.plugin import Plugin
 from tests.support.processes import children
 
@@ -35,12 +31,6 @@ def replicated(replicas):
     return shared(gpu=replicas) if replicas > 1 else {}
 
 
-@contextmanager
-def pod_resources():
-    with transport.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
-        yield PodResourcesListerStub(channel)
-
-
 def ms_until_kubelet_has(counts, act):
     """The kubelet rewrites its checkpoint on each list, and looking at that has no rate limit."""
     version = identity(CHECKPOINT)
@@ -52,22 +42,15 @@ def ms_until_kubelet_has(counts, act):
         if (latest := identity(CHECKPOINT)) != version:
             version = latest
             written = elapsed
-            healthy = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+            registered = json.loads(CHECKPOINT.read_bytes())["Data"]["RegisteredDevices"]
+            healthy = short({name: len(device_ids or ()) for name, device_ids in registered.items()})
         elif elapsed > written + 1:  # of several writes at once, an older one can land last
-            healthy = _allocatable()
-        if healthy and all(len(healthy.get(f"nvidia.com/{name}") or ()) == n for name, n in counts.items()):
+            time.sleep(0.1)
+            healthy = healthy_in_kubelet()
+        if healthy is not None and all(healthy.get(name, 0) == n for name, n in counts.items()):
             return written * 1e3
         time.sleep(0.002)
     raise TimeoutError(f"the kubelet never had {counts}")
-
-
-def _allocatable():
-    time.sleep(0.1)
-    device_ids = defaultdict(set)
-    with pod_resources() as kubelet:
-        for devices in kubelet.GetAllocatableResources(api.AllocatableResourcesRequest()).devices:
-            device_ids[devices.resource_name].update(devices.device_ids)
-    return device_ids
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tests.e2e.rig import (
     cluster_file,
     container,
     kubectl,
+    pod_resources,
     refused_at_admission,
     restart_kubelet_with,
     stream_of_pods,
@@ -19,7 +20,7 @@ from tests.e2e.rig import (
 from tests.support.configs import named, shared
 from tests.support.gpu_node import T4
 from tests.support.waiting import eventually
-from tools.bench.gauges import FENCED, NVDP, pod_resources, serving
+from tools.bench.gauges import FENCED, NVDP, serving
 from tools.bench.rows import row
 
 

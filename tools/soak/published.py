@@ -1,24 +1,15 @@
 """Once the node is quiet, what nvdp has published must agree with the kubelet and with what was done."""
 
 import time
-from collections import Counter
-from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
 
-import grpc
-
 from nvdp.fleet import published
-from nvdp.kubelet import transport
-from nvdp.kubelet.paths import DEFAULT_SOCKET, KubeletPaths
-from nvdp.kubelet.stubs import podresources_pb2
-from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
-from tests.e2e.rig import get
+from tests.e2e.rig import get, healthy_in_kubelet
 from tests.support.configs import short
 
 # After a kubelet restart a retired name lists its held IDs for up to 60 s, and the Node follows 10 s later.
 _MOST_SECONDS = 80
-_POD_RESOURCES = KubeletPaths.of(DEFAULT_SOCKET).pod_resources
 
 
 class Truth(NamedTuple):
@@ -53,7 +44,7 @@ def _mismatches(node, truth):
     comparisons = {
         "staleness": (published.staleness(status, node["status"]["nodeInfo"]["bootID"], allocatable), None),
         "counts, against the Node's": (healthy, short(allocatable)),
-        "counts, against the kubelet's": (healthy, _kubelets_counts()),
+        "counts, against the kubelet's": (healthy, healthy_in_kubelet()),
         "unhealthy GPUs": (unhealthy, truth.sick | (truth.recovering & unhealthy)),
         "cordoned GPUs": (gpus("cordoned") - unhealthy, truth.cordoned - unhealthy),
         "config hash": (status.config.hash, true_hash),
@@ -62,13 +53,3 @@ def _mismatches(node, truth):
         published.HEALTHY_CONDITION: (conditions.get(published.HEALTHY_CONDITION), str(not unhealthy)),
     }
     return [f"{what}: {seen}, not {wanted}" for what, (seen, wanted) in comparisons.items() if seen != wanted]
-
-
-def _kubelets_counts():
-    """Not from the checkpoint, where an older write can land last and stay."""
-    with suppress(grpc.RpcError), transport.dial(_POD_RESOURCES) as channel:
-        request = podresources_pb2.AllocatableResourcesRequest()
-        answer = PodResourcesListerStub(channel).GetAllocatableResources(request, timeout=5)
-        devices = {(entry.resource_name, device) for entry in answer.devices for device in entry.device_ids}
-        return short(Counter(name for name, _ in devices))
-    return None
