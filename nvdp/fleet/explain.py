@@ -23,7 +23,12 @@ NO_GPU_REQUESTED = ReasonType(
     "it asks for no GPU",
     "Add a GPU name to a container's `resources.limits`. `nvdp usage` lists the names.",
 )
-GPUS_GRANTED = ReasonType("GpusGranted", "it has its GPUs, on {node}", "Nothing needs to change.")
+GPUS_GRANTED = ReasonType(
+    "GpusGranted",
+    "it has its GPUs, on {node}",
+    "This does not show that they are healthy. Where the status is published, `kubectl describe pod` has a "
+    "`GpuFault` Event for a GPU that fails under the pod.",
+)
 POD_ENDED = ReasonType(
     "PodEnded", "it has ended ({phase}), and holds no GPU any more", "Create the pod again to run it again."
 )

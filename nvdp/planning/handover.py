@@ -22,14 +22,14 @@ HELD_BY_POD = ReasonType(
 )
 HELD_BY_PROCESS = ReasonType(
     "HeldByProcess",
-    "the pod of {holders} is gone, but the driver still lists the processes {pids}; "
+    "last held by {holders}; that pod is gone, but the driver still lists the processes {pids}; "
     "if they are the host's, run `nvdp handover` for this GPU",
     "A pod that was force-deleted runs on until its grace period ends. nvdp waits for its processes, for an "
     "hour at most. `nvdp handover GPU` ends the wait at once.",
 )
 PROCESSES_UNKNOWN = ReasonType(
     "ProcessesUnknown",
-    "the pod of {holders} is gone, but the driver has not yet said if its processes are",
+    "last held by {holders}; that pod is gone, but the driver has not yet said if its processes are",
     "This lasts a moment after each pod. It lasts longer while `nvdp release` keeps the driver closed, or "
     "while the GPU does not answer. `nvdp handover GPU` ends the wait at once.",
 )
