@@ -39,6 +39,14 @@ def granted(limits, namespace="default", **spec):
     return counts(stored_pod(limits, namespace, **spec)["spec"]["containers"][0])
 
 
+def gains(name, limits, namespace="default"):
+    """For waits. Each policy takes effect at its own moment, so a pod can be refused in between."""
+    try:
+        return name in granted(limits, namespace)
+    except Refused:
+        return False
+
+
 def tolerates_gpu_taint(pod):
     return "nvidia.com/gpu" in [toleration.get("key") for toleration in pod["spec"]["tolerations"]]
 
@@ -46,7 +54,7 @@ def tolerates_gpu_taint(pod):
 def namespace_with_default(model):
     name = namespace(f"default-{model}")
     kubectl("label", "namespace", name, f"nvidia.com/default-gpu={model}")
-    eventually(lambda: not refusal({"gpu": 1}, name) and model in granted({"gpu": 1}, name))
+    eventually(lambda: gains(model, {"gpu": 1}, name))
     return name
 
 
@@ -78,7 +86,7 @@ class TestEveryPolicyTogether:
     def policies(cls):
         values = only_policies("aliases", "closedQuotas", "defaultModel", "denyDeviceVariables")
         with installed(values | with_config(CONFIG) | {"networkResources": ["fabric-*"]}):
-            eventually(lambda: not refusal({"gpu-a100": 1}) and "gpu" in granted({"gpu-a100": 1}))
+            eventually(lambda: gains("gpu", {"gpu-a100": 1}))
             eventually(lambda: bool(refusal({"gpu-a100": 1, "gpu": 2})))
             yield
 
