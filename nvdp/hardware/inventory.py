@@ -12,7 +12,8 @@ from nvdp.hardware.driver import GpuInventory
 from nvdp.hardware.messages import Answer, GpuState, InstanceProfile, NoDriver, Report
 from nvdp.model import Gpu, MigProfile, Node, Notice, Reading
 from nvdp.planning import xids
-from nvdp.support.reasons import ReasonType
+from nvdp.planning.plan import GPU_UNREADABLE
+from nvdp.support.reasons import Reason, ReasonType
 
 UNMONITORED = ReasonType(
     "GpuUnmonitored",
@@ -108,7 +109,8 @@ class InventoryBuilder:
         if integrated and flags.discovery == "auto":
             return lone_device("tegra", integrated[0])
         unmonitored = frozenset(findings.unmonitored)
-        return GpuInventory(node, findings.readings, unmonitored, tuple(findings.notices), findings.processes)
+        notices = (*findings.notices, *(_unreadable_notice(node, index) for index in node.unreadable))
+        return GpuInventory(node, findings.readings, unmonitored, notices, findings.processes)
 
     def _read(self, report: Report) -> None:
         gpus = {gpu.index: gpu for gpu in self.known.gpus}
@@ -221,6 +223,12 @@ def _note_state(findings: _Findings, gpu: Gpu, state: GpuState) -> None:
     if not state.sends_xids:
         findings.unmonitored.add(gpu.uuid)
         findings.notices.append(Notice("warning", UNMONITORED(gpu=str(gpu))))
+
+
+def _unreadable_notice(node: Node, index: str) -> Notice:
+    """Such a GPU has no offer in the plan, so nothing else would log it."""
+    reason = GPU_UNREADABLE(index=index, problem=node.skipped[index])
+    return Notice("warning", Reason(f"GPU {index} is not offered: {reason}", reason.code, reason.facts))
 
 
 def _node_notices(gpus: tuple[Gpu, ...], readings: dict[str, Reading]) -> list[Notice]:

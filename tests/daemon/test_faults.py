@@ -8,7 +8,7 @@ import pytest
 from nvdp.daemon import daemon
 from nvdp.support import state_file
 from tests.support.configs import partitioned, shared
-from tests.support.gpu_node import A100, NO_DRIVER, uuid
+from tests.support.gpu_node import A100, NO_DRIVER, T4, UNOPENABLE, uuid
 from tests.support.served import free_address
 from tests.support.waiting import eventually, steadily
 
@@ -40,6 +40,24 @@ def test_gpu_that_is_dead_at_start_joins_later(served, gpus):
     served.start({}).expect(gpu=1)
     gpus.gpus[0].lost = 0
     served.expect(gpu=2)
+
+
+def test_gpu_that_never_answered_is_logged_once_and_commands_warn_of_it(served, gpus, caplog, command):
+    gpus.plug(T4, T4, T4)
+    gpus.gpus[0].lost = 1
+    gpus.gpus[2].removed = UNOPENABLE
+    served.start({}).expect(gpu=1)
+    served.configure(shared(gpu=2))
+    served.expect(gpu=2)
+    lines = [line for line in caplog.records if "is not offered" in line.message]
+    assert [(line.message.partition(":")[0], line.levelname, line.code) for line in lines] == [
+        ("GPU 0 is not offered", "WARNING", "GpuUnreadable"),
+        ("GPU 2 is not offered", "WARNING", "GpuUnreadable"),
+    ]
+    assert "the kernel has more GPUs than the driver lists" in lines[1].message
+    for name in ("capture", "plan"):
+        status, _, errors = command(name, "--state-dir", served.state)
+        assert (status, errors) == (0, "".join(f"warning: {line.message}\n" for line in lines))
 
 
 def test_status_shows_a_fault_and_health_clear_lifts_it(served, gpus, command):
