@@ -126,13 +126,11 @@ class ClusterNode(GpuNode):
         super().__init__(root, every_function=True)
         self.env |= {"NVIDIA_DRIVER_ROOT": str(root)}
         run("mount", "-t", "tmpfs", "tmpfs", "/proc/driver")
+        # Links, because a copy would go on listing the GPUs that a later `plug` takes out.
+        for folder in ("nvidia", "nvidia-caps"):
+            Path("/proc/driver", folder).symlink_to(root / "proc/driver" / folder)
         self.plug()
         run("mount", "--bind", shutil.copy(root / "proc/devices", root.parent), "/proc/devices")
-
-    def plug(self, *cards):
-        super().plug(*cards)
-        run("cp", "-r", f"{self.root}/proc/driver/.", "/proc/driver")
-        return self
 
 
 def container(name, limits, **fields):
