@@ -145,7 +145,8 @@ def test_takeover_waits_for_the_other_plugin_and_then_for_its_pod(values):
             del names[holder.visible()]
             helm("install", values | {"defaultGpuName": "gpu-{model}"})
             replaced({})
-            assert "another device plugin still serves" in kubectl("-n", "kube-system", "logs", DAEMON_SET)
+            logs = ("-n", "kube-system", "logs", DAEMON_SET)
+            eventually(lambda: "another device plugin still serves" in kubectl(*logs))
             steadily(allocatable, {"gpu": 2}, 2)
         finally:
             other.kill()
@@ -183,4 +184,4 @@ def test_fleet_values_refuse_a_bad_config_and_upgrade_under_a_stream_of_pods(nod
     assert 'nvdp_api_errors_total{code="403"}' not in fetch("http://127.0.0.1:9835/metrics")[1]
     node.xid(0, 79)
     eventually(lambda: "XID 79" in kubectl("get", "events", "--field-selector=involvedObject.kind=Node"))
-    assert "XID 79" in kubectl("get", "node/node-1", "-o", "jsonpath={.status.conditions}")
+    eventually(lambda: "XID 79" in kubectl("get", "node/node-1", "-o", "jsonpath={.status.conditions}"))
