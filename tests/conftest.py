@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from nvdp.cli import main
-from nvdp.hardware import cdi, host
+from nvdp.hardware import host
+from nvdp.hardware.cdi import specs
 from tests.support.api_server import ApiServer
 from tests.support.gpu_node import RTX3090, RTX4090, GpuNode
 from tests.support.plugin import Plugin
@@ -32,7 +33,7 @@ def gpus(stand_in, monkeypatch):
     for name, value in stand_in.env.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(host, "ROOT", stand_in.root)
-    monkeypatch.setattr(cdi, "STATIC_DIR", stand_in.root / "etc/cdi")
+    monkeypatch.setattr(specs, "STATIC_DIR", stand_in.root / "etc/cdi")
     monkeypatch.setattr(pynvml, "nvmlLib", pynvml.CDLL(str(stand_in.library)))
     yield stand_in.plug()
     stand_in.state.hung = 0

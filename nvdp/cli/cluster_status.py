@@ -10,7 +10,7 @@ from itertools import groupby
 from nvdp.cli import cluster_access
 from nvdp.cli.cluster_access import Document, counted, some_of
 from nvdp.cli.tables import table
-from nvdp.fleet import annotation, status
+from nvdp.fleet import annotation, fleet_status
 
 _MOST_ROWS = 10  # for each category
 
@@ -24,7 +24,7 @@ def show(
     resources: tuple[str, ...],
 ) -> None:
     with cluster_access.census(kubeconfig, context, resources) as census:
-        document = status.describe(census.nodes(selector), census.names)
+        document = fleet_status.describe(census.nodes(selector), census.names)
     cluster_access.show(document, output, _sections)
 
 

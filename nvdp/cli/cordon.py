@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from nvdp.cli import options
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 
 
 @options.command(
@@ -18,7 +18,7 @@ from nvdp.daemon import control
 def command(gpu: str, reason: str | None, state_dir: Path) -> None:
     if not reason:
         raise click.UsageError("--reason is required, so that others know why the GPU is out")
-    reply = control.ask(state_dir, control.Cordon(gpu, reason))
+    reply = control_socket.ask(state_dir, control_socket.Cordon(gpu, reason))
     for uuid, name in reply["gpus"].items():
         print(f"{name} is cordoned. To put it back: nvdp uncordon {uuid}")
     if reply["warning"]:

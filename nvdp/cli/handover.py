@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from nvdp.cli import options
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 from nvdp.support.errors import InputError
 
 
@@ -16,7 +16,7 @@ from nvdp.support.errors import InputError
 @click.argument("gpu")
 @options.state_dir
 def command(gpu: str, state_dir: Path) -> None:
-    reply = control.ask(state_dir, control.Handover(gpu))
+    reply = control_socket.ask(state_dir, control_socket.Handover(gpu))
     for holder in reply["dropped"]:
         print(f"nvdp no longer waits for {holder}.")
     if reply["running"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from nvdp.cli import options
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 
 
 @options.command(
@@ -16,7 +16,7 @@ from nvdp.daemon import control
 @click.argument("gpu")
 @options.state_dir
 def command(action: str, gpu: str, state_dir: Path) -> None:
-    cleared = control.ask(state_dir, control.Clear(gpu))["cleared"]
+    cleared = control_socket.ask(state_dir, control_socket.Clear(gpu))["cleared"]
     for uuid, fault in cleared.items():
         print(f"{uuid}: cleared {fault}")
     if not cleared:

@@ -128,7 +128,7 @@ def run(arguments: list[str], default: str = "serve") -> int:
 
 def _prepare_daemon() -> None:
     """These steps make the daemon start sooner and stay smaller, and must come before its imports."""
-    from nvdp.hardware import launcher
+    from nvdp.hardware.driver import launcher
 
     launcher.prestart()
     # OpenSSL costs 4 MiB. hashlib and grpc's asyncio do without it, and the API client imports it itself.

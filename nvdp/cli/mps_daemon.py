@@ -7,11 +7,11 @@ from nvdp.cli import options
 from nvdp.config import reader
 from nvdp.config.fields import Field, Invalid
 from nvdp.config.settings import Flags
-from nvdp.mps import files, shared_memory
+from nvdp.mps import shared_files, shared_memory
 from nvdp.mps.controller import MpsController, reap_orphans
 from nvdp.reporting import logs
 from nvdp.support.errors import InputError, quoted
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 _RECONCILE_SECONDS = 1.0
@@ -39,7 +39,7 @@ def _size(field: Field) -> str:
 def command(shm_size: str | None, config: options.ConfigOptions, log_format: str, log_level: str) -> None:
     logs.set_up(log_format, log_level)
     flags = _read_flags(config)
-    root = files.root(flags)
+    root = shared_files.root(flags)
     if warning := shared_memory.prepare(root, shm_size):
         log.warning("%s", warning)
 

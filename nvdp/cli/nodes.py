@@ -6,7 +6,7 @@ from pathlib import Path
 from nvdp.cli.options import warn
 from nvdp.config.settings import Flags
 from nvdp.hardware import catalog, gpu_operator
-from nvdp.hardware.client import read_inventory
+from nvdp.hardware.driver.client import read_inventory
 from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.model import Node, Notice
 from nvdp.simulation.node import SimulatedNode

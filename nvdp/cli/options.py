@@ -19,7 +19,7 @@ from click.shell_completion import CompletionItem
 from nvdp.config import envelope, reader, value_types
 from nvdp.config.document import MAX_BYTES
 from nvdp.config.envelope import Choices, Selection
-from nvdp.config.fields import Field, Invalid, Report
+from nvdp.config.fields import Field, Findings, Invalid
 from nvdp.config.reader import Override, Overrides
 from nvdp.config.settings import FLAG_KEYS, Settings
 from nvdp.daemon import config_files
@@ -80,7 +80,7 @@ class Flag(click.Option):
 
     def process_value(self, ctx: click.Context, value: Any) -> Any:
         given = self.given(ctx, value)
-        report = ctx.meta.setdefault(_REPORT, Report())
+        report = ctx.meta.setdefault(_REPORT, Findings())
         parsed = Field.of_text(given.text, given.source, report).read(self.parse) if given else None
         return (ctx.default_map or {}).get(self.name, self.fallback) if parsed is None else parsed
 
@@ -137,7 +137,7 @@ class Command(click.Command):
             guess = closest(unknown[0], (name for param in self.params for name in param.opts))
             hint = f" (did you mean {guess}?)" if guess and guess.startswith("-") else ""
             ctx.fail(f"unknown argument {quoted(unknown[0])}{hint}")
-        if errors := ctx.meta.get(_REPORT, Report()).errors:
+        if errors := ctx.meta.get(_REPORT, Findings()).errors:
             raise InputError(*errors)
         return []
 

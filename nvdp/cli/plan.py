@@ -19,9 +19,9 @@ from nvdp.cli.tables import table
 from nvdp.config import reader
 from nvdp.config.envelope import NO_CONFIG_FOUND, NO_KEY_CHOSEN
 from nvdp.config.settings import Flags, Settings
-from nvdp.daemon.options import NODE_LABEL
+from nvdp.daemon.serve_options import NODE_LABEL
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.reporting.status import Document
+from nvdp.reporting.status_document import Document
 from nvdp.support.errors import InputError, one_line
 from nvdp.support.reasons import Reason, ReasonType
 

@@ -7,15 +7,16 @@ from dataclasses import replace
 
 from nvdp.cli.options import warn
 from nvdp.config.settings import Settings
-from nvdp.hardware import ctk
+from nvdp.hardware.cdi import ctk
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import Gpu, Node, Notice, Plan
-from nvdp.planning import allocation_state, imex, partitioning
 from nvdp.planning.facts import Facts, OtherPlugins
+from nvdp.planning.holders import allocation_state
 from nvdp.planning.plan import plan
-from nvdp.reporting import changes, status
-from nvdp.reporting.status import Document
+from nvdp.planning.steps import imex, partitioning
+from nvdp.reporting import changes, status_document
+from nvdp.reporting.status_document import Document
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason
 
@@ -49,7 +50,7 @@ def describe(
 ) -> Document:
     """With `old_settings` it also says what changes, and with `kubelet` which pods each change waits for."""
     after = settled_plan(settings, node, machine)
-    document = status.describe_plan(after)
+    document = status_document.describe_plan(after)
     if old_settings is None:
         return document | {"migLayouts": changes.describe_layouts(node, after.node)}
     old_node, _ = partitioning.foreseen(old_settings, node)

@@ -18,7 +18,7 @@ from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.fleet import quota
 from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
-from nvdp.planning.partitioning import PROFILES_ASSUMED
+from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
 
 if TYPE_CHECKING:

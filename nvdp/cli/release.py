@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nvdp.cli import options
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 
 
 @options.command(
@@ -13,12 +13,12 @@ from nvdp.daemon import control
 @options.flag(
     "--seconds",
     "for how long; 0 opens it again now",
-    options.integer(0, control.LONGEST_RELEASE_SECONDS),
+    options.integer(0, control_socket.LONGEST_RELEASE_SECONDS),
     120,
 )
 @options.state_dir
 def command(seconds: int, state_dir: Path) -> None:
-    control.ask(state_dir, control.Release(seconds))
+    control_socket.ask(state_dir, control_socket.Release(seconds))
     if seconds:
         print(f"nvdp has closed the driver for {seconds} s. To end that sooner: nvdp release --seconds 0")
     else:

@@ -4,8 +4,8 @@ It reads only the JSON that `-o json` prints, so the two forms cannot disagree.
 """
 
 from nvdp.cli.tables import table
-from nvdp.planning.aliases import ALIAS_NOT_OFFERED
-from nvdp.reporting.status import Document
+from nvdp.planning.steps.aliases import ALIAS_NOT_OFFERED
+from nvdp.reporting.status_document import Document
 from nvdp.support.errors import one_line
 
 _SLICE_WIDTH = 9

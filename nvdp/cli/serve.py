@@ -9,13 +9,15 @@ import click
 
 from nvdp.cli import nodes, options
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.options import FENCE_SECONDS, NODE_LABEL, Options
-from nvdp.hardware import catalog, cdi, launcher
+from nvdp.daemon.serve_options import FENCE_SECONDS, NODE_LABEL, Options
+from nvdp.hardware import catalog
+from nvdp.hardware.cdi import specs
+from nvdp.hardware.driver import launcher
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import logs
 from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import NvdpError
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 TERMINATION_LOG = Path("/dev/termination-log")
@@ -39,7 +41,7 @@ TERMINATION_LOG = Path("/dev/termination-log")
     "exists while a MIG mode change needs a reset (default: reboot-required in the state folder)",
     options.path,
 )
-@options.flag("--cdi-dir", "where CDI specs are written", options.path, cdi.DYNAMIC_DIR)
+@options.flag("--cdi-dir", "where CDI specs are written", options.path, specs.DYNAMIC_DIR)
 @options.flag("--node", nodes.NODE_HELP)
 @options.log
 def command(

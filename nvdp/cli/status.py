@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nvdp.cli import options, render
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 from nvdp.support.errors import InputError
 
 
@@ -32,5 +32,5 @@ def command(
         return
     if selector:
         raise InputError("--selector chooses among the cluster's nodes; add --cluster")
-    document = control.ask(state_dir, control.Status())
+    document = control_socket.ask(state_dir, control_socket.Status())
     print(json.dumps(document, indent=2) if output == "json" else render.status_tables(document))

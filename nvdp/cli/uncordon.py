@@ -5,14 +5,14 @@ from pathlib import Path
 import click
 
 from nvdp.cli import options
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 
 
 @options.command("Put a cordoned GPU back in service. GPU is an index, a UUID, a PCI address, or all.")
 @click.argument("gpu")
 @options.state_dir
 def command(gpu: str, state_dir: Path) -> None:
-    reply = control.ask(state_dir, control.Uncordon(gpu))
+    reply = control_socket.ask(state_dir, control_socket.Uncordon(gpu))
     for name in reply["gpus"].values():
         print(f"{name} is no longer cordoned.")
     if not reply["gpus"]:

@@ -68,7 +68,7 @@ class Kind(NamedTuple, Generic[T]):
         return _resource(self.group, self.name, self.plural, self.namespaced)
 
 
-NODES = Kind("Node", "nodes", objects.Node, namespaced=False)
+NODES = Kind("Node", "nodes", objects.ApiNode, namespaced=False)
 NAMESPACES = Kind("Namespace", "namespaces", objects.Object, namespaced=False)
 PODS = Kind("Pod", "pods", objects.Pod)
 QUOTAS = Kind("ResourceQuota", "resourcequotas", objects.ResourceQuota)

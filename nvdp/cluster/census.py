@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden
-from nvdp.fleet import inventory
-from nvdp.fleet.objects import Node, Object
+from nvdp.fleet import node_gpus
+from nvdp.fleet.objects import ApiNode, Object
 from nvdp.fleet.published import ANNOTATION
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
@@ -22,13 +22,13 @@ class Census:
         self.has_seen_policies = False
         self.hidden: list[str] = []  # for each thing that was skipped, the right that the user lacks
 
-    def nodes(self, selector: str | None = None) -> list[Node]:
+    def nodes(self, selector: str | None = None) -> list[ApiNode]:
         """Those that have or might have GPUs. Their names, and the policies' aliases, go into `names`."""
         nodes = []
         for node in self.api.list(NODES, selector=selector):
             self.names.add_node(node)
             is_extended = any("/" in name for name in node.status.capacity)
-            if is_extended or ANNOTATION in node.metadata.annotations or inventory.has_gpus(node, self.names):
+            if is_extended or ANNOTATION in node.metadata.annotations or node_gpus.has_gpus(node, self.names):
                 nodes.append(node)
         # Policies are the last source of aliases. Old clusters have none, and few users may read them.
         with suppress(MachineError):

@@ -18,10 +18,10 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from nvdp.cluster.own_node import ApiFailure, ApiObject, Feature, OwnNode, count_of
-from nvdp.cluster.pacing import Backoff
 from nvdp.model import Claim
 from nvdp.planning import fence as proof
-from nvdp.support.threads import Workers
+from nvdp.support.pacing import Backoff
+from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ An outage leaves the last answer standing, because a node without an answer is n
 import logging
 
 from nvdp.cluster.own_node import ApiObject, Feature, OwnNode
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -20,11 +20,11 @@ from urllib.parse import quote
 import msgspec
 
 from nvdp import __version__
-from nvdp.cluster.pacing import Backoff
 from nvdp.planning.fence import BoundPod, ContainerRequest
 from nvdp.support.errors import MachineError, one_line
+from nvdp.support.pacing import Backoff
 from nvdp.support.reasons import Reason, ReasonType
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 try:
     from lightkube import KubeConfig

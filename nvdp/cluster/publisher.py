@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from nvdp.cluster import events
 from nvdp.cluster.events import Event, EventRecorder
 from nvdp.cluster.own_node import ApiFailure, ApiObject, Feature, OwnNode
-from nvdp.cluster.pacing import Backoff, RateLimit
 from nvdp.fleet import published
 from nvdp.fleet.published import ANNOTATION, Condition, FaultHit, NodeReport, NodeStatus
-from nvdp.support.threads import Workers
+from nvdp.support.pacing import Backoff, RateLimit
+from nvdp.support.workers import Workers
 
 _STATUS = Feature("publish the node's status", chart_value="status.enabled=true")
 _EVENTS = Feature("publish Events", chart_value="status.enabled=true")

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from nvdp.config.fields import Report, UnknownKey
+from nvdp.config.fields import Findings, UnknownKey
 from nvdp.config.keys import OPEN_SECTIONS, walk
 from nvdp.config.settings import KEYS, SECTIONS
 from nvdp.support.errors import closest, quoted
@@ -41,7 +41,7 @@ _CHART_VALUES = {
 }
 
 
-def judge_unknown_keys(report: Report, *, lenient: bool) -> None:
+def judge_unknown_keys(report: Findings, *, lenient: bool) -> None:
     """Adds an error or a warning for each unknown key."""
     advised = {True: 0, False: 0}
     for unknown in report.unknown_keys:

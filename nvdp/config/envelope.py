@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvdp.config import chart_values, releases, syntax
 from nvdp.config.chart_values import ChartValues, Variable
 from nvdp.config.document import Mapping, Scalar, Value, entries, get, items, text_at
-from nvdp.config.fields import Field, Report
+from nvdp.config.fields import Field, Findings
 from nvdp.config.settings import SECTIONS
 from nvdp.config.value_types import list_of, one_of
 from nvdp.model import EMPTY
@@ -82,7 +82,7 @@ class Choices(NamedTuple):
         except InputError:
             return bool(self.configs)
 
-    def open(self, key: str | None, report: Report, budget: syntax.Budget | None = None) -> Field:
+    def open(self, key: str | None, report: Findings, budget: syntax.Budget | None = None) -> Field:
         """The document under `key`."""
         config = Scalar(1, None) if key is None else self.configs[key]
         if isinstance(config, bytes):
@@ -156,7 +156,7 @@ def _of_values(path: str, values: ChartValues, config_maps: list[Value]) -> Choi
             raise InputError(NO_CONFIG_FOUND(where=f"{path}:{config.line}", problem=problem))
         configs = _configs(path, get(named, "data"))
 
-    report = Report()
+    report = Findings()
     fallbacks = Field(config, path, report, "config").at("fallbackStrategies").read(FALLBACKS)
     if report.errors:
         raise InputError(*report.errors)

@@ -47,7 +47,7 @@ class UnknownKey(NamedTuple):
 
 
 @dataclass
-class Report:
+class Findings:
     errors: list[Reason] = field(default_factory=list)
     warnings: list[Reason] = field(default_factory=list)
     unknown_keys: list[UnknownKey] = field(default_factory=list)  # advice.py judges these
@@ -62,11 +62,11 @@ class Member(NamedTuple):
 class Field(NamedTuple):
     value: Value
     source: str
-    report: Report
+    report: Findings
     path: str = ""
 
     @classmethod
-    def of_text(cls, text: str, source: str, report: Report) -> "Field":
+    def of_text(cls, text: str, source: str, report: Findings) -> "Field":
         """A flag's or a variable's value."""
         return cls(Scalar(0, text), source, report)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nvdp.config import advice, conflicts, document, envelope
 from nvdp.config.envelope import Choices, Selection
-from nvdp.config.fields import Field, Report
+from nvdp.config.fields import Field, Findings
 from nvdp.config.keys import Key, Values, locate
 from nvdp.config.settings import FLAG_KEYS, KEYS, SECTIONS, Flags, Naming, Settings
 from nvdp.config.syntax import Budget
@@ -90,7 +90,7 @@ def read_all(
 def _read_one(
     choices: Choices, key: str | None, overrides: Overrides, budget: Budget, *, lenient: bool
 ) -> Settings:
-    report = Report(warnings=list(choices.warnings))
+    report = Findings(warnings=list(choices.warnings))
     root = choices.open(key, report, budget)
     values = _read_values(root, choices, overrides)
     top_keys = {entry.key.lower() for entry in document.entries(root.value)}

@@ -7,10 +7,10 @@ import threading
 from typing import TYPE_CHECKING
 
 from nvdp.daemon.config_store import NO_LABEL
-from nvdp.daemon.options import Options
+from nvdp.daemon.serve_options import Options
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 if TYPE_CHECKING:
     from nvdp.cluster.fence import Fence
@@ -46,7 +46,7 @@ class ApiFeatures:
 
     def publish(self, view: View) -> None:
         if self._publisher:
-            from nvdp.reporting.published import report_of
+            from nvdp.reporting.node_report import report_of
 
             self._publisher.publish(report_of(view, self._boot))
 

@@ -10,10 +10,10 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from nvdp.config import document, reader
-from nvdp.config.fields import Report
+from nvdp.config.fields import Findings
 from nvdp.config.settings import Settings
 from nvdp.daemon.config_files import OnDisk, Source
-from nvdp.daemon.options import Options
+from nvdp.daemon.serve_options import Options
 from nvdp.hardware import gpu_operator
 from nvdp.model import Node
 from nvdp.planning.plan import check
@@ -164,7 +164,7 @@ class ConfigStore:
         """A misspelt section is refused only where another config can stay in force instead."""
         choices = saved.source.choices()
         settings = reader.read(choices, saved.key, self._options.overrides, lenient=lenient)
-        return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Report()).value))
+        return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Findings()).value))
 
     def _load_last_good(self) -> _Config | None:
         for file in self._files:

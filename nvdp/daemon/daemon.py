@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 
 from nvdp import __version__
-from nvdp.daemon import control, requests
+from nvdp.daemon import control_socket, requests
 from nvdp.daemon.api_features import ApiFeatures
 from nvdp.daemon.config_store import ConfigStore
 from nvdp.daemon.config_watch import ConfigWatch
@@ -16,13 +16,13 @@ from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.fence_gate import FenceGate
 from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.daemon.health_tracker import HealthTracker
-from nvdp.daemon.options import Options
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
+from nvdp.daemon.serve_options import Options
 from nvdp.daemon.state import HistoryFiles
-from nvdp.hardware.cdi_resolver import CdiResolver
-from nvdp.hardware.client import DriverClient
-from nvdp.hardware.driver import Driver
+from nvdp.hardware.cdi.resolver import CdiResolver
+from nvdp.hardware.driver.client import DriverClient
+from nvdp.hardware.driver.interface import Driver
 from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.kubelet.connection import KubeletConnection
 from nvdp.kubelet.plan_store import PlanStore
@@ -32,7 +32,7 @@ from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import boot_id
-from nvdp.support.threads import Workers, side_job_failure
+from nvdp.support.workers import Workers, side_job_failure
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 0.6  # for each of the kubelet and the driver
@@ -197,12 +197,12 @@ class Daemon:
             self._workers.start_side_job("metrics", server.serve)
 
     def _serve_control(self, stack: ExitStack, parts: Parts) -> None:
-        def answer(request: control.Request) -> control.Reply:
+        def answer(request: control_socket.Request) -> control_socket.Reply:
             reply = requests.answer(request, parts, self._view)
-            if not isinstance(request, control.Status):
+            if not isinstance(request, control_socket.Status):
                 self._workers.wake("an operator's request")
             return reply
 
-        server = control.ControlServer(self._options.state_dir, answer)
+        server = control_socket.ControlServer(self._options.state_dir, answer)
         stack.callback(server.close)
         self._workers.start_side_job("control", server.serve)

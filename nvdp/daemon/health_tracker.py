@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvdp.config.settings import Settings
-from nvdp.hardware.driver import GpuInventory
+from nvdp.hardware.driver.interface import GpuInventory
 from nvdp.model import Event
-from nvdp.planning import health, xids
+from nvdp.planning.faults import health, xids
 from nvdp.support.state_file import StateFile
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 
 from nvdp.config.settings import Flags
-from nvdp.daemon.options import Options
+from nvdp.daemon.serve_options import Options
 from nvdp.model import Plan
-from nvdp.mps import files as mps_files
+from nvdp.mps import shared_files as mps_files
 from nvdp.reporting import labels
 from nvdp.support.files import replace_file
 from nvdp.support.reasons import Reason, ReasonType

@@ -18,22 +18,23 @@ from nvdp.daemon.fence_gate import FenceGate, losing_devices
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.state import HistoryFiles
-from nvdp.hardware.driver import Driver, DriverSnapshot, GpuInventory
+from nvdp.hardware.driver.interface import Driver, DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.connection import Kubelet
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.model import Event, Node, Notice, Plan, State
-from nvdp.mps import files as mps_files
-from nvdp.planning import allocation_state, imex, partitioning, processes
-from nvdp.planning.allocation_state import AllocationState
+from nvdp.mps import shared_files as mps_files
 from nvdp.planning.facts import Cdi, Facts, Mps
-from nvdp.planning.processes import ProcessListing
+from nvdp.planning.holders import allocation_state, processes
+from nvdp.planning.holders.allocation_state import AllocationState
+from nvdp.planning.holders.processes import ProcessListing
+from nvdp.planning.steps import imex, partitioning
 from nvdp.reporting import logs
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason, ReasonType
-from nvdp.support.threads import side_job_failure
+from nvdp.support.workers import side_job_failure
 
 log = logging.getLogger(__name__)
 

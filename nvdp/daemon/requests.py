@@ -5,10 +5,10 @@ from typing import assert_never
 
 from nvdp.config import selectors
 from nvdp.config.fields import Invalid
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 from nvdp.daemon.reconciler import Parts
 from nvdp.model import Claim, Gpu, Node, Unit
-from nvdp.reporting import status
+from nvdp.reporting import status_document
 from nvdp.reporting.view import View
 from nvdp.support.errors import InputError, quoted
 
@@ -16,29 +16,29 @@ log = logging.getLogger(__name__)
 _LONGEST_CORDON_REASON = 256
 
 
-def answer(request: control.Request, parts: Parts, view: View) -> control.Reply:
+def answer(request: control_socket.Request, parts: Parts, view: View) -> control_socket.Reply:
     node = view.plan.node if view.plan else Node()
     match request:
-        case control.Status():
-            return status.describe(view)
-        case control.Clear():
+        case control_socket.Status():
+            return status_document.describe(view)
+        case control_socket.Clear():
             return {"cleared": parts.health.clear({unit.uuid for unit in _units(request.gpu, node)})}
-        case control.Cordon():
+        case control_socket.Cordon():
             return _cordon(request, parts, node)
-        case control.Uncordon():
+        case control_socket.Uncordon():
             return _uncordon(request.gpu, parts, node)
-        case control.Handover():
+        case control_socket.Handover():
             dropped, running = parts.plans.override({gpu.uuid for gpu in _gpus(request.gpu, node)})
             for holder in _holders(dropped):
                 log.warning("no longer waiting for %s, by an operator's request", holder)
             return {"dropped": _holders(dropped), "running": _holders(running)}
-        case control.Release():
+        case control_socket.Release():
             parts.driver.release(request.seconds)
             return {}
     assert_never(request)
 
 
-def _cordon(request: control.Cordon, parts: Parts, node: Node) -> control.Reply:
+def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control_socket.Reply:
     if len(request.reason) > _LONGEST_CORDON_REASON:
         raise InputError(
             f"--reason has {len(request.reason)} characters; shorten it to {_LONGEST_CORDON_REASON}"
@@ -49,7 +49,7 @@ def _cordon(request: control.Cordon, parts: Parts, node: Node) -> control.Reply:
     return {"gpus": {gpu.uuid: str(gpu) for gpu in gpus}, "warning": parts.cordons.save()}
 
 
-def _uncordon(target: str, parts: Parts, node: Node) -> control.Reply:
+def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.Reply:
     cordoned = parts.cordons.reasons
     # A card that has been taken out of the node can still be named by its UUID.
     uuids = [uuid for uuid in cordoned if target.lower() in (uuid.lower(), "all")]

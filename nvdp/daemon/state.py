@@ -5,9 +5,9 @@ from pathlib import Path
 
 from nvdp.kubelet.plan_store import History
 from nvdp.model import Claim
-from nvdp.planning.allocation_state import AdmittedPod
 from nvdp.planning.facts import ServedAs
-from nvdp.planning.processes import DeviceUse
+from nvdp.planning.holders.allocation_state import AdmittedPod
+from nvdp.planning.holders.processes import DeviceUse
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import StateFile
 

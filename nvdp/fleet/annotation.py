@@ -6,7 +6,7 @@ The annotation is foreign text. It may be broken, come from a newer release, or 
 from typing import NamedTuple
 
 from nvdp.fleet import published
-from nvdp.fleet.objects import Node
+from nvdp.fleet.objects import ApiNode
 from nvdp.fleet.published import NodeStatus
 from nvdp.support.reasons import NO_REASON, Reason, ReasonType
 
@@ -38,7 +38,7 @@ class Publication(NamedTuple):
         return None if self.problem else self.status
 
 
-def read(node: Node) -> Publication:
+def read(node: ApiNode) -> Publication:
     text = node.metadata.annotations.get(published.ANNOTATION)
     if text is None:
         return Publication(problem=NO_STATUS())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nvdp.fleet import annotation, quota_audit, scheduling
-from nvdp.fleet.objects import Node, Pod, PodSpec
+from nvdp.fleet.objects import ApiNode, Pod, PodSpec
 from nvdp.fleet.published import WithheldDevice
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import ResourceNames, nearest
@@ -160,7 +160,7 @@ class ClusterView(NamedTuple):
 
     names: ResourceNames
     quotas: Quotas
-    nodes: list[Node] | None = None
+    nodes: list[ApiNode] | None = None
     requested: Mapping[str, Counter[str]] | None = None  # by node
 
 
@@ -287,7 +287,7 @@ def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
         return [_finding(NAMES_APART, names=sorted(requests))]
     eligible, exclusions = _eligible_nodes(spec, large_enough)
 
-    def has_room(node: Node) -> bool:
+    def has_room(node: ApiNode) -> bool:
         return all(_free(node, name, cluster) >= count for name, count in requests.items())
 
     with_room = [node.name for node in eligible if has_room(node)]
@@ -301,7 +301,7 @@ def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     return findings + exclusions
 
 
-def _capacity(node: Node) -> dict[str, int]:
+def _capacity(node: ApiNode) -> dict[str, int]:
     """The daemon publishes a new name before the kubelet does."""
     capacity = {name: int(count) for name, count in node.status.capacity.items()}
     if status := annotation.read(node).current:
@@ -311,7 +311,10 @@ def _capacity(node: Node) -> dict[str, int]:
 
 
 def _beyond_any_node(
-    requests: dict[str, int], capacities: dict[str, dict[str, int]], nodes: list[Node], names: ResourceNames
+    requests: dict[str, int],
+    capacities: dict[str, dict[str, int]],
+    nodes: list[ApiNode],
+    names: ResourceNames,
 ) -> Iterator[Finding]:
     offered = {name for capacity in capacities.values() for name, count in capacity.items() if count}
     gpu_names = sorted(filter(names.is_gpu, offered))
@@ -330,7 +333,7 @@ def _beyond_any_node(
             yield _finding(TOO_MANY_FOR_ONE_NODE, name=name, count=count, most=most)
 
 
-def _withheld_alias(alias: str, nodes: list[Node]) -> Iterator[Finding]:
+def _withheld_alias(alias: str, nodes: list[ApiNode]) -> Iterator[Finding]:
     by_message = defaultdict(list)
     for node in nodes:
         status = annotation.read(node).current
@@ -341,7 +344,7 @@ def _withheld_alias(alias: str, nodes: list[Node]) -> Iterator[Finding]:
         yield _finding(ALIAS_WITHHELD, nodes=_listed(node_names), message=message)
 
 
-def _eligible_nodes(spec: PodSpec, nodes: list[Node]) -> tuple[list[Node], list[Finding]]:
+def _eligible_nodes(spec: PodSpec, nodes: list[ApiNode]) -> tuple[list[ApiNode], list[Finding]]:
     """The nodes that the pod may use, and why it may not use the others."""
     eligible = []
     unselected = []
@@ -369,7 +372,7 @@ def _eligible_nodes(spec: PodSpec, nodes: list[Node]) -> tuple[list[Node], list[
     return eligible, findings
 
 
-def _withheld_gpus(requests: dict[str, int], nodes: list[Node], names: ResourceNames) -> Iterator[Finding]:
+def _withheld_gpus(requests: dict[str, int], nodes: list[ApiNode], names: ResourceNames) -> Iterator[Finding]:
     for name in sorted({names.base_of(name) or name for name in requests}):
         withheld: dict[ReasonType, list[tuple[str, WithheldDevice]]] = defaultdict(list)
         unexplained = defaultdict(list)
@@ -395,7 +398,7 @@ def _withheld_gpus(requests: dict[str, int], nodes: list[Node], names: ResourceN
             yield _finding(DEVICES_WITHDRAWN, name=name, nodes=_listed(node_names), cause=cause)
 
 
-def _gpus_in_use(requests: dict[str, int], nodes: list[Node], cluster: ClusterView) -> Iterator[Finding]:
+def _gpus_in_use(requests: dict[str, int], nodes: list[ApiNode], cluster: ClusterView) -> Iterator[Finding]:
     for name, count in requests.items():
         short = [node for node in nodes if _free(node, name, cluster) < count]
         healthy = sum(node.status.allocatable.get(name, 0) for node in short)
@@ -412,6 +415,6 @@ def _gpus_in_use(requests: dict[str, int], nodes: list[Node], cluster: ClusterVi
             )
 
 
-def _free(node: Node, name: str, cluster: ClusterView) -> int:
+def _free(node: ApiNode, name: str, cluster: ClusterView) -> int:
     requested = (cluster.requested or {}).get(node.name, Counter())
     return max(node.status.allocatable.get(name, 0) - requested[name], 0)

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from nvdp.config.selectors import Address, pci_address
 from nvdp.config.settings import Settings
-from nvdp.fleet.inventory import DeviceGroup, Inventory, UnknownHardware
+from nvdp.fleet.node_gpus import DeviceGroup, Inventory, UnknownHardware
 from nvdp.model import Claim, Gpu, MigProfile, Node, Offer, Plan, Slice, Unit
-from nvdp.planning import geometry, partitioning
 from nvdp.planning.facts import Facts, Holders
+from nvdp.planning.mig import geometry
 from nvdp.planning.plan import plan
+from nvdp.planning.steps import partitioning
 from nvdp.support.reasons import Reason, ReasonType
 
 _CHECK_BY_CAPTURE = "To be sure, run `nvdp capture` on such a node, and give the file to `nvdp plan --node`."

@@ -38,7 +38,7 @@ class Metadata(_Part, frozen=True):
         return next((owner for owner in self.owner_references if owner.controller), None)
 
 
-class Condition(_Part, frozen=True):
+class ApiCondition(_Part, frozen=True):
     type: str
     status: str
     reason: str = ""
@@ -72,11 +72,11 @@ class NodeInfo(_Part, frozen=True):
 class NodeState(_Part, frozen=True):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[ApiCondition, ...] = ()
     node_info: NodeInfo = NodeInfo()
 
 
-class Node(Object, frozen=True):
+class ApiNode(Object, frozen=True):
     spec: NodeSpec = NodeSpec()
     status: NodeState = NodeState()
 
@@ -201,7 +201,7 @@ class PodStatus(_Part, frozen=True):
     phase: str = "Pending"
     reason: str = ""
     message: str = ""
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[ApiCondition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
 
@@ -262,7 +262,7 @@ class ControllerSpec(_Part, frozen=True):
 
 
 class ControllerStatus(_Part, frozen=True):
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[ApiCondition, ...] = ()
 
 
 class Controller(Object, frozen=True):

@@ -15,10 +15,10 @@ from nvdp.config import reader
 from nvdp.config.envelope import Choices, Selection
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
-from nvdp.fleet import inventory, scheduling
+from nvdp.fleet import node_gpus, scheduling
 from nvdp.fleet.forecast import Forecast, forecast
-from nvdp.fleet.inventory import Inventory, UnknownHardware
-from nvdp.fleet.objects import CONTROLLER_GROUPS, Controller, Node, Object, Pod, PodSpec
+from nvdp.fleet.node_gpus import Inventory, UnknownHardware
+from nvdp.fleet.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
 from nvdp.model import DEFAULT_DOMAIN
@@ -85,13 +85,13 @@ class _NodeGroup:
     key: str | None
     inventory: Inventory
     forecast: Forecast
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[ApiNode] = field(default_factory=list)
 
 
 class _Offering(NamedTuple):
     """What one node offers, now and with the config."""
 
-    node: Node
+    node: ApiNode
     before: dict[str, int]
     after: dict[str, int]
     one_per_request: Collection[str] = ()
@@ -105,7 +105,7 @@ class _Offering(NamedTuple):
 
 class Preflight:
     def __init__(
-        self, candidate: Candidate, nodes: Iterable[Node], names: ResourceNames, targets: Collection[str]
+        self, candidate: Candidate, nodes: Iterable[ApiNode], names: ResourceNames, targets: Collection[str]
     ) -> None:
         """Nodes that are no target keep what they offer now, and workloads may move to them."""
         self._candidate = candidate
@@ -117,7 +117,7 @@ class Preflight:
         self._offerings = {
             node.name: self._foresee(node) if node.name in targets else self._unchanged(node)
             for node in sorted(nodes, key=lambda node: node.name)
-            if inventory.has_gpus(node, names)
+            if node_gpus.has_gpus(node, names)
         }
 
         self._aliases: dict[str, str] = {}
@@ -143,12 +143,12 @@ class Preflight:
         self._waits: list[Document] = []
         self._quotas: list[Document] = []
 
-    def _unchanged(self, node: Node) -> _Offering:
-        offered = inventory.offered(node, self._names)
+    def _unchanged(self, node: ApiNode) -> _Offering:
+        offered = node_gpus.offered(node, self._names)
         return _Offering(node, before=offered, after=offered)
 
-    def _foresee(self, node: Node) -> _Offering:
-        before = inventory.offered(node, self._names)
+    def _foresee(self, node: ApiNode) -> _Offering:
+        before = node_gpus.offered(node, self._names)
         try:
             group = self._group_of(node, before)
             if group.forecast.plan.errors:
@@ -172,7 +172,7 @@ class Preflight:
             waits=group.forecast.waits,
         )
 
-    def _group_of(self, node: Node, before: dict[str, int]) -> _NodeGroup:
+    def _group_of(self, node: ApiNode, before: dict[str, int]) -> _NodeGroup:
         candidate = self._candidate
         label = node.metadata.labels.get(candidate.label)
         key = candidate.choices.pick(candidate.selection._replace(label=label))
@@ -184,7 +184,7 @@ class Preflight:
         settings = self._settings[key]
         if isinstance(settings, InputError):
             raise InputError(*settings.problems)
-        hardware = inventory.read(node, self._names)
+        hardware = node_gpus.read(node, self._names)
         likeness = (key, hardware, *before.items())
         if likeness not in self._groups:
             self._groups[likeness] = _NodeGroup(key, hardware, forecast(hardware, settings))
@@ -348,7 +348,7 @@ class Preflight:
         }
 
 
-def _may_use(spec: PodSpec, node: Node, requests: dict[str, int]) -> bool:
+def _may_use(spec: PodSpec, node: ApiNode, requests: dict[str, int]) -> bool:
     # Admission adds tolerations for the requested names to a pod, and never to its template.
     taints = [t for t in scheduling.untolerated_taints(spec, node) if t.key not in (STOCK_NAME, *requests)]
     return not taints and scheduling.selects(spec, node) and spec.node_name in (None, "", node.name)

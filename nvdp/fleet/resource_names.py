@@ -12,7 +12,7 @@ import msgspec
 
 from nvdp.config import names
 from nvdp.fleet import annotation
-from nvdp.fleet.objects import Container, Node, Object, PodSpec, Quantity, Resources
+from nvdp.fleet.objects import ApiNode, Container, Object, PodSpec, Quantity, Resources
 from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.errors import InputError, closest, quoted
 from nvdp.support.reasons import Reason, ReasonType
@@ -71,7 +71,7 @@ class ResourceNames:
         self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
         self._problems: list[Reason] = []
 
-    def add_node(self, node: Node) -> None:
+    def add_node(self, node: ApiNode) -> None:
         labels = node.metadata.labels
         capacity = node.status.capacity
         for name, count in capacity.items():

@@ -6,12 +6,12 @@ Affinity between pods, topology spread and volumes are left to the scheduler.
 import re
 from collections.abc import Mapping
 
-from nvdp.fleet.objects import Node, PodSpec, Requirement, SelectorTerm, Taint, Toleration
+from nvdp.fleet.objects import ApiNode, PodSpec, Requirement, SelectorTerm, Taint, Toleration
 
 _CONDITION_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/un")
 
 
-def selects(spec: PodSpec, node: Node) -> bool:
+def selects(spec: PodSpec, node: ApiNode) -> bool:
     """Whether the pod's node selector and required node affinity both allow this node."""
     if not spec.node_selector.items() <= node.metadata.labels.items():
         return False
@@ -28,7 +28,7 @@ def describe_selector(spec: PodSpec) -> str:
     return "; ".join(parts)
 
 
-def untolerated_taints(spec: PodSpec, node: Node) -> list[Taint]:
+def untolerated_taints(spec: PodSpec, node: ApiNode) -> list[Taint]:
     """The taints that keep the pod off, apart from those that only mirror a cordoned or unready node."""
     return [
         taint
@@ -57,7 +57,7 @@ def matches(requirement: Requirement, values: Mapping[str, str]) -> bool:
     return actual > bound if requirement.operator == "Gt" else actual < bound
 
 
-def _term_matches(term: SelectorTerm, node: Node) -> bool:
+def _term_matches(term: SelectorTerm, node: ApiNode) -> bool:
     results = [matches(requirement, node.metadata.labels) for requirement in term.match_expressions]
     results += [matches(requirement, {"metadata.name": node.name}) for requirement in term.match_fields]
     return bool(results) and all(results)  # an empty term matches no node

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvdp.config.names import product_name
-from nvdp.fleet import annotation, inventory
-from nvdp.fleet.inventory import DeviceGroup
-from nvdp.fleet.objects import Node, Pod
+from nvdp.fleet import annotation, node_gpus
+from nvdp.fleet.node_gpus import DeviceGroup
+from nvdp.fleet.objects import ApiNode, Pod
 from nvdp.fleet.published import NodeStatus
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import ResourceNames
@@ -42,7 +42,7 @@ class _NodeUsage:
 
 
 class Usage:
-    def __init__(self, nodes: Iterable[Node], names: ResourceNames, *, all_nodes: bool = True) -> None:
+    def __init__(self, nodes: Iterable[ApiNode], names: ResourceNames, *, all_nodes: bool = True) -> None:
         """Without `all_nodes`, pods on other nodes count only towards their namespace's use."""
         self._names = names
         self._all_nodes = all_nodes
@@ -187,13 +187,13 @@ class Usage:
         return {"aliasOf": base} if base else {}
 
 
-def _node_usage(node: Node, names: ResourceNames) -> _NodeUsage:
-    capacity = inventory.offered(node, names)
+def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
+    capacity = node_gpus.offered(node, names)
     status = annotation.read(node).current
     groups: dict[str, DeviceGroup] = {}
     products: dict[str, int | None] = {}
-    with suppress(inventory.UnknownHardware):
-        labelled = inventory.read(node, names)
+    with suppress(node_gpus.UnknownHardware):
+        labelled = node_gpus.read(node, names)
         groups = {group.resource: group for group in labelled.groups}
         products = labelled.cards()
     if status and status.models:
@@ -219,7 +219,7 @@ def _node_usage(node: Node, names: ResourceNames) -> _NodeUsage:
 def _unit(name: str, group: DeviceGroup | None, status: NodeStatus | None) -> str:
     if group:
         return "replicas" if group.replicas > 1 else "slices" if group.profile else "cards"
-    if inventory.is_channel(name, status):
+    if node_gpus.is_channel(name, status):
         return "channels"
     if name.endswith(".shared"):
         return "replicas"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nvdp.model import Gpu, Node
-from nvdp.planning import geometry
+from nvdp.planning.mig import geometry
 from nvdp.support import stored
 from nvdp.support.errors import InputError, closest
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Protocol
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import cdi, device_nodes, gpu_operator
+from nvdp.hardware import device_nodes, gpu_operator
+from nvdp.hardware.cdi import specs
 from nvdp.model import Node
 from nvdp.planning.facts import Cdi
 
@@ -19,7 +20,7 @@ class RuntimeFiles(Protocol):
 
 
 class HostRuntimeFiles:
-    def __init__(self, cdi_dir: Path = cdi.DYNAMIC_DIR) -> None:
+    def __init__(self, cdi_dir: Path = specs.DYNAMIC_DIR) -> None:
         self._cdi_dir = cdi_dir
 
     def missing_channels(self, flags: Flags, channels: list[int], *, create: bool) -> dict[int, str]:
@@ -28,5 +29,5 @@ class HostRuntimeFiles:
         return {channel: problem for channel, problem in problems.items() if problem}
 
     def resolve_cdi(self, flags: Flags, node: Node, *, generate: bool) -> Cdi:
-        problem = cdi.write_specs(flags, node, self._cdi_dir) if generate else Cdi().problem
-        return cdi.resolve(flags, node, self._cdi_dir)._replace(problem=problem)
+        problem = specs.write_specs(flags, node, self._cdi_dir) if generate else Cdi().problem
+        return specs.resolve(flags, node, self._cdi_dir)._replace(problem=problem)

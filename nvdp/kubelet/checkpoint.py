@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.model import BASE_ANNOTATION, Claim
-from nvdp.planning.allocation_state import Checkpoint
+from nvdp.planning.holders.allocation_state import Checkpoint
 from nvdp.support.files import identity
 
 

@@ -8,8 +8,8 @@ from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.servicer import ServicerParts
 from nvdp.kubelet.watcher import KubeletReader, KubeletWatcher
 from nvdp.model import Resource
-from nvdp.planning.allocation_state import AdmittedPod, AllocationState
-from nvdp.support.threads import Workers
+from nvdp.planning.holders.allocation_state import AdmittedPod, AllocationState
+from nvdp.support.workers import Workers
 
 
 class Kubelet(Protocol):

@@ -8,7 +8,7 @@ from nvdp.kubelet.server import PluginServer
 from nvdp.kubelet.servicer import ServicerParts
 from nvdp.model import Resource
 from nvdp.support.sockets import is_listening
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 _OWN_NAME_SECONDS = 3.0  # for this long, a list that the kubelet still has may be nvdp's last
 

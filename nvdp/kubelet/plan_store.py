@@ -11,12 +11,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nvdp.model import Claim, Plan, Resource, State
-from nvdp.planning import allocation, allocation_state, handover, processes
-from nvdp.planning.allocation_state import AllocationState, PendingAllocations
+from nvdp.planning import allocation
 from nvdp.planning.facts import Facts, Holders, ServedAs
+from nvdp.planning.holders import allocation_state, processes
+from nvdp.planning.holders.allocation_state import AllocationState, PendingAllocations
+from nvdp.planning.holders.processes import DeviceUse, ProcessListing
 from nvdp.planning.plan import plan
 from nvdp.planning.preference import Chooser
-from nvdp.planning.processes import DeviceUse, ProcessListing
+from nvdp.planning.steps import handover
 
 _NO_LISTING = ProcessListing()
 

@@ -17,7 +17,7 @@ from nvdp.kubelet.servicer import DevicePluginServicer, ServicerParts, options_f
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
-from nvdp.support.threads import Workers, pause
+from nvdp.support.workers import Workers, pause
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS = 0.005  # the kubelet's socket appears a moment before it listens

@@ -16,11 +16,11 @@ from nvdp.kubelet.paths import OWN_SOCKETS, KubeletPaths
 from nvdp.kubelet.stubs import podresources_pb2 as api
 from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
 from nvdp.model import Claim
-from nvdp.planning import allocation_state
-from nvdp.planning.allocation_state import AdmittedPod, AllocationState, KubeletSnapshot, Listing
 from nvdp.planning.facts import OtherPlugins
+from nvdp.planning.holders import allocation_state
+from nvdp.planning.holders.allocation_state import AdmittedPod, AllocationState, KubeletSnapshot, Listing
 from nvdp.support.sockets import is_listening
-from nvdp.support.threads import Workers, pause
+from nvdp.support.workers import Workers, pause
 
 _CALL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 4.0  # metrics are at most 5 s behind

@@ -13,10 +13,10 @@ from pathlib import Path
 from nvdp.config.names import name_problem
 from nvdp.config.settings import Flags
 from nvdp.hardware import gpu_operator
-from nvdp.hardware.compute_mode import ComputeModes
+from nvdp.hardware.driver.compute_mode import ComputeModes
 from nvdp.model import MpsDaemon, Notice
-from nvdp.mps import files
-from nvdp.mps.control import ControlDaemon
+from nvdp.mps import shared_files
+from nvdp.mps.control_daemon import ControlDaemon
 from nvdp.planning.facts import Mps
 from nvdp.reporting.logs import Once
 from nvdp.support.errors import MachineError
@@ -37,14 +37,14 @@ class MpsController:
         self._root = root
         self._flags = flags
         # After a crash, daemons may still run and GPUs may still be in exclusive mode.
-        self._running = _with_valid_names(files.last_report(root).running)
+        self._running = _with_valid_names(shared_files.last_report(root).running)
         self._limits_set: dict[str, MpsDaemon] = {}
         self._problems: dict[str, str] = {}
         self._problem_log = Once()
         self._compute_modes = ComputeModes()
 
     def reconcile(self) -> None:
-        orders = files.read_orders(self._root)
+        orders = shared_files.read_orders(self._root)
         self._apply(_with_valid_names(self._running if orders is None else orders), force=False)
 
     def stop(self) -> None:
@@ -124,7 +124,7 @@ class MpsController:
             at=time.monotonic(),
         )
         with suppress(OSError):  # the plugin then withholds the replicas, and says that nothing answers
-            files.write_report(self._root, report)
+            shared_files.write_report(self._root, report)
 
 
 def reap_orphans() -> None:

@@ -9,7 +9,7 @@ import os
 import re
 from pathlib import Path
 
-from nvdp.mps.files import REPORT
+from nvdp.mps.shared_files import REPORT
 from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason, ReasonType
 

@@ -20,9 +20,9 @@ from nvdp.model import (
     token_number,
     uuid_of,
 )
-from nvdp.planning.draft import Draft
 from nvdp.planning.facts import Cdi, Facts
-from nvdp.planning.sharing import is_mps
+from nvdp.planning.steps.draft import Draft
+from nvdp.planning.steps.sharing import is_mps
 from nvdp.support.errors import quoted
 from nvdp.support.reasons import Reason, ReasonType
 

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from nvdp.config.settings import Settings
 from nvdp.model import Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
-from nvdp.planning import aliases, allocation, handover, imex, mps, naming, near_misses, partitioning, sharing
-from nvdp.planning.draft import Draft
+from nvdp.planning import allocation
 from nvdp.planning.facts import Facts
+from nvdp.planning.steps import aliases, handover, imex, mps, naming, near_misses, partitioning, sharing
+from nvdp.planning.steps.draft import Draft
 from nvdp.support.errors import InputError, one_line
 from nvdp.support.reasons import Reason, ReasonType
 

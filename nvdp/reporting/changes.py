@@ -6,8 +6,8 @@ That is the difference from another config's plan, and each GPU's MIG layout bef
 from collections import Counter, defaultdict
 
 from nvdp.model import Gpu, Node, Offer, Plan, Sharing, State, Unit
-from nvdp.planning import geometry
-from nvdp.reporting.status import Document, index_of
+from nvdp.planning.mig import geometry
+from nvdp.reporting.status_document import Document, index_of
 
 
 def describe_changes(before: Plan, after: Plan, busy: Plan | None) -> list[Document]:

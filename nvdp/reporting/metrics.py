@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from nvdp import __version__
 from nvdp.model import Claim, Offer, Plan, State
 from nvdp.reporting.calls import BUCKETS, Calls
-from nvdp.reporting.status import warnings_of
+from nvdp.reporting.status_document import warnings_of
 from nvdp.reporting.view import View
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

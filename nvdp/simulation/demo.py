@@ -11,16 +11,16 @@ from typing import Any
 import grpc
 
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.options import Options
+from nvdp.daemon.serve_options import Options
 from nvdp.hardware import catalog
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import DEFAULT_DOMAIN, Event, Reading
-from nvdp.reporting import status
+from nvdp.reporting import status_document
 from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 
 RenderStatus = Callable[[dict[str, Any]], str]
 _ALIASES = """\
@@ -147,7 +147,7 @@ class _DemoNode:
 
     def show_status(self, is_awaited: Callable[[dict[str, Any]], bool]) -> None:
         def document() -> dict[str, Any]:
-            return status.describe(self.daemon.view())
+            return status_document.describe(self.daemon.view())
 
         self._await(lambda: any(map(is_awaited, document()["devices"])), "the status to change")
         _show(f"\n$ nvdp status\n{self._render_status(document())}")

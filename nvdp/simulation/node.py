@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nvdp.config.settings import Flags
-from nvdp.hardware.driver import DriverSnapshot, GpuInventory
+from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.model import Event, MigChange, Node, Reading
-from nvdp.planning import geometry, placement
 from nvdp.planning.facts import Cdi, MigFailure, Outcome
+from nvdp.planning.mig import geometry, placement
 
 
 class SimulatedNode:

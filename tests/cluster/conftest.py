@@ -1,7 +1,7 @@
 import pytest
 
 from nvdp.cluster.own_node import OwnNode
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 from tests.cluster.node_api import NODE, NodeApi
 
 

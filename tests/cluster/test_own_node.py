@@ -9,8 +9,8 @@ import pytest
 from nvdp.cluster import own_node as own_node_module
 from nvdp.cluster.node_label import NodeLabel
 from nvdp.cluster.own_node import ApiFailure, Feature, OwnNode
-from nvdp.cluster.pacing import Backoff, RateLimit
 from nvdp.planning.fence import BoundPod, ContainerRequest
+from nvdp.support.pacing import Backoff, RateLimit
 from tests.cluster.node_api import DOWN, container, pod
 from tests.support.waiting import eventually
 

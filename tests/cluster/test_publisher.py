@@ -7,7 +7,7 @@ from nvdp.cluster.own_node import OwnNode
 from nvdp.cluster.publisher import StatusPublisher
 from nvdp.fleet.published import ANNOTATION
 from nvdp.model import Claim
-from nvdp.reporting.published import report_of
+from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
 from tests.cluster.node_api import DOWN, NODE, pod
 from tests.cluster.views import GPU, cut, held, report, uuid, whole

@@ -4,7 +4,7 @@ from nvdp.config.reader import read_text
 from nvdp.model import Claim, Gpu, Node, Slice
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.plan import plan
-from nvdp.reporting.published import report_of
+from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import ConfigStatus, View
 from tests.support.configs import text_of
 from tests.support.gpu_node import uuid

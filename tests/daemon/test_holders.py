@@ -3,7 +3,7 @@
 import pytest
 
 from nvdp.planning.allocation import BadRequest, Withheld
-from nvdp.planning.processes import LONGEST_WAIT_SECONDS
+from nvdp.planning.holders.processes import LONGEST_WAIT_SECONDS
 from tests.support.configs import partitioned
 from tests.support.reconciled import Reconciled
 

@@ -4,7 +4,7 @@ import pytest
 
 from nvdp.daemon.daemon import Daemon
 from nvdp.support.errors import InputError
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 from tests.support.configs import named, shared, swap_config_map, text_of
 from tests.support.waiting import eventually, steadily
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 from nvdp.support.sockets import MOST_CONNECTIONS
 from tests.support.configs import shared, swap_config_map
 from tests.support.served import free_address
@@ -75,12 +75,15 @@ def test_metrics_port_that_is_in_use_is_taken_once_it_is_free(served):
 )
 def test_malformed_control_request_gets_an_error(served, line):
     served.start({}).expect(gpu=2)
-    eventually((served.state / control.SOCKET).exists)
+    eventually((served.state / control_socket.SOCKET).exists)
     with socket.socket(socket.AF_UNIX) as client:
-        client.connect(str(served.state / control.SOCKET))
+        client.connect(str(served.state / control_socket.SOCKET))
         client.sendall(line + b"\n")
         assert "does not know this request" in json.loads(client.recv(1000))["error"]
-    assert control.ask(served.state, control.Status())["resources"]["nvidia.com/gpu"]["healthy"] == 2
+    assert (
+        control_socket.ask(served.state, control_socket.Status())["resources"]["nvidia.com/gpu"]["healthy"]
+        == 2
+    )
 
 
 def test_config_that_comes_to_need_the_missing_cluster_extra_costs_a_warning(served, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nvdp.mps.control import LOG_LIMIT_BYTES, PROGRAM
+from nvdp.mps.control_daemon import LOG_LIMIT_BYTES, PROGRAM
 from tests.e2e.rig import MPS_PROGRAMS, allocatable
 from tests.support.configs import shared
 from tests.support.gpu_node import T4

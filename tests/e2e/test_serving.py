@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from nvdp.hardware.client import POLL_SECONDS
+from nvdp.hardware.driver.client import POLL_SECONDS
 from tests.e2e.rig import SOCKETS, Pod, allocatable, get, restart_kubelet, run
 from tests.support.configs import domains, named, partitioned, shared
 from tests.support.gpu_node import A100, H100, IMEX_MAJOR, RTX3090, RTX4090, T4, uuid

@@ -7,9 +7,9 @@ import msgspec
 from nvdp.cluster.api import parse_amount
 from nvdp.fleet import objects, published
 from nvdp.hardware import catalog
-from nvdp.planning import partitioning
+from nvdp.planning.steps import partitioning
 from nvdp.reporting.labels import labels
-from nvdp.reporting.published import report_of
+from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import ConfigStatus, View
 from tests.support.api_server import asking, node
 from tests.support.configs import plan_of, settings_of

@@ -9,14 +9,15 @@ import yaml
 
 from nvdp.config.reader import Override
 from nvdp.config.settings import Flags
-from nvdp.hardware import ctk, gpu_operator
-from nvdp.hardware.cdi_resolver import CdiResolver
-from nvdp.hardware.driver import DriverSnapshot, GpuInventory
+from nvdp.hardware import gpu_operator
+from nvdp.hardware.cdi import ctk
+from nvdp.hardware.cdi.resolver import CdiResolver
+from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import HostRuntimeFiles
 from nvdp.model import Gpu, Node, Reading, Slice
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 from tests.support.configs import partitioned
 from tests.support.gpu_node import A100, T4, uuid
 from tests.support.programs import install

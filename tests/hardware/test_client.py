@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import client, launcher, supervisor
-from nvdp.hardware.child_process import ChildProcess
-from nvdp.hardware.client import DriverClient, read_inventory
-from nvdp.hardware.driver import GpuInventory
-from nvdp.hardware.messages import Fault, Poll
+from nvdp.hardware.driver import client, launcher, supervisor
+from nvdp.hardware.driver.child_process import ChildProcess
+from nvdp.hardware.driver.client import DriverClient, read_inventory
+from nvdp.hardware.driver.interface import GpuInventory
+from nvdp.hardware.driver.messages import Fault, Poll
 from nvdp.model import Event, Layout, MigChange
 from nvdp.support.errors import MachineError
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 from tests.support.gpu_node import A100, CRASHES, DOUBLE_BIT_ECC, HANGS, NO_DRIVER, T4, VERSION_MISMATCH, uuid
 from tests.support.waiting import eventually, steadily
 
@@ -101,7 +101,12 @@ def test_daemon_never_imports_the_library_and_the_child_little_else():
         return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
 
     assert "pynvml" not in imported("nvdp.cli.serve")
-    assert not imported("nvdp.hardware.child.main") & {"nvdp.model", "msgspec", "logging", "dataclasses"}
+    assert not imported("nvdp.hardware.child.request_loop") & {
+        "nvdp.model",
+        "msgspec",
+        "logging",
+        "dataclasses",
+    }
 
 
 def test_plain_daemon_loads_neither_nvml_nor_openssl(served, process):

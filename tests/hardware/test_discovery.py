@@ -7,9 +7,10 @@ import pynvml
 import pytest
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import catalog, mig_names, nvml
-from nvdp.hardware.client import read_inventory
-from nvdp.hardware.messages import InstanceProfile, MigDevice
+from nvdp.hardware import catalog
+from nvdp.hardware.driver import mig_names, nvml
+from nvdp.hardware.driver.client import read_inventory
+from nvdp.hardware.driver.messages import InstanceProfile, MigDevice
 from nvdp.model import Reading
 from nvdp.planning.allocation import allocate
 from tests.support.configs import offered, plan_of

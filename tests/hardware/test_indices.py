@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.hardware.indices import assign
+from nvdp.hardware.driver.indices import assign
 
 
 @pytest.mark.parametrize(

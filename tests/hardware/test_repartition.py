@@ -8,8 +8,8 @@ from itertools import count
 import pynvml
 import pytest
 
-from nvdp.hardware import nvml
 from nvdp.hardware.child import repartition
+from nvdp.hardware.driver import nvml
 from nvdp.model import State
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan

@@ -8,9 +8,9 @@ from nvdp.hardware import catalog
 from nvdp.kubelet import checkpoint
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.model import Claim
-from nvdp.planning import allocation_state
-from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
 from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
+from nvdp.planning.holders import allocation_state
+from nvdp.planning.holders.allocation_state import Checkpoint, KubeletSnapshot, Listing
 from tests.support.configs import domains, named, offered, plan_of, shared
 from tests.support.gpu_node import uuid
 from tests.support.waiting import eventually, steadily

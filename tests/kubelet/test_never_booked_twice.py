@@ -19,10 +19,12 @@ from hypothesis.stateful import (
 from nvdp.hardware import catalog
 from nvdp.kubelet.plan_store import History, PlanStore
 from nvdp.model import Event, Reading, Unit, token_number, uuid_of
-from nvdp.planning import allocation_state, handover, health
 from nvdp.planning.allocation import BadRequest, Withheld
 from nvdp.planning.facts import Facts
-from nvdp.planning.processes import ProcessListing
+from nvdp.planning.faults import health
+from nvdp.planning.holders import allocation_state
+from nvdp.planning.holders.processes import ProcessListing
+from nvdp.planning.steps import handover
 from nvdp.simulation.node import SimulatedNode
 from tests.support.configs import named, partitioned, settings_of, shared
 from tests.support.kubelet_model import Booking, KubeletModel

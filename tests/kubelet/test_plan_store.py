@@ -4,8 +4,8 @@ import pytest
 
 from nvdp.hardware import catalog
 from nvdp.kubelet import plan_store
-from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing, observe
 from nvdp.planning.facts import Facts
+from nvdp.planning.holders.allocation_state import Checkpoint, KubeletSnapshot, Listing, observe
 from nvdp.planning.plan import plan
 from tests.support.configs import named, offered, partitioned, settings_of, shared
 

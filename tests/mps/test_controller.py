@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import compute_mode
+from nvdp.hardware.driver import compute_mode
 from nvdp.model import MpsDaemon
-from nvdp.mps import control, shared_memory
-from nvdp.mps import files as mps_files
+from nvdp.mps import control_daemon, shared_memory
+from nvdp.mps import shared_files as mps_files
 from nvdp.mps.controller import MpsController
 from tests.support.configs import cut, named, plan_of, shared
 from tests.support.gpu_node import CRASHES, HANGS, T4, uuid
@@ -149,10 +149,10 @@ def test_commands_dropped_for_another_user_of_the_program_change_nothing(gpus, c
 def test_logs_are_bounded_and_keep_their_latest_lines(controller, root):
     order(controller, root)
     log = root / GPU / "log/control.log"
-    log.write_text("x" * 3 * control.LOG_LIMIT_BYTES + "the latest line")
+    log.write_text("x" * 3 * control_daemon.LOG_LIMIT_BYTES + "the latest line")
     controller.reconcile()
     older = log.with_name("control.log.1").read_text()
-    assert (len(older), older.endswith("the latest line")) == (control.LOG_LIMIT_BYTES, True)
+    assert (len(older), older.endswith("the latest line")) == (control_daemon.LOG_LIMIT_BYTES, True)
     assert log.stat().st_size < 1000
 
 
@@ -232,5 +232,5 @@ def test_shared_memory_size_is_a_quantity_or_a_share(text, size):
 
 
 def test_plugins_side_loads_no_nvml():
-    script = "import sys, nvdp.mps.files; sys.exit('pynvml' in sys.modules)"
+    script = "import sys, nvdp.mps.shared_files; sys.exit('pynvml' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

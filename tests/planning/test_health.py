@@ -3,7 +3,7 @@ import pytest
 from nvdp.config import reader
 from nvdp.config.reader import Override
 from nvdp.model import Event, Reading
-from nvdp.planning import health
+from nvdp.planning.faults import health
 from tests.support.configs import cut, offered, plan_of, shared, text_of
 
 NODE = cut("a100-t4", {"3g.20gb": 2})

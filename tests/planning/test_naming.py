@@ -8,7 +8,7 @@ from nvdp.config import names
 from nvdp.config.selectors import Pattern
 from nvdp.hardware import catalog
 from nvdp.model import State
-from nvdp.planning import geometry
+from nvdp.planning.mig import geometry
 from tests.support.configs import cut, named, offered, plan_of, shared, warnings_of
 
 MIXED, SINGLE = ({"flags": {"migStrategy": strategy}} for strategy in ("mixed", "single"))

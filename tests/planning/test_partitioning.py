@@ -9,8 +9,9 @@ from nvdp.cli.preview import settled_plan
 from nvdp.hardware import catalog
 from nvdp.hardware.runtime import HostRuntimeFiles
 from nvdp.model import Claim, Layout, MigProfile
-from nvdp.planning import geometry, partitioning, placement
 from nvdp.planning.facts import Holders, MigFailure, Outcome
+from nvdp.planning.mig import geometry, placement
+from nvdp.planning.steps import partitioning
 from tests.support.configs import (
     codes_of,
     cut,

@@ -10,8 +10,8 @@ from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.state import SavedHolders, SavedServing
 from nvdp.hardware import catalog
-from nvdp.mps import files as mps_files
-from nvdp.planning import health
+from nvdp.mps import shared_files as mps_files
+from nvdp.planning.faults import health
 from nvdp.support import stored
 from nvdp.support.errors import InputError
 from nvdp.support.state_file import StateFile

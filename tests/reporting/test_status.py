@@ -8,7 +8,7 @@ from nvdp.cli import render
 from nvdp.hardware import catalog
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
-from nvdp.reporting import metrics, status
+from nvdp.reporting import metrics, status_document
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.changes import describe_changes
 from nvdp.reporting.view import FenceStatus, View
@@ -30,7 +30,7 @@ VIEW = View(plan_of(ALIASES, NODE, holders=HOLDERS, cordons={SECOND: CORDON}), r
 
 
 def document_of(view):
-    return json.loads(json.dumps(status.describe(view)))
+    return json.loads(json.dumps(status_document.describe(view)))
 
 
 def rows_of(text):

@@ -8,8 +8,8 @@ from nvdp.config import keys, reader
 from nvdp.config.settings import KEYS
 from nvdp.hardware import catalog
 from nvdp.model import Layout
-from nvdp.planning import geometry, placement
 from nvdp.planning.facts import Facts
+from nvdp.planning.mig import geometry, placement
 from nvdp.planning.plan import plan
 
 ALL_KEYS = sorted({name for path, _ in keys.walk(KEYS) for name in path.replace("[]", "").split(".")})

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from nvdp.model import Claim
-from nvdp.planning.allocation_state import Checkpoint, KubeletSnapshot, Listing
 from nvdp.planning.facts import OtherPlugins
+from nvdp.planning.holders.allocation_state import Checkpoint, KubeletSnapshot, Listing
 
 
 class Booking(NamedTuple):

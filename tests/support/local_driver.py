@@ -3,12 +3,12 @@
 import msgspec
 
 from nvdp.config.settings import Flags
-from nvdp.hardware import nvml
-from nvdp.hardware.child.events import EventListener
+from nvdp.hardware.child.event_listener import EventListener
 from nvdp.hardware.child.session import Session
-from nvdp.hardware.client import mig_failure
-from nvdp.hardware.inventory import InventoryBuilder, KnownGpus
-from nvdp.hardware.messages import Poll, Repartition
+from nvdp.hardware.driver import nvml
+from nvdp.hardware.driver.client import mig_failure
+from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
+from nvdp.hardware.driver.messages import Poll, Repartition
 
 
 class LocalDriver:

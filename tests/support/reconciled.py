@@ -7,16 +7,16 @@ from nvdp.daemon.config_store import NO_LABEL, ConfigStore
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.fence_gate import FenceGate
 from nvdp.daemon.health_tracker import HealthTracker
-from nvdp.daemon.options import Options
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
+from nvdp.daemon.serve_options import Options
 from nvdp.daemon.state import HistoryFiles
 from nvdp.hardware import catalog
-from nvdp.hardware.driver import DriverSnapshot, GpuInventory
+from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
-from nvdp.planning import allocation_state
-from nvdp.reporting import status
+from nvdp.planning.holders import allocation_state
+from nvdp.reporting import status_document
 from nvdp.simulation.node import SimulatedNode
 from tests.support.configs import short, text_of
 from tests.support.kubelet_model import Booking, KubeletModel
@@ -175,7 +175,7 @@ class Reconciled:
         return short({name: len(device_ids) for name, device_ids in self.kubelet.healthy.items()})
 
     def status(self):
-        return status.describe(self.reconciler.view)
+        return status_document.describe(self.reconciler.view)
 
     def codes(self):
         """Why each device is not offered."""

@@ -7,12 +7,12 @@ import urllib.request
 from dataclasses import replace
 
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.options import Options
+from nvdp.daemon.serve_options import Options
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.reporting import status
+from nvdp.reporting import status_document
 from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.support.files import replace_file
-from nvdp.support.threads import Workers
+from nvdp.support.workers import Workers
 from tests.support.configs import short, text_of
 from tests.support.waiting import eventually
 
@@ -76,7 +76,7 @@ class Served:
         return self.kubelet.admit(pod, f"nvidia.com/{name}")
 
     def status(self):
-        return status.describe(self.daemon.view())
+        return status_document.describe(self.daemon.view())
 
     def reason(self, position=0):
         devices = self.status()["devices"]

@@ -50,7 +50,7 @@ cdi:
   devices:
   - {name: GPU-00000000-0000-4000-8000-000000000002, containerEdits: {deviceNodes: [{path: /dev/nvidia2}]}}
   - {name: "0", containerEdits: {deviceNodes: [{path: /dev/nvidia0}]}}
-driver-report:  # a Report of hardware/messages.py: an A100 with a slice, a T4, and a GPU that does not answer
+driver-report:  # a PollReport of hardware/driver/messages.py: an A100 with a slice, a T4, and a GPU that does not answer
 - "570.1"
 - 12080
 - - - - [GPU-00000000-0000-4000-8000-000000000000, NVIDIA A100-SXM4-40GB, "00000000:07:00.0", 0, 40960, [8, 0], [0], [], 12, {}, []]

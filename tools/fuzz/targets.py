@@ -22,22 +22,24 @@ from nvdp.config import envelope, reader
 from nvdp.config.envelope import Selection
 from nvdp.config.reader import Override
 from nvdp.config.settings import FLAG_KEYS, Flags, Settings
-from nvdp.daemon import control
+from nvdp.daemon import control_socket
 from nvdp.daemon.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.state import SavedHolders, SavedServing
-from nvdp.fleet import explain, published, quota, status
+from nvdp.fleet import explain, fleet_status, published, quota
 from nvdp.fleet.preflight import Candidate, Preflight
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
 from nvdp.fleet.usage import Usage
-from nvdp.hardware import catalog, cdi, ctk, gpu_operator, messages
-from nvdp.hardware.inventory import InventoryBuilder, KnownGpus
+from nvdp.hardware import catalog, gpu_operator
+from nvdp.hardware.cdi import ctk, specs
+from nvdp.hardware.driver import messages
+from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
 from nvdp.kubelet import checkpoint
 from nvdp.model import MpsDaemon, Node
-from nvdp.mps import control as mps_control
-from nvdp.mps import files as mps_files
+from nvdp.mps import control_daemon as mps_control
+from nvdp.mps import shared_files as mps_files
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.plan import plan
 from nvdp.simulation.node import SimulatedNode
@@ -142,7 +144,7 @@ def read_stored_file(data: bytes) -> None:
 
 def read_control_request(data: bytes) -> None:
     with suppress(InputError):
-        control._parse(data)
+        control_socket._parse(data)
 
 
 def read_checkpoint(data: bytes) -> None:
@@ -153,7 +155,7 @@ def read_checkpoint(data: bytes) -> None:
 def read_cdi_spec(data: bytes) -> None:
     for suffix in ("json", "yaml"):
         folder = _as_file(f"{suffix}/spec.{suffix}", data).parent
-        cdi.resolve(Flags(gds=True), NODE, folder)
+        specs.resolve(Flags(gds=True), NODE, folder)
 
 
 def read_toolkit_spec(data: bytes) -> None:
@@ -170,7 +172,7 @@ def read_mps_reply(data: bytes) -> None:
 def read_driver_report(data: bytes) -> None:
     """The NVML child's message. Its shape is nvdp's own, but its texts and numbers are the driver's."""
     try:
-        report = msgspec.json.decode(data, type=messages.Report)
+        report = msgspec.json.decode(data, type=messages.PollReport)
     except ValueError:
         return
     inventory = InventoryBuilder(KnownGpus("boot")).from_report(report, Flags())
@@ -223,7 +225,7 @@ def read_cluster(data: bytes) -> None:
     preflight.add_quotas(quotas)
     quotas.open_namespaces(quotas.limited_namespaces())
     views = (usage.by_resource(), usage.by_model(), usage.by_node(), usage.by_namespace(quotas))
-    json.dumps([*views, preflight.describe(), status.describe(nodes, names)])
+    json.dumps([*views, preflight.describe(), fleet_status.describe(nodes, names)])
 
 
 def _json(documents: Sequence[object]) -> list[bytes]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import pynvml
 
-from nvdp.hardware import nvml
-from nvdp.hardware.messages import Description, InstanceProfile, MigDevice
+from nvdp.hardware.driver import nvml
+from nvdp.hardware.driver.messages import Description, InstanceProfile, MigDevice
 
 # The later versions of the profile calls need MIG mode on.
 PROFILE_INFO_VERSION = 1

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 import pynvml
 
-from nvdp.hardware import mig_names, nvml
 from nvdp.hardware.child import queries
-from nvdp.hardware.messages import IN_USE_ON_HOST, InstanceProfile, Repartition, Repartitioned
+from nvdp.hardware.driver import mig_names, nvml
+from nvdp.hardware.driver.messages import IN_USE_ON_HOST, InstanceProfile, Repartition, Repartitioned
 from nvdp.model import MigChange
-from nvdp.planning import placement
+from nvdp.planning.mig import placement
 
 # Another client of the driver blocks a change of mode, but may be as brief as nvidia-smi or nvidia-ctk.
 _MODE_TRIES = 10

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from nvdp.hardware import nvml
 from nvdp.hardware.child import queries
-from nvdp.hardware.child.events import EventListener
-from nvdp.hardware.messages import (
+from nvdp.hardware.child.event_listener import EventListener
+from nvdp.hardware.driver import nvml
+from nvdp.hardware.driver.messages import (
     Answer,
     Asking,
     Description,
@@ -23,10 +23,10 @@ from nvdp.hardware.messages import (
     ListChanged,
     Mig,
     Poll,
+    PollReport,
     Position,
     Repartition,
     Repartitioned,
-    Report,
 )
 
 _HUNG_CALL_PATIENCE_SECONDS = 0.25
@@ -57,7 +57,7 @@ class _Gpu:
 
 class Session:
     def __init__(self, first_poll: Poll, send: Callable[[Asking | Events], None]) -> None:
-        """Raises NoDriver."""
+        """Raises DriverUnavailable."""
         nvml.start(*first_poll.driver_roots)
         try:
             count = nvml.call("DeviceGetCount")
@@ -65,11 +65,11 @@ class Session:
             self._cuda = nvml.try_call("SystemGetCudaDriverVersion")
             self._excluded_count = nvml.try_call("GetExcludedDeviceCount") or 0
         except nvml.Failure as failure:
-            raise nvml.NoDriver(failure) from None
+            raise nvml.DriverUnavailable(failure) from None
         self._gpus = [_Gpu(Position(index, count)) for index in range(count)]
         self._send = send
 
-    def poll(self, request: Poll) -> Report | ListChanged:
+    def poll(self, request: Poll) -> PollReport | ListChanged:
         gpus = [gpu for gpu in self._gpus if gpu.position not in request.skipped]
         try:
             if nvml.call("DeviceGetCount") != len(self._gpus):
@@ -81,7 +81,7 @@ class Session:
         except (nvml.Failure, _ListChangedError):
             return ListChanged()
         in_order = tuple(answers.get(gpu, Answer()) for gpu in self._gpus)
-        return Report(self._driver, self._cuda, in_order, self._excluded_count)
+        return PollReport(self._driver, self._cuda, in_order, self._excluded_count)
 
     def repartition(self, request: Repartition) -> Repartitioned:
         from nvdp.hardware.child.repartition import change_layout

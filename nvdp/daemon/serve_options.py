@@ -1,0 +1,35 @@
+"""These settings hold for the daemon's whole life, unlike those of the config, which can be edited."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nvdp.config.envelope import Selection
+from nvdp.config.reader import Overrides
+from nvdp.hardware.cdi.specs import DYNAMIC_DIR
+from nvdp.hardware.driver.client import POLL_SECONDS
+from nvdp.kubelet.paths import KubeletPaths
+from nvdp.planning.faults.health import HOLD_DOWN_SECONDS
+
+NODE_LABEL = "nvidia.com/device-plugin.config"
+FENCE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Options:
+    kubelet: KubeletPaths
+    state_dir: Path
+    config_path: Path | None = None
+    selection: Selection = field(default_factory=Selection)
+    overrides: Overrides = field(default_factory=dict)
+    node_name: str | None = None
+    node_label: str = NODE_LABEL
+    fence: bool = False
+    fence_seconds: float = FENCE_SECONDS
+    publish_status: bool = False
+    metrics_address: str | None = None
+    labels_file: Path | None = None
+    reboot_marker: Path | None = None
+    cdi_dir: Path = DYNAMIC_DIR
+    hold_down_seconds: float = HOLD_DOWN_SECONDS
+    poll_seconds: float = POLL_SECONDS
+    stall_seconds: float = 30.0

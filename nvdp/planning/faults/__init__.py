@@ -1,0 +1,1 @@
+"""This package decides which GPUs and slices are faulty."""

@@ -1,0 +1,155 @@
+"""This module decides which GPUs and slices are faulty, as one pure step over events, readings and time.
+
+A fault counts at once. It ends only on evidence, and after a hold-down that grows while the GPU flaps.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from nvdp.config.settings import Settings
+from nvdp.model import Event, Gpu, Node, Reading
+from nvdp.planning.faults import xids
+
+HOLD_DOWN_SECONDS = 10.0
+_LONGEST_HOLD_DOWN = 600.0
+_FLAP_SECONDS = 3600.0
+_EXPLAINED_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Record:
+    """The health of one GPU or slice. The fields' names are those of health.json."""
+
+    causes: tuple[str, ...] = ()
+    went_away: bool = False  # it has been reset or removed since its last fault
+    well_since: float | None = None  # when the hold-down began
+    strikes: int = 0  # how many times it has failed lately
+    struck_at: float = 0.0  # when it last failed or recovered
+    ecc_errors: int = 0
+    ecc_explained_until: float = 0.0  # until then, new ECC errors belong to an XID that has been judged
+    awaits_reset: bool = False  # the driver's last recovery action asked for one
+
+
+Health = dict[str, Record]
+
+
+def faults(health: Health) -> dict[str, str]:
+    return {
+        uuid: ", ".join(map(xids.describe, record.causes)) for uuid, record in health.items() if record.causes
+    }
+
+
+def cleared(health: Health, uuids: Iterable[str]) -> Health:
+    return health | {uuid: Record(ecc_errors=health[uuid].ecc_errors) for uuid in uuids if uuid in health}
+
+
+def step(
+    health: Health,
+    settings: Settings,
+    node: Node,
+    events: Iterable[Event],
+    readings: dict[str, Reading] | None,
+    now: float,
+    hold_down: float = HOLD_DOWN_SECONDS,
+) -> Health:
+    """`readings` is None when there has been no new poll: nothing recovers on old evidence."""
+    update = _HealthUpdate(health, settings, now, hold_down)
+    gpus = {gpu.uuid: gpu for gpu in node.gpus}
+    # XIDs come first, since one may explain an ECC error.
+    for event in sorted(events, key=lambda event: event.xid is None):
+        update.apply_event(event, gpus.get(event.gpu))
+    if readings:
+        present = {part.uuid for gpu in node.gpus for part in gpu.slices} | gpus.keys()
+        update.note_reset(update.records.keys() - present)
+        for uuid in readings.keys() & gpus.keys():
+            update.apply_reading(gpus[uuid], readings[uuid])
+    return {uuid: record for uuid, record in update.records.items() if record != Record()}
+
+
+class _HealthUpdate:
+    def __init__(self, health: Health, settings: Settings, now: float, hold_down: float) -> None:
+        self._settings = settings
+        self._now = now
+        self._hold_down = hold_down
+        self.records = {
+            uuid: replace(
+                record, causes=tuple(cause for cause in record.causes if xids.counts(cause, settings))
+            )
+            for uuid, record in health.items()
+        }
+
+    def apply_event(self, event: Event, gpu: Gpu | None) -> None:
+        slices = gpu.slices if gpu and event.gpu_instance is not None else ()
+        named = [part.uuid for part in slices if part.gpu_instance == event.gpu_instance]
+        if event.xid in xids.MEMORY_XIDS:
+            self._set(event.gpu, ecc_explained_until=self._now + _EXPLAINED_SECONDS)
+        if event.xid is not None or not self._is_ecc_explained(event.gpu):
+            for uuid in named or [event.gpu]:
+                self._add_fault(uuid, xids.ECC if event.xid is None else str(event.xid))
+
+    def apply_reading(self, gpu: Gpu, reading: Reading) -> None:
+        uuids = [gpu.uuid, *(part.uuid for part in gpu.slices)]
+        if reading.hung:
+            self._add_fault(gpu.uuid, xids.HUNG)
+            return
+        if reading.lost:
+            self._add_fault(gpu.uuid, xids.LOST)
+            self.note_reset(uuids)
+            return
+        before = self._record(gpu.uuid)
+        if reading.ecc_errors is not None:
+            self._set(gpu.uuid, ecc_errors=reading.ecc_errors)
+            if reading.ecc_errors < before.ecc_errors:
+                self.note_reset(uuids)  # only a reset lowers the counter
+            elif reading.ecc_errors > before.ecc_errors and not self._is_ecc_explained(gpu.uuid):
+                self._add_fault(gpu.uuid, xids.ECC)
+        cause = xids.cause_of_action(reading.recovery_action)
+        if reading.recovery_action is not None:
+            self._set(gpu.uuid, awaits_reset=cause == xids.RECOVERY)
+            if before.awaits_reset and cause is None:
+                self.note_reset(uuids)
+        if cause and xids.counts(cause, self._settings):
+            self._add_fault(gpu.uuid, cause)
+            return
+        for uuid in uuids:
+            self._try_recovery(uuid, reading)
+
+    def note_reset(self, uuids: Iterable[str]) -> None:
+        for uuid in uuids:
+            if self._record(uuid).causes:
+                self._set(uuid, went_away=True, well_since=None)
+
+    def _try_recovery(self, uuid: str, reading: Reading) -> None:
+        record = self._record(uuid)
+        if not record.causes:
+            return
+        wait = min(self._hold_down * 2 ** min(record.strikes - 1, 20), _LONGEST_HOLD_DOWN)
+        is_over = all(xids.is_over(cause, reading.recovery_action) for cause in record.causes)
+        if not (is_over or record.went_away):
+            self._set(uuid, well_since=None)
+        elif record.well_since is None:
+            self._set(uuid, well_since=self._now)
+        elif self._now - record.well_since >= wait:
+            self._set(uuid, causes=(), went_away=False, well_since=None, struck_at=self._now)
+
+    def _add_fault(self, uuid: str, cause: str) -> None:
+        if not xids.counts(cause, self._settings):
+            return
+        record = self._record(uuid)
+        # A burst of XIDs is one fault. A flap is a fault after a recovery or a return.
+        has_returned = record.well_since is not None and (record.went_away or cause == xids.HUNG)
+        if not record.causes or has_returned:
+            recent = record.strikes if self._now - record.struck_at < _FLAP_SECONDS else 0
+            self._set(uuid, strikes=recent + 1, struck_at=self._now)
+        causes = tuple(dict.fromkeys((*record.causes, cause)))
+        # A GPU may hang while it is being reset, which does not undo the reset.
+        self._set(uuid, causes=causes, went_away=record.went_away and cause == xids.HUNG, well_since=None)
+
+    def _is_ecc_explained(self, uuid: str) -> bool:
+        return self._now < self._record(uuid).ecc_explained_until
+
+    def _record(self, uuid: str) -> Record:
+        return self.records.get(uuid) or Record()
+
+    def _set(self, uuid: str, **changes: object) -> None:
+        self.records[uuid] = replace(self._record(uuid), **changes)  # type: ignore[arg-type]

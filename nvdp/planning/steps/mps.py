@@ -1,0 +1,126 @@
+"""An MPS replica works only through a control daemon, which `nvdp mps-daemon` runs in another pod.
+
+This module decides which of those daemons should run, and which replicas they make safe to offer.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from nvdp.config.settings import Settings, SharingRule
+from nvdp.model import Gpu, MpsDaemon, Offer, Sharing, State
+from nvdp.planning.facts import Facts
+from nvdp.planning.steps.draft import Draft
+from nvdp.planning.steps.sharing import is_mps
+from nvdp.support.reasons import Reason, ReasonType
+
+MPS_ON_A_SLICE = ReasonType(
+    "MpsOnMigDevice",
+    "{where}: MPS cannot share the MIG device {unit}; use timeSlicing",
+    "nvdp shares a MIG slice only by time-slicing.",
+)
+TOO_MANY_REPLICAS = ReasonType(
+    "MpsTooManyReplicas",
+    "{where}: MPS allows {unit} at most {most} replicas; use fewer",
+    "MPS serves 48 clients on a GPU of compute capability 7.0 or later, and 16 on an older one.",
+)
+MIXED_REPLICAS = ReasonType(
+    "MpsMixedReplicas",
+    '{where}: {resource} would mix MPS with another kind or number of replicas; give one rule a "rename"',
+    "One MPS daemon serves one resource name, with one set of limits. Give each kind its own name.",
+)
+ONE_REPLICA = ReasonType(
+    "MpsOneReplica",
+    "{where}: with 1 replica the GPU is offered whole and MPS is not used; set replicas to 2 or more",
+    "One replica means no sharing, so no MPS daemon is started for this rule.",
+)
+HELD_BY_MPS = ReasonType(
+    "HeldByMps",
+    "the MPS daemon of {resource} has it until that daemon's last client ends",
+    "An MPS daemon cannot let go of one GPU while it has clients. Let the pods of that resource end.",
+)
+JOINS_MPS_LATER = ReasonType(
+    "MpsJoinPending",
+    "it joins the MPS daemon of {resource} when that daemon's last client ends",
+    "An MPS daemon must restart to take another GPU, which would end its clients. Let those pods end.",
+)
+MPS_NOT_ANSWERING = ReasonType(
+    "MpsNotAnswering",
+    "its MPS daemon does not answer: {problem}",
+    "MPS replicas are offered only while their control daemon answers. Read the log of the MPS pod.",
+)
+
+
+def check_rules(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
+    for rule in settings.sharing:
+        if rule.strategy is Sharing.MPS and rule.replicas == 1:
+            draft.warn(ONE_REPLICA(where=rule.where))
+    first_shared: dict[str | None, Offer] = {}
+    for position, offer in enumerate(draft.offers):
+        unit = offer.unit
+        if offer.sharing is Sharing.NONE or unit.gpu is None:
+            continue
+        where = rules[unit.uuid].where
+        first = offer if unit.parent in draft.outgoing else first_shared.setdefault(offer.resource, offer)
+        alike = (offer.sharing, offer.replicas) == (first.sharing, first.replicas)
+        if is_mps(offer) and unit.slice:
+            draft.refuse(position, MPS_ON_A_SLICE(where=where, unit=str(unit)))
+        elif is_mps(offer) and offer.replicas > _most_clients(unit.gpu):
+            draft.refuse(
+                position, TOO_MANY_REPLICAS(where=where, unit=str(unit), most=_most_clients(unit.gpu))
+            )
+        elif (is_mps(offer) or is_mps(first)) and not alike:
+            draft.refuse(position, MIXED_REPLICAS(where=where, resource=offer.resource))
+
+
+def _most_clients(gpu: Gpu) -> int:
+    return 16 if gpu.compute and gpu.compute < (7, 0) else 48
+
+
+def daemon_on(uuid: str, facts: Facts) -> str | None:
+    """The resource whose running MPS daemon has this GPU open."""
+    running = facts.mps.running if facts.mps else {}
+    return next((resource for resource, daemon in running.items() if uuid in daemon.gpus), None)
+
+
+def order_daemons(draft: Draft, facts: Facts) -> dict[str, MpsDaemon]:
+    """Runs last: a GPU goes to a daemon only when nothing else stands in its way."""
+    ready: dict[str, list[Offer]] = defaultdict(list)
+    for offer in draft.offers:
+        if offer.resource and is_mps(offer) and offer.state is State.OFFERED:
+            ready[offer.resource].append(offer)
+    orders = {
+        resource: MpsDaemon(
+            gpus=tuple(offer.unit.uuid for offer in offers),
+            memory_mib=tuple(offer.unit.memory_mib or 0 for offer in offers),
+            replicas=offers[0].replicas,
+        )
+        for resource, offers in ready.items()
+    }
+    report = facts.mps
+    if report is None:
+        return orders
+    # Other GPUs mean a restart, which a daemon with clients must not have.
+    for resource, running in report.running.items():
+        if any(claim.resource == resource and claim.mps is not False for claim in facts.holders.claims):
+            orders[resource] = replace(running, replicas=orders.get(resource, running).replicas)
+
+    def in_another_daemon(offer: Offer) -> Reason | None:
+        owner = daemon_on(offer.unit.parent, facts)
+        if owner and not (owner == offer.resource and is_mps(offer)):
+            return HELD_BY_MPS(resource=owner)
+        if is_mps(offer) and offer.unit.uuid not in orders[offer.resource or ""].gpus:
+            return JOINS_MPS_LATER(resource=offer.resource)
+        return None
+
+    def unanswered(offer: Offer) -> Reason | None:
+        resource = offer.resource or ""
+        if not is_mps(offer):
+            return None
+        if resource in report.answering and report.running.get(resource) == orders[resource]:
+            return None
+        problem = report.problems.get(resource, "is `nvdp mps-daemon` running (chart: mps.enabled)?")
+        return MPS_NOT_ANSWERING(resource=resource, problem=problem)
+
+    draft.withhold(State.WAITING, in_another_daemon)
+    draft.withhold(State.UNAVAILABLE, unanswered)
+    return orders

@@ -1,0 +1,211 @@
+"""Sharing turns one GPU into several replicas. This module decides which units each sharing rule takes.
+
+It also gives the names that result, and refuses more replicas than the kubelet can be told of.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from nvdp.config import names
+from nvdp.config.selectors import Pattern
+from nvdp.config.settings import Settings, SharingRule
+from nvdp.model import TOKEN_PREFIX, Node, Offer, Sharing, Unit
+from nvdp.planning.steps.draft import Draft
+from nvdp.planning.steps.naming import DEFAULT_MIG_NAMES
+from nvdp.support.errors import closest
+from nvdp.support.reasons import ReasonType
+
+SHARED_TWICE = ReasonType(
+    "SharedTwice",
+    '{where}: {unit} is also taken by {other}; give each rule its own "devices"',
+    "Two sharing rules select one GPU, which can have only one number of replicas.",
+)
+SHARED_NAME_INVALID = ReasonType(
+    "SharedNameInvalid",
+    '{where}: {resource} is no name: {problem}, or set "rename"',
+    "The name that sharing would give is not one that Kubernetes accepts. Shorten it, or set `rename`.",
+)
+TOO_FEW_DEVICES = ReasonType(
+    "TooFewDevices",
+    "{where}: asks for {wanted} devices, and this node has {present} for it",
+    "A sharing rule counts on more GPUs than the node has left for it. It shares those that there are.",
+)
+SHARES_NOTHING = ReasonType(
+    "SharesNothing",
+    "{where}: shares nothing, because no GPU is ever named {resource}; {fix}",
+    "A sharing rule refers to a resource name that no naming rule gives on any node. Correct the name.",
+)
+DEVICE_LIST_TOO_LONG = ReasonType(
+    "DeviceListTooLong",
+    "{where}: the device list of {resource} would pass the kubelet's limit of 4 MiB; "
+    "use at most {most} replicas",
+    "The kubelet drops a plugin whose device list is too large for one message. Use fewer replicas.",
+)
+
+_KUBELET_MESSAGE_BYTES = 4 << 20
+_MOST_GUESSES = 10  # each compares one name with every other
+
+
+def is_mps(offer: Offer) -> bool:
+    return offer.sharing is Sharing.MPS
+
+
+def share(draft: Draft, settings: Settings, node: Node, expected: list[Offer]) -> dict[str, SharingRule]:
+    """Apply the rules. Returns the rule behind each shared unit, by UUID.
+
+    Counts are taken over the node as it should be, with the `expected` offers in place of the outgoing ones.
+    """
+    staying = [offer for offer in draft.offers if offer.unit.parent not in draft.outgoing]
+    takers = _takers(settings, [*staying, *expected], draft)
+    if draft.outgoing:
+        as_it_is = _takers(settings, draft.offers, Draft())
+        for unit in node.units():
+            if unit.parent in draft.outgoing:
+                takers[unit.uuid] = as_it_is[unit.uuid]
+
+    rules: dict[str, SharingRule] = {}
+    for position, offer in enumerate(draft.offers):
+        if not takers[offer.unit.uuid]:
+            continue
+        rule, *others = takers[offer.unit.uuid]
+        rules[offer.unit.uuid] = rule
+        shared = _shared(offer, rule)
+        if others:
+            draft.refuse(
+                position, SHARED_TWICE(where=others[0].where, unit=str(offer.unit), other=rule.where)
+            )
+        elif problem := names.name_problem(shared.resource or ""):
+            error = SHARED_NAME_INVALID(where=rule.where, resource=shared.resource, problem=problem)
+            draft.refuse(position, error)
+        else:
+            draft.offers[position] = shared
+    _warn_of_unknown_names(draft, settings)
+    return rules
+
+
+def _takers(settings: Settings, offers: list[Offer], draft: Draft) -> dict[str, list[SharingRule]]:
+    """The rules that take each unit, by UUID."""
+    takers: dict[str, list[SharingRule]] = defaultdict(list)
+    named = sorted((offer for offer in offers if offer.resource), key=lambda offer: _order(offer.unit))
+    resources = {offer.resource for offer in named if offer.resource}
+    # A count takes the lowest indices that no other rule asks for by name.
+    for rule in sorted(settings.sharing, key=lambda rule: isinstance(rule.devices, int)):
+        matching = {resource for resource in resources if refers_to(rule, resource)}
+        if not matching:
+            continue
+        units = [offer.unit for offer in named if offer.resource in matching]
+        if isinstance(rule.devices, int):
+            units = _counted(rule, rule.devices, units, takers, draft)
+        elif rule.devices is not None:
+            units = [unit for unit in units if any(device.selects(unit) for device in rule.devices)]
+        for unit in units:
+            takers[unit.uuid].append(rule)
+    return takers
+
+
+def _order(unit: Unit) -> list[int]:
+    return [int(number) for number in unit.index.split(":")]
+
+
+def _counted(
+    rule: SharingRule, count: int, units: list[Unit], takers: dict[str, list[SharingRule]], draft: Draft
+) -> list[Unit]:
+    free = [unit for unit in units if not takers[unit.uuid]]
+    # A rule for all devices leaves none on any node, which is a clash. A shortage may be a dead GPU.
+    if not free and all(takers[unit.uuid][0].devices is None for unit in units):
+        return units[:count]
+    if len(free) < count:
+        draft.warn(TOO_FEW_DEVICES(where=rule.where, wanted=count, present=len(free)))
+    return free[:count]
+
+
+def refers_to(rule: SharingRule, resource: str) -> bool:
+    return Pattern(rule.name).matches(resource) if "*" in rule.name else rule.name == resource
+
+
+def _shared(offer: Offer, rule: SharingRule) -> Offer:
+    resource = offer.resource
+    if rule.rename and offer.unit.gpu:
+        resource = names.render(rule.rename, offer.unit.gpu.product)
+    elif rule.rename_by_default and rule.replicas > 1:
+        resource = f"{resource}.shared"
+    if rule.replicas == 1:
+        return offer._replace(resource=resource)
+    return offer._replace(
+        resource=resource,
+        replicas=rule.replicas,
+        sharing=rule.strategy,
+        one_per_request=rule.one_per_request,
+        renamed=resource != offer.resource,
+    )
+
+
+def unshared_templates(settings: Settings) -> list[str]:
+    """Every name, or name with placeholders, that this config can give a GPU before it is shared."""
+    naming = settings.naming
+    templates = [rule.name for rule in naming.gpus + naming.mig]
+    templates += [settings.flags.default_gpu_name, naming.default_mig or DEFAULT_MIG_NAMES["mixed"]]
+    if settings.flags.mig_strategy == "single":
+        templates.append(DEFAULT_MIG_NAMES["single"])
+    return templates
+
+
+class PossibleNames:
+    """The names that some templates could give on some node.
+
+    It compares only the text before the first placeholder and after the last, so that a look-up costs
+    the same however many templates there are.
+    """
+
+    def __init__(self, templates: Iterable[str]) -> None:
+        self._literals: set[str] = set()
+        self._endings: dict[str, set[str]] = defaultdict(set)  # by the beginning
+        for template in templates:
+            beginning, *rest = re.split(r"\{\w+\}", template)
+            if rest:
+                self._endings[beginning].add(rest[-1])
+            else:
+                self._literals.add(template)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._literals or any(
+            name[end:] in self._endings[name[:start]]
+            for start in range(len(name))
+            if name[:start] in self._endings
+            for end in range(start, len(name) + 1)
+        )
+
+
+def _warn_of_unknown_names(draft: Draft, settings: Settings) -> None:
+    """A rule that matches nothing here is normal. One that can match on no node is a slip."""
+    templates = unshared_templates(settings)
+    possible = PossibleNames(templates)
+    slips = [rule for rule in settings.sharing if "*" not in rule.name and rule.name not in possible]
+    for number, rule in enumerate(slips):
+        guess = closest(rule.name, templates) if number < _MOST_GUESSES else None
+        fix = f"did you mean {guess}?" if guess else "add a rule under resources.gpus"
+        draft.warn(SHARES_NOTHING(where=rule.where, resource=rule.name, fix=fix))
+
+
+def refuse_oversized_lists(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
+    list_bytes: dict[str | None, int] = defaultdict(int)
+    for offer in draft.offers:
+        list_bytes[offer.resource] += offer.replicas * _entry_bytes(offer, bool(settings.naming.aliases))
+    where = {uuid: rule.where for uuid, rule in rules.items()}
+    where |= {Unit.channel(domain.channel).uuid: domain.where for domain in settings.domains}
+    for position, offer in enumerate(draft.offers):
+        if offer.replicas > 1 and list_bytes[offer.resource] > _KUBELET_MESSAGE_BYTES:
+            most = offer.replicas * _KUBELET_MESSAGE_BYTES // list_bytes[offer.resource]
+            error = DEVICE_LIST_TOO_LONG(where=where[offer.unit.uuid], resource=offer.resource, most=most)
+            draft.refuse(position, error)
+
+
+def _entry_bytes(offer: Offer, aliased: bool) -> int:
+    """The most that one replica adds to a ListAndWatch message, its own or an alias's."""
+    id_bytes = len(offer.device_id(offer.replicas - 1))
+    if aliased and offer.unit.gpu:
+        id_bytes = max(id_bytes, len(f"{TOKEN_PREFIX}999999"))
+    field_headers = 3 * 2
+    topology = 2 + 5 * len(offer.unit.numa) if offer.unit.numa else 0
+    return field_headers + id_bytes + len("Unhealthy") + topology
