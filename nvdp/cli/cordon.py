@@ -18,8 +18,8 @@ from nvdp.daemon import control_socket
 def command(gpu: str, reason: str | None, state_dir: Path) -> None:
     if not reason:
         raise click.UsageError("--reason is required, so that others know why the GPU is out")
-    reply = control_socket.ask(state_dir, control_socket.Cordon(gpu, reason))
-    for uuid, name in reply["gpus"].items():
+    reply = control_socket.ask_for(control_socket.CordonReply, state_dir, control_socket.Cordon(gpu, reason))
+    for uuid, name in reply.gpus.items():
         print(f"{name} is cordoned. To put it back: nvdp uncordon {uuid}")
-    if reply["warning"]:
-        options.warn(reply["warning"])
+    if reply.warning:
+        options.warn(reply.warning)

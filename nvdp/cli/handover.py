@@ -16,13 +16,13 @@ from nvdp.support.errors import InputError
 @click.argument("gpu")
 @options.state_dir
 def command(gpu: str, state_dir: Path) -> None:
-    reply = control_socket.ask(state_dir, control_socket.Handover(gpu))
-    for holder in reply["dropped"]:
+    reply = control_socket.ask_for(control_socket.HandoverReply, state_dir, control_socket.Handover(gpu))
+    for holder in reply.dropped:
         print(f"nvdp no longer waits for {holder}.")
-    if reply["running"]:
-        pods = ", ".join(reply["running"])
+    if reply.running:
+        pods = ", ".join(reply.running)
         raise InputError(
             f"the kubelet still runs {pods} on that GPU, and nvdp waits for that; end the pod instead"
         )
-    if not reply["dropped"]:
+    if not reply.dropped:
         print("That GPU waits for no pod or process; `nvdp status` shows its state.")

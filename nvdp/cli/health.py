@@ -16,7 +16,7 @@ from nvdp.daemon import control_socket
 @click.argument("gpu")
 @options.state_dir
 def command(action: str, gpu: str, state_dir: Path) -> None:
-    cleared = control_socket.ask(state_dir, control_socket.Clear(gpu))["cleared"]
+    cleared = control_socket.ask_for(control_socket.ClearReply, state_dir, control_socket.Clear(gpu)).cleared
     for uuid, fault in cleared.items():
         print(f"{uuid}: cleared {fault}")
     if not cleared:

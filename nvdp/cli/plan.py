@@ -1,10 +1,9 @@
-"""`nvdp plan` lets an operator see what a config would do before any node runs it.
+"""`nvdp plan` shows what a config would do, so that an operator can check it before any node runs it.
 
 It plans each chosen config on each chosen node. One refusal does not hide the other results, so a single
 run shows everything that needs fixing.
 """
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
+from msgspec.structs import asdict
 
 from nvdp.cli import cluster_plan, nodes, options, preview, render
 from nvdp.cli.tables import table
@@ -21,7 +21,14 @@ from nvdp.config.envelope import NO_CONFIG_FOUND, NO_KEY_CHOSEN
 from nvdp.config.settings import Flags, Settings
 from nvdp.daemon.serve_options import NODE_LABEL
 from nvdp.kubelet.paths import KubeletPaths
-from nvdp.reporting.status_document import Document
+from nvdp.reporting.json_formats import (
+    PlannedEntry,
+    PlansDocument,
+    PreviewDocument,
+    ReasonEntry,
+    UnplannedEntry,
+    as_reason,
+)
 from nvdp.support.errors import InputError, one_line
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -50,12 +57,15 @@ class _Configs(NamedTuple):
 class _Outcome(NamedTuple):
     node: str | None
     key: str | None
-    document: Document
     problems: tuple[str, ...] = ()
+    document: PreviewDocument | None = None
+    checked: Settings | None = None  # the config, if it was judged without a node
 
     @property
-    def warnings(self) -> list[str]:
-        return list(self.document.get("warnings", ()))
+    def warnings(self) -> Sequence[str]:
+        if self.checked:
+            return self.checked.warnings
+        return self.document.warnings if self.document else ()
 
 
 @options.command(
@@ -137,10 +147,9 @@ def command(
         options.warn(warning)
     if every_key or len(outcomes) > 1:
         draw = _verdicts if check else _sections
-        print(json.dumps(_describe(configs, outcomes), indent=2) if output == "json" else draw(outcomes))
-    elif not problems:
-        document = outcomes[0].document
-        print(json.dumps(document, indent=2) if output == "json" else _tables(document))
+        print(render.as_json(_describe(configs, outcomes)) if output == "json" else draw(outcomes))
+    elif not problems and (document := outcomes[0].document):
+        print(render.as_json(document) if output == "json" else render.preview_tables(document))
     if problems:
         raise InputError(*problems)
     if strict and warnings:
@@ -183,7 +192,7 @@ def _every_config(config: options.ConfigOptions) -> _Configs:
         return _Configs(reader.read_all(choices, config.overrides, first=choices.pick(config.selection)))
     except InputError as error:
         by_key = reader.read_all(choices, config.overrides)
-        reasons = tuple(map(_as_reason, error.problems))
+        reasons = tuple(map(as_reason, error.problems))
         # A fleet in which every node has a label needs no default.
         is_harmless = reasons[0].code == NO_KEY_CHOSEN.code
         return _Configs(by_key, warnings=reasons) if is_harmless else _Configs(by_key, problems=reasons)
@@ -204,12 +213,8 @@ def _old_settings(old: options.ConfigOptions, new: _Configs, every_key: bool) ->
 
 def _checked(key: str | None, settings: Settings | InputError) -> _Outcome:
     if isinstance(settings, InputError):
-        return _Outcome(None, key, {}, settings.problems)
-    document = {
-        "warnings": list(settings.warnings),
-        "warningDetails": [warning.as_dict() for warning in settings.warnings],
-    }
-    return _Outcome(None, key, document, tuple(preview.errors_on_any_node(settings)))
+        return _Outcome(None, key, settings.problems)
+    return _Outcome(None, key, tuple(preview.errors_on_any_node(settings)), checked=settings)
 
 
 def _planned(
@@ -224,16 +229,16 @@ def _planned(
     for name in names or [None]:
         for key, settings in configs.by_key.items():
             if isinstance(settings, InputError):
-                yield _Outcome(name, key, {}, settings.problems)
+                yield _Outcome(name, key, settings.problems)
                 continue
             # No flag matters to a simulated node, which may be a pipe that can be read only once.
             node, machine = read_node(name, Flags() if name else settings.flags, state_dir)
             try:
                 document = preview.describe(settings, node, machine, old.get(key), None if name else kubelet)
             except InputError as error:
-                yield _Outcome(name, key, {}, error.problems)
+                yield _Outcome(name, key, error.problems)
             else:
-                yield _Outcome(name, key, document)
+                yield _Outcome(name, key, document=document)
 
 
 def _each_once(outcomes: list[_Outcome], messages_of: Callable[[_Outcome], Sequence[str]]) -> Iterator[str]:
@@ -247,40 +252,27 @@ def _each_once(outcomes: list[_Outcome], messages_of: Callable[[_Outcome], Seque
         yield message if len(names) == node_count else f"on {one_line(', '.join(map(str, names)))}: {message}"
 
 
-def _as_reason(problem: str) -> Reason:
-    return problem if isinstance(problem, Reason) else Reason(problem)
+def _describe(configs: _Configs, outcomes: list[_Outcome]) -> PlansDocument:
+    return PlansDocument(list(map(_entry, outcomes)), _reasons(configs.problems), _reasons(configs.warnings))
 
 
-def _describe(configs: _Configs, outcomes: list[_Outcome]) -> Document:
-    plans = [
-        {
-            "node": outcome.node,
-            "configKey": outcome.key,
-            "problems": [_as_reason(problem).as_dict() for problem in outcome.problems],
-            **outcome.document,
-        }
-        for outcome in outcomes
-    ]
-    return {
-        "plans": plans,
-        "problems": [problem.as_dict() for problem in configs.problems],
-        "warningDetails": [warning.as_dict() for warning in configs.warnings],
-    }
+def _entry(outcome: _Outcome) -> PlannedEntry | UnplannedEntry:
+    heading = outcome.node, outcome.key, _reasons(outcome.problems)
+    if outcome.document:
+        return PlannedEntry(*heading, **asdict(outcome.document))
+    if outcome.checked:
+        return UnplannedEntry(*heading, list(outcome.warnings), _reasons(outcome.warnings))
+    return UnplannedEntry(*heading)
 
 
-def _tables(document: Document) -> str:
-    sections = [render.plan_tables(document)]
-    if document["migLayouts"]:
-        sections.append(render.layouts_table(document["migLayouts"]))
-    if "changes" in document:
-        sections.append(render.changes_table(document["changes"]))
-    return "\n\n".join(sections)
+def _reasons(texts: Sequence[str]) -> list[ReasonEntry]:
+    return list(map(ReasonEntry.of, texts))
 
 
 def _sections(outcomes: list[_Outcome]) -> str:
     def section(outcome: _Outcome) -> str:
         config = {None: ", with no config", "": ""}.get(outcome.key, f", with the key {outcome.key}")
-        body = "The config is refused." if outcome.problems else _tables(outcome.document)
+        body = render.preview_tables(outcome.document) if outcome.document else "The config is refused."
         return f"== {one_line((outcome.node or 'This node') + config)} ==\n{body}"
 
     return "\n\n".join(map(section, outcomes))

@@ -5,18 +5,21 @@ The daemon reaches its plan in steps, as pods end and GPUs are repartitioned. A 
 
 from dataclasses import replace
 
+from msgspec.structs import asdict
+
 from nvdp.cli.options import warn
 from nvdp.config.settings import Settings
 from nvdp.hardware.cdi import ctk
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.paths import KubeletPaths
+from nvdp.kubelet.watcher import KubeletReader
 from nvdp.model import Gpu, Node, Notice, Plan
 from nvdp.planning.facts import Facts, OtherPlugins
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.plan import plan
 from nvdp.planning.steps import imex, partitioning
 from nvdp.reporting import changes, status_document
-from nvdp.reporting.status_document import Document
+from nvdp.reporting.json_formats import PreviewDocument
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason
 
@@ -47,19 +50,20 @@ def describe(
     machine: RuntimeFiles,
     old_settings: Settings | None,
     kubelet: KubeletPaths | None,
-) -> Document:
+) -> PreviewDocument:
     """With `old_settings` it also says what changes, and with `kubelet` which pods each change waits for."""
     after = settled_plan(settings, node, machine)
-    document = status_document.describe_plan(after)
+    planned = asdict(status_document.describe_plan(after))
     if old_settings is None:
-        return document | {"migLayouts": changes.describe_layouts(node, after.node)}
+        return PreviewDocument(**planned, mig_layouts=changes.describe_layouts(node, after.node))
     old_node, _ = partitioning.foreseen(old_settings, node)
     before = plan(Facts(old_settings, old_node))
     busy = _with_holders(kubelet, settings, node) if kubelet else None
-    return document | {
-        "migLayouts": changes.describe_layouts(before.node, after.node),
-        "changes": changes.describe_changes(before, after, busy),
-    }
+    return PreviewDocument(
+        **planned,
+        mig_layouts=changes.describe_layouts(before.node, after.node),
+        changes=changes.describe_changes(before, after, busy),
+    )
 
 
 def errors_on_any_node(settings: Settings) -> list[Reason]:
@@ -72,8 +76,6 @@ def errors_on_any_node(settings: Settings) -> list[Reason]:
 
 
 def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:
-    from nvdp.kubelet.watcher import KubeletReader  # gRPC is slow to load, and only --from needs it
-
     snapshot = KubeletReader(kubelet).read()
     if snapshot.blind_spot:
         warn(snapshot.blind_spot)

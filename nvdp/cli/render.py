@@ -1,24 +1,46 @@
-"""This module draws the documents of `nvdp plan` and `nvdp status` as text for people.
+"""This module turns the documents of `nvdp plan` and `nvdp status` into tables for people, or into JSON.
 
-It reads only the JSON that `-o json` prints, so the two forms cannot disagree.
+Both forms come from the same document, so they cannot disagree.
 """
+
+import json
+
+from msgspec import UNSET
 
 from nvdp.cli.tables import table
 from nvdp.planning.steps.aliases import ALIAS_NOT_OFFERED
-from nvdp.reporting.status_document import Document
+from nvdp.reporting.json_formats import (
+    ChangeEntry,
+    DeviceEntry,
+    JsonObject,
+    LayoutEntry,
+    PlanDocument,
+    PreviewDocument,
+    ResourceEntry,
+    StatusDocument,
+)
 from nvdp.support.errors import one_line
 
 _SLICE_WIDTH = 9
 
 
-def plan_tables(document: Document) -> str:
+def as_json(document: JsonObject) -> str:
+    return json.dumps(document.as_dict(), indent=2)
+
+
+def preview_tables(document: PreviewDocument) -> str:
     """The warnings are left to the caller, which prints them on standard error."""
-    resources = [
-        (name, resource["capacity"], len(resource["devices"]))
-        for name, resource in _real_resources(document).items()
-    ]
-    aliases = [(name, alias["aliasOf"], alias["capacity"]) for name, alias in _aliases(document).items()]
-    devices = [(*_identity(device), device["state"], device["reason"]) for device in document["devices"]]
+    return _paragraphs(
+        plan_tables(document),
+        _layouts_table(document.mig_layouts) if document.mig_layouts else "",
+        "" if document.changes is UNSET else _changes_table(document.changes),
+    )
+
+
+def plan_tables(document: PlanDocument) -> str:
+    resources = [(name, real.capacity, len(real.devices)) for name, real in _real_resources(document).items()]
+    aliases = [(name, alias.alias_of, alias.capacity) for name, alias in _aliases(document).items()]
+    devices = [(*_identity(device), device.state, device.reason) for device in document.devices]
     return _paragraphs(
         table("RESOURCE CAPACITY DEVICES", resources),
         table("ALIAS OF CAPACITY", aliases) if aliases else "",
@@ -27,26 +49,16 @@ def plan_tables(document: Document) -> str:
     )
 
 
-def status_tables(document: Document) -> str:
-    resources = [(name, *_counts(resource)) for name, resource in _real_resources(document).items()]
-    aliases = [(name, alias["aliasOf"], *_counts(alias)) for name, alias in _aliases(document).items()]
+def status_tables(document: StatusDocument) -> str:
+    resources = [(name, *_counts(real)) for name, real in _real_resources(document).items()]
+    aliases = [(name, alias.alias_of, *_counts(alias)) for name, alias in _aliases(document).items()]
     devices = [
-        (
-            *_identity(device),
-            device.get("health"),
-            device["state"],
-            ",".join(device.get("holders", ())),
-            device["reason"],
-        )
-        for device in document["devices"]
+        (*_identity(device), device.health or "", device.state, ",".join(device.holders or ()), device.reason)
+        for device in document.devices
     ]
-    cordons = [(cordon["index"], cordon["uuid"], cordon["reason"]) for cordon in document.get("cordons", ())]
+    cordons = [(cordon.index, cordon.uuid, cordon.reason) for cordon in document.cordons]
     # The table above them already says why an alias is not offered.
-    shown = {
-        warning["message"]
-        for warning in document.get("warningDetails", ())
-        if warning["code"] == ALIAS_NOT_OFFERED.code
-    }
+    shown = {detail.message for detail in document.warning_details if detail.code == ALIAS_NOT_OFFERED.code}
     return _paragraphs(
         "\n".join(_headlines(document)),
         table("RESOURCE CAPACITY HEALTHY REGISTERED", resources),
@@ -54,11 +66,11 @@ def status_tables(document: Document) -> str:
         _unoffered_aliases(document),
         table("GPU PRODUCT RESOURCE REPLICAS HEALTH STATE HOLDERS REASON", devices),
         table("CORDONED UUID REASON", cordons) if cordons else "",
-        "\n".join(f"Warning: {one_line(text)}" for text in document["warnings"] if text not in shown),
+        "\n".join(f"Warning: {one_line(text)}" for text in document.warnings if text not in shown),
     )
 
 
-def changes_table(changes: list[Document]) -> str:
+def _changes_table(changes: list[ChangeEntry]) -> str:
     def with_aliases(summary: str, aliases: list[str]) -> str:
         return f"{summary} (also as {', '.join(aliases)})" if aliases else summary
 
@@ -67,21 +79,21 @@ def changes_table(changes: list[Document]) -> str:
 
     rows = [
         (
-            change["index"],
-            with_aliases(change["before"], change["aliasesBefore"]),
-            with_aliases(change["after"], change["aliasesAfter"]),
-            waits(change["waitsFor"]),
+            change.index,
+            with_aliases(change.before, change.aliases_before),
+            with_aliases(change.after, change.aliases_after),
+            waits(change.waits_for),
         )
         for change in changes
     ]
     return table("GPU BEFORE AFTER WAITS-FOR", rows) if rows else "No GPU changes."
 
 
-def layouts_table(layouts: list[Document]) -> str:
+def _layouts_table(layouts: list[LayoutEntry]) -> str:
     rows = [
-        (layout["index"], when, _draw_layout(layout[when], layout["computeSlices"]))
+        (layout.index, when, _draw_layout(profiles, layout.compute_slices))
         for layout in layouts
-        for when in ("before", "after")
+        for when, profiles in (("before", layout.before), ("after", layout.after))
     ]
     return table("GPU MIG SLICES", rows)
 
@@ -90,53 +102,53 @@ def _paragraphs(*paragraphs: str) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _headlines(document: Document) -> list[str]:
-    config = document["config"]
-    source = "/".join(filter(None, (config["path"], config["key"])))
-    verdict = "in force" if config["inForce"] else "on disk is NOT in force"
+def _headlines(document: StatusDocument) -> list[str]:
+    config = document.config
+    source = "/".join(filter(None, (config.path, config.key)))
+    verdict = "in force" if config.in_force else "on disk is NOT in force"
     state = f"{source} {verdict}" if source else "none given, so the defaults apply"
-    serving = f" (serving {config['hash']})" if config["hash"] else ""
+    serving = f" (serving {config.hash})" if config.hash else ""
     notes = {
-        "Driver": document["driverProblem"],
-        "Waiting for": document["waitingFor"],
-        "Reset or reboot needed": ", ".join(document["resetNeeded"]),
+        "Driver": document.driver_problem,
+        "Waiting for": document.waiting_for,
+        "Reset or reboot needed": ", ".join(document.reset_needed),
     }
-    if seconds := document.get("releasedSeconds"):
+    if seconds := document.released_seconds:
         notes["Released"] = f"the driver is closed for another {seconds} s, so health is not being watched"
-    if fence := document.get("fence"):
-        notes["Fence"] = f"holding {', '.join(fence['closed'])} at 0" if fence["closed"] else "on, and open"
+    if fence := document.fence:
+        notes["Fence"] = f"holding {', '.join(fence.closed)} at 0" if fence.closed else "on, and open"
     return [
         f"Config: {state}{serving}",
-        *(f"  {problem}" for problem in config["problems"]),
+        *(f"  {problem}" for problem in config.problems),
         *(f"{title}: {note}" for title, note in notes.items() if note),
     ]
 
 
-def _real_resources(document: Document) -> dict[str, Document]:
-    return {name: resource for name, resource in document["resources"].items() if "aliasOf" not in resource}
+def _real_resources(document: PlanDocument) -> dict[str, ResourceEntry]:
+    return {name: resource for name, resource in document.resources.items() if not resource.alias_of}
 
 
-def _aliases(document: Document) -> dict[str, Document]:
-    return {name: resource for name, resource in document["resources"].items() if "aliasOf" in resource}
+def _aliases(document: PlanDocument) -> dict[str, ResourceEntry]:
+    return {name: resource for name, resource in document.resources.items() if resource.alias_of}
 
 
-def _counts(resource: Document) -> tuple[int, int, str]:
-    return resource["capacity"], resource["healthy"], "yes" if resource["registered"] else "no"
+def _counts(resource: ResourceEntry) -> tuple[int, int, str]:
+    return resource.capacity, resource.healthy, "yes" if resource.registered else "no"
 
 
-def _unoffered_aliases(document: Document) -> str:
-    facts = [reason["facts"] for reason in document.get("unofferedAliases", ())]
+def _unoffered_aliases(document: PlanDocument) -> str:
+    facts = [reason.facts for reason in document.unoffered_aliases]
     rows = [(alias["alias"], alias["base"], alias["why"]) for alias in facts]
     return table("ALIAS-NOT-OFFERED OF REASON", rows) if rows else ""
 
 
-def _identity(device: Document) -> tuple[object, ...]:
+def _identity(device: DeviceEntry) -> tuple[object, ...]:
     """The columns GPU, PRODUCT, RESOURCE and REPLICAS."""
     replicas = None
-    if device.get("resource"):
-        sharing = "" if device["sharing"] == "none" else f" ({device['sharing']})"
-        replicas = f"{device['replicas']}{sharing}"
-    return device["index"], device.get("product"), device.get("resource"), replicas
+    if device.resource:
+        sharing = "" if device.sharing == "none" else f" ({device.sharing})"
+        replicas = f"{device.replicas}{sharing}"
+    return device.index, device.product or "", device.resource or "", replicas
 
 
 def _draw_layout(profiles: list[str] | None, compute_slices: int) -> str:

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
-from nvdp.cli import options, render
+from nvdp.cli import cluster_status, options, render
 from nvdp.daemon import control_socket
+from nvdp.reporting.json_formats import StatusDocument
 from nvdp.support.errors import InputError
 
 
@@ -24,13 +25,15 @@ def command(
     resource: tuple[str, ...],
 ) -> None:
     if cluster:
-        from nvdp.cli import cluster_status  # a node's own status needs none of the fleet's code
-
         cluster_status.show(
             kubeconfig=kubeconfig, context=context, output=output, selector=selector, resources=resource
         )
         return
     if selector:
         raise InputError("--selector chooses among the cluster's nodes; add --cluster")
-    document = control_socket.ask(state_dir, control_socket.Status())
-    print(json.dumps(document, indent=2) if output == "json" else render.status_tables(document))
+    if output == "json":  # as it came, since a newer daemon may send keys that are unknown here
+        print(json.dumps(control_socket.ask(state_dir, control_socket.Status()), indent=2))
+    else:
+        print(
+            render.status_tables(control_socket.ask_for(StatusDocument, state_dir, control_socket.Status()))
+        )

@@ -12,10 +12,10 @@ from nvdp.daemon import control_socket
 @click.argument("gpu")
 @options.state_dir
 def command(gpu: str, state_dir: Path) -> None:
-    reply = control_socket.ask(state_dir, control_socket.Uncordon(gpu))
-    for name in reply["gpus"].values():
+    reply = control_socket.ask_for(control_socket.CordonReply, state_dir, control_socket.Uncordon(gpu))
+    for name in reply.gpus.values():
         print(f"{name} is no longer cordoned.")
-    if not reply["gpus"]:
+    if not reply.gpus:
         print("There was no cordon to lift.")
-    if reply["warning"]:
-        options.warn(reply["warning"])
+    if reply.warning:
+        options.warn(reply.warning)

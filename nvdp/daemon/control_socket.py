@@ -1,14 +1,18 @@
-"""Commands such as `nvdp status` reach the daemon through a Unix socket, with one JSON line each way."""
+"""This module has both ends of the daemon's control socket, and the requests and replies that pass over it.
+
+Commands such as `nvdp status` reach the daemon through it, with one JSON line each way.
+"""
 
 import json
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from nvdp.reporting.json_formats import JsonObject, StatusDocument
 from nvdp.support.errors import InputError, MachineError, NvdpError
 from nvdp.support.sockets import BoundedServer
 
@@ -16,7 +20,6 @@ SOCKET = "control.sock"
 LONGEST_RELEASE_SECONDS = 86400
 _SECONDS = 30.0  # closing a slow driver takes the longest
 _MOST_REQUEST_BYTES = 64 << 10
-Reply = dict[str, Any]
 
 
 class _Request(msgspec.Struct, tag_field="command", tag=str.lower):
@@ -49,6 +52,35 @@ class Release(_Request):
 
 
 Request = Status | Clear | Cordon | Uncordon | Handover | Release
+
+
+class ClearReply(JsonObject):
+    cleared: dict[str, str]  # each fault, by its device's UUID
+
+
+class CordonReply(JsonObject):
+    """Also the reply to Uncordon."""
+
+    gpus: dict[str, str]  # each GPU's name, by its UUID
+    warning: str | None  # why the change would not outlive a reboot
+
+
+class HandoverReply(JsonObject):
+    dropped: list[str]  # the holders that nvdp no longer waits for
+    running: list[str]  # the pods that it still waits for, since the kubelet runs them
+
+
+class ReleaseReply(JsonObject):
+    pass
+
+
+class ErrorReply(JsonObject):
+    error: str
+    exit_status: int = InputError.exit_status
+
+
+Reply = StatusDocument | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
+R = TypeVar("R", bound=Reply)
 
 
 class ControlServer:
@@ -87,8 +119,8 @@ class ControlServer:
         try:
             reply = self._answer(_parse(line))
         except NvdpError as error:
-            reply = {"error": str(error), "exitStatus": error.exit_status}
-        connection.sendall(json.dumps(reply).encode() + b"\n")
+            reply = ErrorReply(str(error), error.exit_status)
+        connection.sendall(json.dumps(reply.as_dict()).encode() + b"\n")
 
 
 def _parse(line: bytes) -> Request:
@@ -99,7 +131,12 @@ def _parse(line: bytes) -> Request:
     return request
 
 
-def ask(state_dir: Path, request: Request) -> Reply:
+def ask_for(kind: type[R], state_dir: Path, request: Request) -> R:
+    return _read(kind, ask(state_dir, request))
+
+
+def ask(state_dir: Path, request: Request) -> dict[str, Any]:
+    """The reply as it came. An ErrorReply is raised."""
     path = state_dir / SOCKET
     try:
         line = msgspec.json.encode(request) + b"\n"
@@ -111,13 +148,23 @@ def ask(state_dir: Path, request: Request) -> Reply:
             connection.connect(str(path))
             connection.sendall(line)
             with connection.makefile("rb") as stream:
-                reply: Reply = json.loads(stream.readline())
+                reply: dict[str, Any] = json.loads(stream.readline())
     except PermissionError:
         raise MachineError(f"{path} is for the daemon's own user; run this as root") from None
     except (OSError, ValueError) as error:
         fix = "run this in the daemon's pod (kubectl exec), or give its --state-dir"
         raise MachineError(f"no daemon answers at {path} ({error}); {fix}") from None
     if "error" in reply:
-        is_machines_fault = reply.get("exitStatus") == MachineError.exit_status
-        raise MachineError(reply["error"]) if is_machines_fault else InputError(reply["error"])
+        refusal = _read(ErrorReply, reply)
+        is_machines_fault = refusal.exit_status == MachineError.exit_status
+        raise MachineError(refusal.error) if is_machines_fault else InputError(refusal.error)
     return reply
+
+
+def _read(kind: type[R], reply: dict[str, Any]) -> R:
+    try:
+        return msgspec.convert(reply, kind)
+    except msgspec.ValidationError as error:
+        raise MachineError(
+            f"cannot read the daemon's reply ({error}); use the nvdp of its own version"
+        ) from None

@@ -1,4 +1,7 @@
-"""An operator's request changes an input of the reconciler. Only the next pass changes the plan."""
+"""This module answers the requests that come over the control socket.
+
+A request changes only an input of the reconciler, so that nothing but the next pass changes the plan.
+"""
 
 import logging
 from typing import assert_never
@@ -22,7 +25,9 @@ def answer(request: control_socket.Request, parts: Parts, view: View) -> control
         case control_socket.Status():
             return status_document.describe(view)
         case control_socket.Clear():
-            return {"cleared": parts.health.clear({unit.uuid for unit in _units(request.gpu, node)})}
+            return control_socket.ClearReply(
+                parts.health.clear({unit.uuid for unit in _units(request.gpu, node)})
+            )
         case control_socket.Cordon():
             return _cordon(request, parts, node)
         case control_socket.Uncordon():
@@ -31,14 +36,14 @@ def answer(request: control_socket.Request, parts: Parts, view: View) -> control
             dropped, running = parts.plans.override({gpu.uuid for gpu in _gpus(request.gpu, node)})
             for holder in _holders(dropped):
                 log.warning("no longer waiting for %s, by an operator's request", holder)
-            return {"dropped": _holders(dropped), "running": _holders(running)}
+            return control_socket.HandoverReply(_holders(dropped), _holders(running))
         case control_socket.Release():
             parts.driver.release(request.seconds)
-            return {}
+            return control_socket.ReleaseReply()
     assert_never(request)
 
 
-def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control_socket.Reply:
+def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control_socket.CordonReply:
     if len(request.reason) > _LONGEST_CORDON_REASON:
         raise InputError(
             f"--reason has {len(request.reason)} characters; shorten it to {_LONGEST_CORDON_REASON}"
@@ -46,10 +51,10 @@ def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control
     gpus = _gpus(request.gpu, node)
     for gpu in gpus:
         parts.cordons.cordon(gpu.uuid, request.reason)
-    return {"gpus": {gpu.uuid: str(gpu) for gpu in gpus}, "warning": parts.cordons.save()}
+    return control_socket.CordonReply({gpu.uuid: str(gpu) for gpu in gpus}, parts.cordons.save())
 
 
-def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.Reply:
+def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.CordonReply:
     cordoned = parts.cordons.reasons
     # A card that has been taken out of the node can still be named by its UUID.
     uuids = [uuid for uuid in cordoned if target.lower() in (uuid.lower(), "all")]
@@ -59,7 +64,7 @@ def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.Reply:
     for uuid in uuids:
         parts.cordons.uncordon(uuid)
         log.info("%s is no longer cordoned", names.get(uuid, uuid))
-    return {"gpus": {uuid: names.get(uuid, uuid) for uuid in uuids}, "warning": parts.cordons.save()}
+    return control_socket.CordonReply({uuid: names.get(uuid, uuid) for uuid in uuids}, parts.cordons.save())
 
 
 def _holders(claims: list[Claim]) -> list[str]:

@@ -1,4 +1,4 @@
-"""This module describes what `nvdp plan` shows beyond one plan, as JSON.
+"""This module describes what `nvdp plan` shows beyond one plan.
 
 That is the difference from another config's plan, and each GPU's MIG layout before and after.
 """
@@ -7,10 +7,11 @@ from collections import Counter, defaultdict
 
 from nvdp.model import Gpu, Node, Offer, Plan, Sharing, State, Unit
 from nvdp.planning.mig import geometry
-from nvdp.reporting.status_document import Document, index_of
+from nvdp.reporting.json_formats import ChangeEntry, LayoutEntry
+from nvdp.reporting.status_document import index_of
 
 
-def describe_changes(before: Plan, after: Plan, busy: Plan | None) -> list[Document]:
+def describe_changes(before: Plan, after: Plan, busy: Plan | None) -> list[ChangeEntry]:
     """`busy` is the new config's plan with the node's real holders, where those can be read."""
     old = _offers_by_gpu(before)
     new = _offers_by_gpu(after)
@@ -30,15 +31,15 @@ def describe_changes(before: Plan, after: Plan, busy: Plan | None) -> list[Docum
         # A change of aliases alone waits for no pod, whoever holds the GPU.
         knows_waits = busy is not None or was == will_be
         changes.append(
-            {
-                "index": index_of(Unit.whole(unit.gpu) if unit.gpu else unit),
-                "uuid": uuid,
-                "before": was,
-                "after": will_be,
-                "aliasesBefore": aliases_before,
-                "aliasesAfter": aliases_after,
-                "waitsFor": sorted(awaited[uuid]) if knows_waits else None,
-            }
+            ChangeEntry(
+                index=index_of(Unit.whole(unit.gpu) if unit.gpu else unit),
+                uuid=uuid,
+                before=was,
+                after=will_be,
+                aliases_before=aliases_before,
+                aliases_after=aliases_after,
+                waits_for=sorted(awaited[uuid]) if knows_waits else None,
+            )
         )
     return changes
 
@@ -64,15 +65,9 @@ def _aliases(offers: list[Offer], plan: Plan) -> list[str]:
     return [name for name, resource in plan.resources.items() if resource.base in bases]
 
 
-def describe_layouts(before: Node, after: Node) -> list[Document]:
+def describe_layouts(before: Node, after: Node) -> list[LayoutEntry]:
     return [
-        {
-            "index": str(old.index),
-            "uuid": old.uuid,
-            "before": _profiles(old),
-            "after": _profiles(new),
-            "computeSlices": geometry.slice_count(new),
-        }
+        LayoutEntry(str(old.index), old.uuid, _profiles(old), _profiles(new), geometry.slice_count(new))
         for old, new in zip(before.gpus, after.gpus, strict=True)
         if _profiles(old) != _profiles(new)
     ]

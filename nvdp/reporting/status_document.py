@@ -1,72 +1,72 @@
-"""This module describes a plan, and the daemon's state, as the JSON of `nvdp plan` and `nvdp status`.
+"""This module describes a plan, and the daemon's state, in the formats of `nvdp plan` and `nvdp status`.
 
-Scripts read these documents, so keys may be added but never changed. The tables for people are drawn
-from the same documents, so the two cannot disagree.
+The tables for people are drawn from the same documents as the JSON, so the two cannot disagree.
 """
 
 import time
-from collections.abc import Iterable
 from math import ceil
-from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import asdict
 
 from nvdp import __version__
 from nvdp.model import Offer, Plan, Resource, State, Unit
+from nvdp.reporting.json_formats import (
+    ConfigEntry,
+    CordonEntry,
+    DeviceEntry,
+    FenceEntry,
+    PlanDocument,
+    ReasonEntry,
+    ResourceEntry,
+    StatusDocument,
+    as_reason,
+)
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
 
-Document = dict[str, Any]
+
+def describe_plan(plan: Plan, other_warnings: tuple[Reason, ...] = ()) -> PlanDocument:
+    skipped = [_describe_skipped(index, reason) for index, reason in plan.skipped.items()]
+    warnings = warnings_of(View(plan, warnings=other_warnings))
+    return PlanDocument(
+        resources={name: _describe_resource(resource) for name, resource in plan.resources.items()},
+        devices=[*map(_describe_offer, plan.offers), *skipped],
+        unoffered_aliases=list(map(ReasonEntry.of, plan.unoffered_aliases)),
+        pass_device_specs=plan.delivery.device_specs,
+        warnings=list(warnings),
+        warning_details=list(map(ReasonEntry.of, warnings)),
+    )
 
 
-def describe_plan(plan: Plan) -> Document:
-    skipped = [
-        {"index": index, "state": State.LEFT_OUT, **_describe_reason(reason)}
-        for index, reason in plan.skipped.items()
-    ]
-    return {
-        "resources": {name: _describe_resource(resource) for name, resource in plan.resources.items()},
-        "devices": [*map(_describe_offer, plan.offers), *skipped],
-        "unofferedAliases": [reason.as_dict() for reason in plan.unoffered_aliases],
-        "passDeviceSpecs": plan.delivery.device_specs,
-        **_describe_warnings(warnings_of(View(plan))),
-    }
-
-
-def describe(view: View) -> Document:
+def describe(view: View) -> StatusDocument:
     plan = view.plan or Plan()
-    document = describe_plan(plan)
-    for name, resource in document["resources"].items():
-        resource["registered"] = name in view.registered
-    for offer, device in zip(plan.offers, document["devices"], strict=False):
-        device["health"] = _health(offer, view)
+    planned = describe_plan(plan, view.warnings)
+    for name, resource in planned.resources.items():
+        resource.registered = name in view.registered
+    for offer, device in zip(plan.offers, planned.devices, strict=False):
+        device.health = _health(offer, view)
     config = view.config
+    in_force = bool(config.hash) and not config.problems
     indices = {gpu.uuid: str(gpu.index) for gpu in plan.node.gpus}
-    fence = view.fence
-    return document | {
-        **_describe_warnings(warnings_of(view)),
-        "version": __version__,
-        "config": {
-            "path": config.path,
-            "key": config.key,
-            "hash": config.hash,
-            "inForce": bool(config.hash) and not config.problems,
-            "problems": config.problems,
-        },
-        "driverProblem": view.driver_problem,
-        "waitingFor": view.waiting_for,
-        "resetNeeded": [gpu.uuid for gpu in plan.resets_needed],
-        "releasedSeconds": released_seconds(view),
-        "cordons": [
-            {"index": indices.get(uuid), "uuid": uuid, "reason": text} for uuid, text in plan.cordons.items()
-        ],
-        "fence": fence and {"closed": sorted(fence.closed), "outcomes": dict(fence.outcomes)},
-    }
+    return StatusDocument(
+        **asdict(planned),
+        version=__version__,
+        config=ConfigEntry(config.path, config.key, config.hash, in_force, config.problems),
+        driver_problem=view.driver_problem,
+        waiting_for=view.waiting_for,
+        reset_needed=[gpu.uuid for gpu in plan.resets_needed],
+        released_seconds=released_seconds(view),
+        cordons=[CordonEntry(indices.get(uuid), uuid, text) for uuid, text in plan.cordons.items()],
+        fence=FenceEntry(sorted(view.fence.closed), dict(view.fence.outcomes)) if view.fence else None,
+    )
 
 
 def warnings_of(view: View) -> list[Reason]:
     """The plan's warnings and errors, and then the daemon's own."""
     plan = view.plan or Plan()
     planned = [notice.text for notice in plan.notices if notice.level == "warning"]
-    return list(map(_as_reason, dict.fromkeys([*planned, *plan.errors, *view.warnings])))
+    return list(map(as_reason, dict.fromkeys([*planned, *plan.errors, *view.warnings])))
 
 
 def released_seconds(view: View) -> int:
@@ -80,49 +80,35 @@ def index_of(unit: Unit) -> str:
     return unit.index if unit.gpu else f"channel{unit.index}"
 
 
-def _as_reason(text: str) -> Reason:
-    """Callers of the released Python surface may have put plain text where a reason belongs."""
-    return text if isinstance(text, Reason) else Reason(text)
+def _describe_resource(resource: Resource) -> ResourceEntry:
+    uuids = [offer.unit.uuid for offer in resource.offers]
+    return ResourceEntry(resource.capacity, resource.healthy, uuids, alias_of=resource.base or UNSET)
 
 
-def _describe_reason(text: str) -> Document:
-    reason = _as_reason(text)
-    return {"reason": str(reason), "code": reason.code, "facts": dict(reason.facts)}
+def _describe_skipped(index: str, text: str) -> DeviceEntry:
+    why = ReasonEntry.of(text)
+    return DeviceEntry(index=index, state=State.LEFT_OUT, reason=why.message, code=why.code, facts=why.facts)
 
 
-def _describe_warnings(warnings: Iterable[Reason]) -> Document:
-    details = [warning.as_dict() for warning in warnings]
-    return {"warnings": [detail["message"] for detail in details], "warningDetails": details}
-
-
-def _describe_resource(resource: Resource) -> Document:
-    """An alias lists no devices, so that no total counts a GPU twice."""
-    document: Document = {
-        "capacity": resource.capacity,
-        "healthy": resource.healthy,
-        "devices": [offer.unit.uuid for offer in resource.offers],
-    }
-    if resource.base:
-        document["aliasOf"] = resource.base
-    return document
-
-
-def _describe_offer(offer: Offer) -> Document:
+def _describe_offer(offer: Offer) -> DeviceEntry:
     unit = offer.unit
+    why = ReasonEntry.of(offer.reason)
     # The kubelet keeps records of dead pods; those matter only where something waits on them.
     holders = {claim.holder for claim in offer.holders if claim.listed or offer.state is State.WAITING}
-    return {
-        "index": index_of(unit),
-        "uuid": unit.uuid,
-        "product": unit.product,
-        "numa": unit.numa,
-        "resource": offer.resource,
-        "replicas": offer.replicas if offer.resource else 0,
-        "sharing": offer.sharing,
-        "state": offer.state,
-        **_describe_reason(offer.reason),
-        "holders": sorted(holders),
-    }
+    return DeviceEntry(
+        index=index_of(unit),
+        uuid=unit.uuid,
+        product=unit.product,
+        numa=unit.numa,
+        resource=offer.resource,
+        replicas=offer.replicas if offer.resource else 0,
+        sharing=offer.sharing,
+        state=offer.state,
+        reason=why.message,
+        code=why.code,
+        facts=why.facts,
+        holders=sorted(holders),
+    )
 
 
 def _health(offer: Offer, view: View) -> str:

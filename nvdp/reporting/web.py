@@ -1,16 +1,20 @@
-"""Prometheus and the kubelet's probes reach the daemon over HTTP, on --metrics-address."""
+"""This module serves /metrics, /healthz and /readyz on --metrics-address, for Prometheus and the probes."""
 
+import io
 import re
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
 
+from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.errors import InputError, MachineError, quoted
 from nvdp.support.sockets import BoundedServer
 
 _CLIENT_SECONDS = 30.0
+_MOST_REQUEST_BYTES = 64 << 10  # room for a bearer token and a proxy's cookies
 
 
 class Sources(NamedTuple):
@@ -53,6 +57,45 @@ class WebServer:
             self._server.close()
 
     def _answer(self, connection: socket.socket) -> None:
-        from nvdp.reporting.pages import Pages  # slow to load, and at start the kubelet is waiting
+        _Pages(connection, self._sources)
 
-        Pages(connection, self._sources.view, self._sources.calls, self._sources.why_not_alive)
+
+class _Pages(BaseHTTPRequestHandler):
+    """Making one answers its connection."""
+
+    def __init__(self, connection: socket.socket, sources: Sources) -> None:
+        self._sources = sources
+        no_server: Any = None
+        super().__init__(connection, ("", 0), no_server)
+
+    def handle(self) -> None:
+        # http.server's own limits allow 6 MB of headers for each connection.
+        request = b""
+        while line := self.rfile.readline(_MOST_REQUEST_BYTES - len(request)):
+            request += line
+            if not line.strip():
+                self.rfile.close()
+                self.rfile = io.BytesIO(request)
+                super().handle()
+                return
+
+    def do_GET(self) -> None:
+        view, calls, why_not_alive = self._sources
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            self._reply(200, metrics.render(view(), calls), metrics.CONTENT_TYPE)
+        elif path in ("/healthz", "/readyz"):
+            problem = why_not_alive() or (view().why_not_ready() if path == "/readyz" else None)
+            self._reply(503 if problem else 200, f"{problem or 'ok'}\n".encode())
+        else:
+            self._reply(404, b"try /metrics, /healthz or /readyz\n")
+
+    def _reply(self, status: int, body: bytes, content_type: str = "text/plain; charset=utf-8") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object) -> None:
+        """A scrape is not an event."""

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import grpc
 
@@ -16,13 +15,14 @@ from nvdp.hardware import catalog
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import DEFAULT_DOMAIN, Event, Reading
 from nvdp.reporting import status_document
+from nvdp.reporting.json_formats import DeviceEntry, StatusDocument
 from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
 from nvdp.support.workers import Workers
 
-RenderStatus = Callable[[dict[str, Any]], str]
+RenderStatus = Callable[[StatusDocument], str]
 _ALIASES = """\
 version: v1
 resources:
@@ -74,7 +74,7 @@ def _rename_under_a_pod(node: "_DemoNode") -> None:
     _say("6. The config renames the 4090 to gpu-ada while train still has it. The new name waits.")
     node.configure(_NAMING_RULE.replace("NAME", "gpu-ada"))
     node.expect({"gpu": 20})
-    node.show_status(lambda device: "default/train" in device["holders"] and device["code"] == "HeldByPod")
+    node.show_status(lambda device: "default/train" in (device.holders or ()) and device.code == "HeldByPod")
     _say("7. train ends, and the GPU is handed over.")
     node.kubelet.end("train")
     node.expect({"gpu": 20, "gpu-ada": 10})
@@ -87,7 +87,7 @@ def _fail_and_recover(node: "_DemoNode") -> None:
     node.hardware.readings = {uuid: Reading(lost=True)}
     node.hardware.raise_event(Event(uuid, 79))
     node.expect({"gpu-ada": 10})
-    node.show_status(lambda device: device["code"] == "GpuFault")
+    node.show_status(lambda device: device.code == "GpuFault")
     _say("9. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
     node.hardware.readings = {}
     node.expect({"gpu": 20, "gpu-ada": 10})
@@ -145,11 +145,11 @@ class _DemoNode:
             "The kubelet has " + ", ".join(f"{name}: {n}" for name, n in self.kubelet.allocatable().items())
         )
 
-    def show_status(self, is_awaited: Callable[[dict[str, Any]], bool]) -> None:
-        def document() -> dict[str, Any]:
+    def show_status(self, is_awaited: Callable[[DeviceEntry], bool]) -> None:
+        def document() -> StatusDocument:
             return status_document.describe(self.daemon.view())
 
-        self._await(lambda: any(map(is_awaited, document()["devices"])), "the status to change")
+        self._await(lambda: any(map(is_awaited, document().devices)), "the status to change")
         _show(f"\n$ nvdp status\n{self._render_status(document())}")
 
     def _await(self, is_done: Callable[[], bool], what: str) -> None:

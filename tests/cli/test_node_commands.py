@@ -1,6 +1,8 @@
 """The commands that change what a running daemon does."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -86,3 +88,63 @@ def test_bad_config_becomes_the_termination_message(command, folder, monkeypatch
     paths = ["--state-dir", folder, "--kubelet-socket", folder / "kubelet.sock"]
     assert command("serve", "--node", "workstation", "--config-file", folder / "config.yaml", *paths)[0] == 2
     assert "config.yaml:2: syntax error" in (folder / "termination-log").read_text()
+
+
+# As the first release sends it: with no codes, aliases, cordons or fence.
+FIRST_STATUS = {
+    "resources": {"nvidia.com/gpu": {"capacity": 0, "healthy": 0, "devices": [], "registered": True}},
+    "devices": [{"index": "0", "state": "left-out", "reason": "it does not answer"}],
+    "passDeviceSpecs": False,
+    "warnings": ["a key is unknown"],
+    "version": "0.1.0",
+    "config": {"path": None, "key": None, "hash": "abc", "inForce": True, "problems": []},
+    "driverProblem": None,
+    "waitingFor": None,
+    "resetNeeded": [],
+}
+LATER_STATUS = FIRST_STATUS | {
+    "devices": [{"index": "0", "state": "draining", "reason": "it does not answer", "watts": 300}],
+    "evictions": [],
+}
+
+
+@pytest.fixture
+def status_from(folder, command):
+    """Runs `nvdp status` against a daemon of another version, which sends the given reply."""
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor(1) as pool:
+        listener.bind(str(folder / "control.sock"))
+        listener.listen()
+        listener.settimeout(30)
+
+        def answer(reply):
+            with listener.accept()[0] as connection:
+                connection.recv(1000)
+                connection.sendall(json.dumps(reply).encode() + b"\n")
+
+        def run(reply, *flags):
+            pool.submit(answer, reply)
+            return command("status", "--state-dir", folder, *flags)
+
+        yield run
+
+
+@pytest.mark.parametrize("reply", [FIRST_STATUS, LATER_STATUS], ids=["older", "newer"])
+def test_status_reads_a_daemon_of_another_version_and_its_json_is_what_came(status_from, reply):
+    status, text, _ = status_from(reply)
+    assert status == 0
+    assert f"0 - - - - {reply['devices'][0]['state']} - it does not answer" in " ".join(text.split())
+    assert "Warning: a key is unknown" in text
+    assert json.loads(status_from(reply, "-o", "json")[1]) == reply
+
+
+@pytest.mark.parametrize(
+    ("reply", "exit_status", "words"),
+    [
+        (FIRST_STATUS | {"devices": 7}, 1, "`$.devices`); use the nvdp of its own version"),
+        ({"error": "not now"}, 2, "not now"),
+        ({"error": "not now", "exitStatus": 1}, 1, "not now"),
+    ],
+)
+def test_reply_that_is_no_status_is_reported_with_its_cause(status_from, reply, exit_status, words):
+    status, _, errors = status_from(reply)
+    assert (status, words in errors) == (exit_status, True)

@@ -30,7 +30,7 @@ VIEW = View(plan_of(ALIASES, NODE, holders=HOLDERS, cordons={SECOND: CORDON}), r
 
 
 def document_of(view):
-    return json.loads(json.dumps(status_document.describe(view)))
+    return json.loads(render.as_json(status_document.describe(view)))
 
 
 def rows_of(text):
@@ -73,19 +73,19 @@ def test_each_reason_and_warning_has_its_code_beside_its_text():
 
 def test_tables_show_aliases_and_keep_a_cordons_text_on_its_line():
     document = document_of(VIEW)
-    rows = rows_of(render.status_tables(document))
+    rows = rows_of(render.status_tables(status_document.describe(VIEW)))
     assert f"{ALIAS} {GPU} 8 7 no" in rows
     assert f"nvidia.com/gpu-80gb {GPU} no device of {GPU} meets its conditions" in rows
     assert f'1 {SECOND} bad "fan"\\n\\x1b[2J' in rows
     assert all(row.isprintable() for row in rows)
     assert document["cordons"] == [{"index": "1", "uuid": SECOND, "reason": CORDON}]
-    assert f"{ALIAS} {GPU} 8" in rows_of(render.plan_tables(document))
+    assert f"{ALIAS} {GPU} 8" in rows_of(render.plan_tables(status_document.describe_plan(VIEW.plan)))
 
 
 def test_status_says_when_health_is_not_watched_and_what_the_fence_holds():
     view = VIEW._replace(released_until=0.0, fence=FenceStatus(frozenset({GPU})))
     document = document_of(view)
-    text = render.status_tables(document)
+    text = render.status_tables(status_document.describe(view))
     assert {device["health"] for device in document["devices"]} == {"unmonitored"}
     assert "health is not being watched" in text
     assert f"Fence: holding {GPU} at 0" in text
@@ -94,9 +94,9 @@ def test_status_says_when_health_is_not_watched_and_what_the_fence_holds():
 def test_change_of_aliases_alone_waits_for_nothing():
     before = plan_of({}, NODE)
     (change, *_) = describe_changes(before, plan_of(ALIASES, NODE), None)
-    assert (change["aliasesBefore"], change["aliasesAfter"], change["waitsFor"]) == ([], [ALIAS], [])
+    assert (change.aliases_before, change.aliases_after, change.waits_for) == ([], [ALIAS], [])
     (change, *_) = describe_changes(before, plan_of(named(a100="*"), NODE), None)
-    assert change["waitsFor"] is None
+    assert change.waits_for is None
 
 
 def test_aliases_have_series_of_their_own():

@@ -175,7 +175,7 @@ class Reconciled:
         return short({name: len(device_ids) for name, device_ids in self.kubelet.healthy.items()})
 
     def status(self):
-        return status_document.describe(self.reconciler.view)
+        return status_document.describe(self.reconciler.view).as_dict()
 
     def codes(self):
         """Why each device is not offered."""

@@ -76,7 +76,7 @@ class Served:
         return self.kubelet.admit(pod, f"nvidia.com/{name}")
 
     def status(self):
-        return status_document.describe(self.daemon.view())
+        return status_document.describe(self.daemon.view()).as_dict()
 
     def reason(self, position=0):
         devices = self.status()["devices"]
