@@ -1,7 +1,6 @@
-"""These are the values that pass between the layers: what the node has, who holds it, and the plan for it.
+"""This module defines the values that pass between the layers: a node, its holders and the plan for it.
 
-They live in one module so that every layer can name them without importing another. The small driver
-process imports it too, so it must import nothing heavy.
+They live in one module so that every layer can name them without importing another.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""nvdp waits whenever it cannot be sure that a GPU is free. This lets an operator say that it is."""
+"""`nvdp handover` tells the daemon that a GPU is free, since it waits whenever it cannot be sure of that."""
 
 from pathlib import Path
 

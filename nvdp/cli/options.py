@@ -1,6 +1,6 @@
-"""Every flag of nvdp also has a variable, and takes the spellings of the stock plugin, a Go program.
+"""This module declares flags for click, and the flags that several commands share.
 
-This module teaches click those two habits, and declares the flags that several commands share. A flag's
+Every flag of nvdp also has a variable, and takes the spellings of the stock plugin, a Go program. A flag's
 text is parsed as a config value is, so the same mistake gets the same message in either place.
 """
 

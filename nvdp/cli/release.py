@@ -1,4 +1,4 @@
-"""NVML opens every GPU, and an open GPU cannot be reset. So `nvdp release` closes the driver for a while."""
+"""`nvdp release` closes the driver for a while, since a GPU that NVML has open cannot be reset."""
 
 from pathlib import Path
 

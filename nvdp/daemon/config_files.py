@@ -1,4 +1,4 @@
-"""A config on disk is one file or a mounted ConfigMap's folder, and this module reads either as one value."""
+"""This module reads a config on disk as one value, whether it is a file or a mounted ConfigMap's folder."""
 
 import stat
 from dataclasses import dataclass, field

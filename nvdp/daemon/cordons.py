@@ -1,4 +1,7 @@
-"""An operator can take one card out of service. That is kept by UUID, because indices change at a reboot."""
+"""This module stores the cordons, with which an operator takes one card out of service.
+
+They are kept by UUID, because indices change at a reboot.
+"""
 
 import threading
 from dataclasses import dataclass, field

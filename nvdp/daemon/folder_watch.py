@@ -1,4 +1,7 @@
-"""File events only hasten what a slow poll would find, so a folder may come and go, or not be watchable."""
+"""This module reports the file events of some folders.
+
+Events only hasten what a slow poll would find, so a folder may come and go, or not be watchable.
+"""
 
 import logging
 import os

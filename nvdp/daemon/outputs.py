@@ -1,4 +1,7 @@
-"""Other programs follow the plan through files. A write that fails costs a warning, and is tried again."""
+"""This module writes the labels file, the reboot marker and the orders for MPS.
+
+Other programs follow the plan through them. A write that fails costs a warning, and is tried again.
+"""
 
 from collections.abc import Callable
 from functools import partial

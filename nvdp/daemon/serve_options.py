@@ -1,4 +1,7 @@
-"""These settings hold for the daemon's whole life, unlike those of the config, which can be edited."""
+"""This module declares the options of `nvdp serve`.
+
+They hold for the daemon's whole life, unlike the settings of the config, which can be edited.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

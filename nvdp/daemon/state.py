@@ -1,4 +1,4 @@
-"""What nvdp has served, and to whom, is stored so that a restart cannot book a GPU twice."""
+"""This module stores what nvdp has served, and to whom, so that a restart cannot book a GPU twice."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

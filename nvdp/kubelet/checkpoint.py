@@ -1,6 +1,7 @@
-"""The checkpoint is the kubelet's own record of its allocations, and the only one with init containers.
+"""This module reads the checkpoint, the kubelet's own record of its allocations.
 
-Its format is internal to the kubelet, so any surprise means "unreadable", never "empty".
+No other record has init containers. Its format is internal to the kubelet, so any surprise means
+"unreadable", never "empty".
 """
 
 import re

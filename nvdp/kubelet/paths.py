@@ -1,4 +1,7 @@
-"""The kubelet's sockets and checkpoint lie in one folder, and nvdp's own sockets must lie there too."""
+"""This module gives the paths of the kubelet's sockets and checkpoint, and of nvdp's own sockets.
+
+All follow from the registration socket, since the kubelet looks for plugins in that folder.
+"""
 
 import os
 import re

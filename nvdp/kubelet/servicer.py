@@ -1,6 +1,7 @@
-"""The kubelet makes five calls to a device plugin, and admits no other pod during two of them.
+"""This module answers the five calls that the kubelet makes to a device plugin.
 
-So the answers come from the plan in force, and never wait for the driver.
+The kubelet admits no other pod during two of them. So the answers come from the plan in force, and never wait
+for the driver.
 """
 
 import logging

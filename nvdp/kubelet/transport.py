@@ -1,4 +1,4 @@
-"""gRPC over Unix sockets needs a few options that its defaults get wrong, and they are set here."""
+"""This module serves and dials gRPC over Unix sockets, with the options that gRPC's defaults get wrong."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,7 @@
-"""An MPS server and its clients must share one /dev/shm, which is the folder `shm` in the MPS root.
+"""This module gives the folder `shm` in the MPS root a tmpfs of its own, with a size limit.
 
-That root lies in the host's /run, which a client could fill, and so stop the node's other programs. This
-module gives the folder a tmpfs of its own, with a size limit.
+An MPS server and its clients share that folder as their /dev/shm. The root lies in the host's /run, which a
+client could otherwise fill, and so stop the node's other programs.
 """
 
 import ctypes

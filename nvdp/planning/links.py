@@ -1,4 +1,4 @@
-"""GPUs that work together should be well linked. This module finds the best group among the free ones.
+"""This module finds the best-linked group among the free GPUs, since a pod's GPUs work together.
 
 The best group has the highest sum of links, on the stock plugin's scale. Among equals it is the one that
 cuts the fewest strong links to the GPUs that stay free, so that good groups remain for later pods.

@@ -1,7 +1,8 @@
-"""The kubelet asks which of the free devices a container should get, and admits no other pod meanwhile.
+"""This module chooses which of the free devices a container should get, when the kubelet asks.
 
-So a Chooser works out what it can when the plan is made, and makes as few passes over a request as it can.
-Whole GPUs are chosen by their links, and replicas and slices by how much each GPU is used.
+Whole GPUs are chosen by their links, and replicas and slices by how much each GPU is used. The kubelet admits
+no other pod meanwhile, so a Chooser works out what it can when the plan is made, and makes as few passes over
+a request as it can.
 """
 
 from collections import Counter

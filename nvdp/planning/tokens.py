@@ -1,4 +1,6 @@
-"""An alias is only a count, so a container that asks for one without as many of its base must not start.
+"""This module checks that a container which asks for an alias has as many devices of its base.
+
+An alias is only a count, so a container without them must not start.
 
 The kubelet allocates a container's resources one by one, in any order. Only by PreStartContainer does its
 checkpoint have them all, which is why the check is made there and not in Allocate.

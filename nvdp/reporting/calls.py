@@ -1,4 +1,4 @@
-"""The kubelet's calls are counted and timed here, because prometheus_client would slow admission down."""
+"""This module counts and times the kubelet's calls, because prometheus_client would slow admission down."""
 
 import threading
 from bisect import bisect_left

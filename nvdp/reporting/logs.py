@@ -1,4 +1,7 @@
-"""The log has one line for each event, so a state that lasts is logged only when it begins."""
+"""This module sets up the log, and words what changed from one plan to the next.
+
+The log has one line for each event, so a state that lasts is logged only when it begins.
+"""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The demo and the tests need a kubelet that runs without root, so this is a small one on real sockets.
+"""This module is a small kubelet on real sockets, for the demo and the tests, which run without root.
 
 It allocates as the real one does: by resource name and ID, with a checkpoint that is written on allocations
 and lists but not when a pod ends.

@@ -1,4 +1,7 @@
-"""A command reports these failures as a message and an exit status, never as a traceback."""
+"""This module declares the failures that a command reports, and helps to word them.
+
+Each becomes a message and an exit status, so that a user never sees a traceback.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

@@ -1,4 +1,7 @@
-"""nvdp reads files that may be absent, and writes files that others may read at any moment."""
+"""This module reads and replaces small files.
+
+A file that nvdp reads may be absent, and one that it writes may be read by others at any moment.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,6 @@
-"""Reasons are data, so that scripts, Events and nvdp itself can act on one without reading its message.
+"""This module defines a reason: a message with a stable code and the facts behind it.
+
+Reasons are data, so that scripts, Events and nvdp itself can act on one without reading its message.
 
 A module declares each reason that it can give as a ReasonType, and calls that with the facts of the case.
 `make reference` gathers the declarations into the manual.

@@ -1,4 +1,7 @@
-"""A client must never be able to use up the daemon's descriptors or threads, so every listener is bounded."""
+"""This module serves a socket with bounded connections, and tells whether anything listens on one.
+
+A client must never be able to use up the daemon's descriptors or threads.
+"""
 
 import logging
 import socket

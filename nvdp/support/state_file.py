@@ -1,4 +1,7 @@
-"""A state file holds what the daemon must not forget when it restarts. Losing one costs only a warning."""
+"""This module loads and saves a state file, which holds what the daemon must not forget when it restarts.
+
+Losing one costs only a warning.
+"""
 
 import logging
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Every file that nvdp stores is JSON with a format version, and this module adds and checks it.
+"""This module encodes and decodes the files that nvdp stores, each as JSON with a format version.
 
 A field that a file lacks takes its default and a field that the class lacks is skipped, so adding one
 needs no new version.

@@ -1,4 +1,4 @@
-"""No single source says who holds a device, so this module combines four.
+"""This module works out who holds each device. It combines four sources, since no single one says.
 
 - The kubelet's checkpoint has every allocation, init containers too, but is not rewritten when a pod ends.
 - PodResources names the pods, but omits init containers and is empty just after a kubelet restart.

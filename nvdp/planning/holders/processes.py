@@ -1,7 +1,8 @@
-"""The kubelet forgets a force-deleted pod while its containers run on, but the driver lists their processes.
+"""This module tracks each device's processes, to find those that outlive their pod.
 
-So a device stays held after its last claim for as long as it has a process that is not the host's. A process
-is the host's if it was on the device while no pod held it, as a display server is.
+The kubelet forgets a force-deleted pod while its containers run on, but the driver lists their processes. So
+a device stays held after its last claim for as long as it has a process that is not the host's. A process is
+the host's if it was on the device while no pod held it, as a display server is.
 """
 
 from collections import defaultdict

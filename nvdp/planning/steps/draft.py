@@ -1,4 +1,4 @@
-"""A Draft is a plan in the making, which the steps of plan() hand on to each other.
+"""This module defines the Draft, the unfinished plan that the steps of plan() hand on to each other.
 
 Its methods are the only ways to hold an offer back, and each takes a reason, so no GPU goes missing
 in silence.

@@ -1,4 +1,4 @@
-"""This module holds the rule that keeps a GPU from being booked twice.
+"""This module holds back a unit's new form while a pod has an old one, so that no GPU is booked twice.
 
 The kubelet books by resource name and device ID alone. A unit that is renamed, shared or cut up looks free
 to it while a pod still has it, so a new form is offered only once no pod holds an old one.

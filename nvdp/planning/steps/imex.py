@@ -1,4 +1,4 @@
-"""An IMEX channel lets GPUs on different nodes share memory. This module plans who gets which channel.
+"""This module plans who gets which IMEX channel, through which GPUs on different nodes share memory.
 
 Each domain of the config is a resource of its own, with as many replicas as pods may share its channel.
 """
