@@ -3,12 +3,10 @@
 A command's module is imported only when that command runs, so the daemon carries none of the others.
 """
 
-import gc
 import importlib
 import os
 import signal
 import sys
-from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -46,10 +44,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        gc.disable()  # imports make many objects and no garbage
         module = importlib.import_module(f"nvdp.cli.{cmd_name.replace('-', '_')}")
-        gc.freeze()
-        gc.enable()
         command: click.Command = module.command
         return command
 
@@ -126,27 +121,10 @@ def run(arguments: list[str], default: str = "serve") -> int:
     return 0
 
 
-def _prepare_daemon() -> None:
-    """These steps make the daemon start sooner and stay smaller, and must come before its imports."""
-    from nvdp.hardware.driver import launcher
-
-    launcher.prestart()
-    # OpenSSL costs 4 MiB. hashlib and grpc's asyncio do without it, and the API client imports it itself.
-    hidden = [name for name in ("ssl", "_hashlib") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    for name in ("hashlib", "asyncio"):
-        importlib.import_module(name)
-    for name in hidden:
-        del sys.modules[name]
-
-
 def main(default: str = "serve") -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach nvdp as exceptions
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # nvdp forks only to exec
     try:
-        with suppress(InputError):  # `run` reports it
-            if _with_command(sys.argv[1:], default)[0] == "serve" and COMPLETION_VARIABLE not in os.environ:
-                _prepare_daemon()
         status = run(sys.argv[1:], default)
     except Exception:  # a bug: show it, and still leave promptly
         sys.excepthook(*sys.exc_info())

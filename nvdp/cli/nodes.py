@@ -1,4 +1,4 @@
-"""Several commands work on this node's hardware or on the one that --node names. This module reads either."""
+"""This module reads this node's hardware, or the node that --node names, for several commands."""
 
 from collections.abc import Iterable
 from pathlib import Path

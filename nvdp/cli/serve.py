@@ -12,7 +12,6 @@ from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.serve_options import FENCE_SECONDS, NODE_LABEL, Options
 from nvdp.hardware import catalog
 from nvdp.hardware.cdi import specs
-from nvdp.hardware.driver import launcher
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.reporting import logs
 from nvdp.simulation.node import SimulatedNode
@@ -83,7 +82,6 @@ def command(
     workers = Workers()
     simulated = SimulatedNode(catalog.load(node), workers.wake) if node else None
     if simulated:
-        launcher.cancel_prestart()
         log.warning("serving the simulated node %s: pods get no real GPU", node)
     _run(Daemon(daemon_options, workers, simulated, simulated))
 

@@ -1,4 +1,4 @@
-"""Health is a pure step in planning. This module carries it from pass to pass, and across restarts."""
+"""This module carries the GPUs' health from pass to pass and across restarts. The step is in planning."""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""`--node` lets a command work without GPUs. It names a built-in node, or a file from `nvdp capture`."""
+"""This module loads a built-in node or a file from `nvdp capture`, so that a command needs no GPU."""
 
 from dataclasses import replace
 from pathlib import Path

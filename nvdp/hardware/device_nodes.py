@@ -1,4 +1,4 @@
-"""The driver does not make every device node that a container needs, so nvdp makes the missing ones.
+"""This module makes the device nodes that a container needs and the driver does not make.
 
 These are the nodes of IMEX channels, and the capability nodes of MIG slices that were cut from inside a
 container.

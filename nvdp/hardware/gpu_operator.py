@@ -1,7 +1,7 @@
-"""The GPU Operator decides at run time where the driver lies: on the host, or in its driver container.
+"""This module reads where the GPU Operator has put the driver: on the host, or in its driver container.
 
-Its validator writes the answer to the file `driver-ready`, as shell assignments. This module reads that
-file, so that one set of chart values serves both kinds of node.
+The Operator decides that at run time, and its validator writes the answer to the file `driver-ready`, as
+shell assignments. Reading it lets one set of chart values serve both kinds of node.
 """
 
 import functools

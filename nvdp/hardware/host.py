@@ -1,4 +1,4 @@
-"""Some facts about the GPUs are in /dev, /proc and sysfs, and not in NVML. This module reads those files."""
+"""This module reads the facts about the GPUs that are in /dev, /proc and sysfs, and not in NVML."""
 
 import ctypes
 import os
@@ -52,9 +52,9 @@ def capability_nodes(
     return tuple(f"/dev/nvidia-caps/nvidia-cap{minor[1]}" for minor in found if minor)
 
 
-def bound_gpus() -> list[str]:
+def bound_gpus() -> tuple[str, ...]:
     """The kernel's own list, which shows a hot-plugged GPU before an open NVML session does."""
-    return sorted(path.name for path in under(ROOT, "/proc/driver/nvidia/gpus").glob("*"))
+    return tuple(sorted(path.name for path in under(ROOT, "/proc/driver/nvidia/gpus").glob("*")))
 
 
 def reachable_gpu_count() -> int:

@@ -1,4 +1,4 @@
-"""The container runtime needs files on the host before it can deliver a device: device nodes and CDI specs.
+"""This module provides the files that the container runtime needs for a device: device nodes and CDI specs.
 
 RuntimeFiles is how the rest of nvdp asks for them, so that a simulated node can answer too.
 """

@@ -1,4 +1,7 @@
-"""`--node` and the demo need a node that exists only in memory. It is never a fallback for a real one."""
+"""This module simulates a node in memory, for `--node` and the demo.
+
+It is never a fallback for a real one.
+"""
 
 import queue
 import time

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +81,18 @@ def test_failure_is_one_helpful_line_and_an_exit_status(command, gpus, line, sta
 
 def test_version(command):
     assert command("--version") == (0, f"nvdp {__version__}\n", "")
+
+
+def test_daemon_serves_without_loading_nvml_on_a_python_whose_hashes_are_all_openssls(served, process):
+    site = served.folder / "site"
+    site.mkdir()
+    built_in = ["_md5", "_sha1", "_sha2", "_sha256", "_sha512", "_sha3"]
+    (site / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({built_in}))")
+    process.start(PYTHONPATH=str(site))
+    served.expect(gpu=2)
+    assert served.admit("job")
+    maps = Path(f"/proc/{process.process.pid}/maps").read_text()
+    assert "libnvidia-ml" not in maps
 
 
 def test_demo_shows_aliases_a_rename_that_waits_and_a_recovery():

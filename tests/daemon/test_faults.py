@@ -1,4 +1,4 @@
-"""The running daemon under faults of the GPUs, the driver and its own state folder."""
+"""These tests run the daemon under faults of the GPUs, the driver and its own state folder."""
 
 import errno
 import json
@@ -8,9 +8,18 @@ import pytest
 from nvdp.daemon import daemon
 from nvdp.support import state_file
 from tests.support.configs import partitioned, shared
-from tests.support.gpu_node import A100, NO_DRIVER, T4, UNOPENABLE, uuid
+from tests.support.gpu_node import A100, NO_DRIVER, RESET_REQUIRED, T4, UNOPENABLE, uuid
 from tests.support.served import free_address
-from tests.support.waiting import eventually, steadily
+from tests.support.skipping_time import SkippingWorkers
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The daemon's. A skip of a second brings on the next probe of a GPU that does not answer."""
+    workers = SkippingWorkers()
+    monkeypatch.setattr("tests.support.served.Workers", lambda: workers)
+    return workers
 
 
 def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):
@@ -25,20 +34,22 @@ def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):
     served.start().expect(gpu=6)
 
 
-def test_withdrawn_gpu_returns_after_its_reset(served, gpus):
+def test_withdrawn_gpu_returns_after_its_reset(served, gpus, clock):
     served.start({}).expect(gpu=2)
     gpus.xid(0, 119)
     served.expect(gpu=1)
     gpus.gpus[0].lost = 1
     eventually(served.reason, "XID 119, the GPU does not answer")
     gpus.gpus[0].lost = 0
+    clock.skip(1)
     served.expect(gpu=2)
 
 
-def test_gpu_that_is_dead_at_start_joins_later(served, gpus):
+def test_gpu_that_is_dead_at_start_joins_later(served, gpus, clock):
     gpus.gpus[0].lost = 1
     served.start({}).expect(gpu=1)
     gpus.gpus[0].lost = 0
+    clock.skip(1)
     served.expect(gpu=2)
 
 
@@ -72,7 +83,7 @@ def test_status_shows_a_fault_and_health_clear_lifts_it(served, gpus, command):
     served.expect(gpu=2)
 
 
-def test_driver_that_comes_late_or_is_reloaded_is_picked_up(served, gpus):
+def test_driver_that_comes_late_or_is_reloaded_is_picked_up(served, gpus, clock):
     gpus.state.init_error = NO_DRIVER
     served.start({"flags": {"failOnInitError": False}})
     for _ in range(2):
@@ -80,19 +91,24 @@ def test_driver_that_comes_late_or_is_reloaded_is_picked_up(served, gpus):
         eventually(lambda: bool(served.status()["driverProblem"]))
         served.expect()
         gpus.state.init_error = 0
+        clock.skip(1)
         served.expect(gpu=2)
 
 
-def test_hung_driver_stops_neither_liveness_nor_admission_nor_reload(served, gpus):
+def test_hung_driver_stops_neither_liveness_nor_admission_nor_reload(served, gpus, clock):
     served.start({}, metrics_address=free_address()).expect(gpu=2)
     gpus.state.hung = 1
-    steadily(lambda: served.get("/healthz")[0], 200, 2)
+    for _ in range(20):
+        clock.skip(1)
+        assert served.get("/healthz")[0] == 200
+    eventually(lambda: "DriverStalled" in str(served.status()))
+    assert served.get("/healthz")[0] == 200
     served.configure(shared(gpu=2))
     assert served.expect(gpu=4).admit("job")
 
 
 def test_layout_returns_after_a_reboot_and_a_needed_reset_leaves_a_marker(served, gpus):
-    gpus.plug(A100, A100).gpus[1].mig_needs_reset = 1
+    gpus.plug(A100, A100).gpus[1].mig_needs_reset = RESET_REQUIRED
     served.start(partitioned(7, "single")).expect(gpu=7)
     marker = served.state / "reboot-required"
     eventually(lambda: marker.exists() and marker.read_text(), f"{uuid(1)}\n")
@@ -104,11 +120,12 @@ def test_layout_returns_after_a_reboot_and_a_needed_reset_leaves_a_marker(served
     assert all(each.startswith("MIG-") for each in healthy)
 
 
-def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus):
+def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus, clock):
     gpus.plug(A100).gpus[0].busy = 1
     served.start(partitioned(2, "single"))
     eventually(lambda: "a process on the host uses it" in served.reason())
     gpus.gpus[0].busy = 0
+    clock.skip(2)
     served.expect(gpu=2)
 
 
@@ -134,7 +151,10 @@ def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
         served.start({}).expect(gpu=2)
         gpus.xid(0, 79)
         served.expect(gpu=1)
-        steadily(lambda: caplog.text.count("cannot write"), 6, 0.3)
+        eventually(lambda: caplog.text.count("cannot write"), 6)
+        gpus.xid(1, 79)  # so that the files are tried again
+        served.expect()
+        assert caplog.text.count("cannot write") == 6
     eventually((served.state / "health.json").exists)
 
 

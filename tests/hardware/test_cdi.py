@@ -1,8 +1,8 @@
 import json
 import os
 import shutil
-import threading
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import yaml
@@ -17,11 +17,11 @@ from nvdp.hardware.runtime import HostRuntimeFiles
 from nvdp.model import Gpu, Node, Reading, Slice
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
-from nvdp.support.workers import Workers
 from tests.support.configs import partitioned
 from tests.support.gpu_node import A100, T4, uuid
 from tests.support.programs import install
-from tests.support.waiting import eventually, steadily
+from tests.support.virtual_time import VirtualWorkers
+from tests.support.waiting import eventually
 
 
 def config(gpus, **flags):
@@ -116,12 +116,24 @@ def cdi_flags(gpus, **fields):
     return Flags(list_strategies=("cdi-cri",), container_dev_root="/", **roots)._replace(**fields)
 
 
+class Resolving:
+    def __init__(self, files):
+        self.workers = VirtualWorkers()
+        self.resolver = CdiResolver(files, self.workers)
+
+    def resolve(self, flags, snapshot, seconds=0):
+        """What the reconciler gets once the job has had that long."""
+        self.resolver.names(flags, snapshot)
+        self.workers.advance(seconds)
+        return self.resolver.names(flags, snapshot)
+
+
 @pytest.fixture
-def resolver(gpus, folder):
+def cdi(gpus, folder):
     gpus.plug(T4, T4)
-    resolver = CdiResolver(HostRuntimeFiles(folder / "cdi"), Workers())
-    yield resolver
-    resolver.stop()
+    cdi = Resolving(HostRuntimeFiles(folder / "cdi"))
+    yield cdi
+    assert not cdi.workers.failures()
 
 
 def written_spec(folder):
@@ -133,15 +145,15 @@ def written_spec(folder):
     [("1.14", "nvidia-ctk", 1), ("1.17", "nvidia-cdi-hook", 1), ("1.18", "nvidia-cdi-hook", 0)],
 )
 def test_each_release_gets_only_its_own_flags(
-    gpus, resolver, folder, toolkit, monkeypatch, release, hook, unsupported
+    gpus, cdi, folder, toolkit, monkeypatch, release, hook, unsupported
 ):
     monkeypatch.setenv("FAKE_CTK_RELEASE", release)
     flags = cdi_flags(
         gpus, cdi_hook_path="/opt/nvidia-cdi-hook", cdi_feature_flags=("disable-nvsandbox-utils",)
     )
-    eventually(lambda: len(resolver.names(flags, seen()).names), 2)
+    assert len(cdi.resolve(flags, seen()).names) == 2
     assert written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"/opt/{hook}"
-    assert [warning.facts["flag"] for warning in resolver.warnings()] == ["--feature-flag"] * unsupported
+    assert [warning.facts["flag"] for warning in cdi.resolver.warnings()] == ["--feature-flag"] * unsupported
 
 
 def test_spec_version_rises_when_the_device_root_needs_a_host_path():
@@ -169,17 +181,17 @@ def test_spec_of_another_shape_is_refused_with_a_message(written):
         ctk.spec_for_host(written, Flags(), "/driver-root")
 
 
-def test_lost_gpu_is_kept_from_the_toolkit_and_the_rest_go_by_the_drivers_index(gpus, resolver, toolkit):
+def test_lost_gpu_is_kept_from_the_toolkit_and_the_rest_go_by_the_drivers_index(gpus, cdi, toolkit):
     gpus.gpus[1].lost = 1
     first, second = two_gpus().gpus
     node = Node((replace(first, index=5, driver_index=0), second))
     expected = {uuid(0): f"nvdp.local/gpu={uuid(0)}"}
-    eventually(lambda: resolver.names(cdi_flags(gpus), seen(node, lost=[uuid(1)])).names, expected)
+    assert cdi.resolve(cdi_flags(gpus), seen(node, lost=[uuid(1)])).names == expected
 
 
-def test_toolkit_does_not_open_a_released_driver(gpus, resolver, toolkit):
-    steadily(lambda: resolver.names(cdi_flags(gpus), seen(released_until=1.0)).names, {}, 1.5)
-    eventually(lambda: len(resolver.names(cdi_flags(gpus), seen()).names), 2)
+def test_toolkit_does_not_open_a_released_driver(gpus, cdi, toolkit):
+    assert cdi.resolve(cdi_flags(gpus), seen(released_until=1.0), seconds=120).names == {}
+    assert len(cdi.resolve(cdi_flags(gpus), seen()).names) == 2
 
 
 def test_resolver_outlives_a_failure_and_ends_when_told():
@@ -192,19 +204,41 @@ def test_resolver_outlives_a_failure_and_ends_when_told():
                 raise RuntimeError("unforeseen")
             return Cdi({uuid(0): "name"})
 
-    workers = Workers()
-    resolver = CdiResolver(FailsOnce(), workers)
-    others = set(threading.enumerate())
-    eventually(lambda: resolver.names(Flags(list_strategies=("cdi-cri",)), seen()).names, {uuid(0): "name"})
-    assert [failure.facts["job"] for failure in workers.failures()] == ["cdi"]
-    (thread,) = set(threading.enumerate()) - others
-    resolver.stop()
-    eventually(thread.is_alive, False, 5)
+    files = FailsOnce()
+    cdi = Resolving(files)
+    assert cdi.resolve(Flags(list_strategies=("cdi-cri",)), seen(), seconds=1).names == {uuid(0): "name"}
+    assert [failure.facts["job"] for failure in cdi.workers.failures()] == ["cdi"]
+    calls = files.calls
+    cdi.resolver.stop()
+    cdi.workers.advance(600)
+    assert files.calls == calls
+
+
+def test_device_without_a_name_is_tried_ever_more_rarely_until_it_has_one():
+    class Files:
+        def __init__(self):
+            self.names = {}
+            self.generated_at = []
+
+        def resolve_cdi(self, flags, node, *, generate):
+            self.generated_at += [cdi.workers.now] * generate
+            return Cdi(self.names)
+
+    files = Files()
+    cdi = Resolving(files)
+    flags = Flags(list_strategies=("cdi-cri",))
+    cdi.resolve(flags, seen(), seconds=600)
+    pauses = [later - earlier for earlier, later in pairwise(files.generated_at)]
+    assert pauses[0] == 10
+    assert all(30 <= pause <= 60 for pause in pauses[3:])
+    files.names = {uuid(0): "a", uuid(1): "b"}
+    files.generated_at.clear()
+    assert (cdi.resolve(flags, seen(), seconds=600).names, files.generated_at) == (files.names, [])
 
 
 @pytest.mark.parametrize("may_make_nodes", [True, False])
 def test_slice_without_capability_nodes_gets_them_or_says_how(
-    gpus, resolver, toolkit, monkeypatch, may_make_nodes
+    gpus, cdi, toolkit, monkeypatch, may_make_nodes
 ):
     made = {}
 
@@ -221,23 +255,22 @@ def test_slice_without_capability_nodes_gets_them_or_says_how(
     mig_slice = Slice(gpus.uuids(0)[0], 0, "7g.40gb", nodes=nodes)
     node = Node((Gpu(uuid(0), 0, A100.name, nodes=("/dev/nvidia0",), mig=True, slices=(mig_slice,)),))
     if may_make_nodes:
-        eventually(lambda: mig_slice.uuid in resolver.names(cdi_flags(gpus), seen(node)).names)
+        assert mig_slice.uuid in cdi.resolve(cdi_flags(gpus), seen(node)).names
         assert made == {"nvidia-cap3": (236, 3), "nvidia-cap4": (236, 4)}
     else:
         command = "mknod -m 444 /dev/nvidia-caps/nvidia-cap3 c 236 3"
-        eventually(lambda: command in resolver.names(cdi_flags(gpus), seen(node)).problem)
-        assert mig_slice.uuid not in resolver.names(cdi_flags(gpus), seen(node)).names
+        resolved = cdi.resolve(cdi_flags(gpus), seen(node))
+        assert command in resolved.problem
+        assert mig_slice.uuid not in resolved.names
 
 
-def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(
-    gpus, resolver, folder, monkeypatch
-):
+def test_operators_toolkit_runs_from_the_hosts_mount_and_brings_its_own_hook(gpus, cdi, folder, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setattr(gpu_operator, "HOST_MOUNT", folder / "host")
     toolkit = install(folder / f"host{ctk.OPERATOR_FOLDER}", "nvidia-ctk.real", "nvidia_ctk.py")
     (toolkit / "nvidia-ctk").write_text(f'#! /bin/sh\n{folder}/not-mounted/nvidia-ctk.real "$@"\n')
     (toolkit / "nvidia-ctk").chmod(0o755)
-    eventually(lambda: len(resolver.names(cdi_flags(gpus), seen()).names), 2)
+    assert len(cdi.resolve(cdi_flags(gpus), seen()).names) == 2
     assert (
         written_spec(folder)["containerEdits"]["hooks"][0]["path"] == f"{ctk.OPERATOR_FOLDER}/nvidia-cdi-hook"
     )

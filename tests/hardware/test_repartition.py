@@ -8,13 +8,12 @@ from itertools import count
 import pynvml
 import pytest
 
-from nvdp.hardware.child import repartition
 from nvdp.hardware.driver import nvml
 from nvdp.model import State
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
 from tests.support.configs import offered, partitioned, settings_of, warnings_of
-from tests.support.gpu_node import A100, T4
+from tests.support.gpu_node import A100, RESET_REQUIRED, T4
 from tests.support.local_driver import LocalDriver
 
 WANTED = partitioned({"3g.20gb": 1, "1g.5gb": 1}, key="*A100*")
@@ -40,7 +39,9 @@ class Node:
         self.failures = {}
 
     def plan(self, now=0):
-        return plan(Facts(self.settings, self.driver.inventory().node, setbacks=self.failures, now=now))
+        """On the poll that followed the last change, since nothing else alters a layout."""
+        inventory = self.driver.latest or self.driver.inventory()
+        return plan(Facts(self.settings, inventory.node, setbacks=self.failures, now=now))
 
     def apply(self, result, *around):
         for change in result.mig_changes:
@@ -52,7 +53,7 @@ class Node:
         return self.plan(now)
 
 
-def sabotaged(node, monkeypatch, number, error, times):
+def sabotaged(node, first_plan, monkeypatch, number, error, times):
     """Repartitions with the calls from this one on failing. Says whether it came to that call."""
     calls = count()
     real_call = nvml.call
@@ -68,7 +69,7 @@ def sabotaged(node, monkeypatch, number, error, times):
             return run()
 
     try:
-        node.apply(node.plan(), with_failing_calls)
+        node.apply(first_plan, with_failing_calls)
     except Crash:
         return True
     return next(calls) > number
@@ -78,10 +79,13 @@ def sabotaged(node, monkeypatch, number, error, times):
 @pytest.mark.parametrize("journey", JOURNEYS)
 def test_no_gpu_is_wrongly_offered_whichever_call_fails(gpus, monkeypatch, journey, times):
     card, config, wanted = JOURNEYS[journey]
+    before = gpus.plug(card, T4).layout(0)
+    restore = gpus.restorer()
+    first_plan = Node(config, monkeypatch).plan()
     for number in count():
-        before = gpus.plug(card, T4).layout(0)
+        restore()
         node = Node(config, monkeypatch)
-        if not sabotaged(node, monkeypatch, number, FAILURE, times):
+        if not sabotaged(node, first_plan, monkeypatch, number, FAILURE, times):
             break
         result = node.plan()
         *first, other = result.offers
@@ -92,7 +96,7 @@ def test_no_gpu_is_wrongly_offered_whichever_call_fails(gpus, monkeypatch, journ
             assert len(serving) == len(gpus.layout(0) or ["whole"]), number
         else:
             assert "nvmlAny" in warnings_of(result), number
-        node.step(now=60)
+        node.apply(node.plan(now=60))
         assert gpus.layout(0) == wanted, number
     assert number > 50
 
@@ -100,10 +104,11 @@ def test_no_gpu_is_wrongly_offered_whichever_call_fails(gpus, monkeypatch, journ
 @pytest.mark.parametrize("journey", JOURNEYS)
 def test_next_start_finishes_the_job_wherever_a_crash_cut_it(gpus, monkeypatch, journey):
     card, config, wanted = JOURNEYS[journey]
+    restore = gpus.plug(card).restorer()
+    first_plan = Node(config, monkeypatch).plan()
     for number in count():
-        gpus.plug(card)
-        node = Node(config, monkeypatch)
-        if not sabotaged(node, monkeypatch, number, Crash(), 1):
+        restore()
+        if not sabotaged(Node(config, monkeypatch), first_plan, monkeypatch, number, Crash(), 1):
             break
         node = Node(config, monkeypatch)
         assert gpus.layout(0) == wanted or not offered(node.plan()), number
@@ -133,16 +138,28 @@ def test_gpu_that_a_host_process_uses_waits_for_it(gpus, monkeypatch, sliced):
 
 def test_mode_change_waits_for_a_brief_client_of_the_driver(gpus, monkeypatch):
     gpus.plug(A100)
-    program = "import pynvml, time; pynvml.nvmlInit(); print(flush=True); time.sleep(1)"
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other_client:
+    node = Node(WANTED, monkeypatch)
+    command = [
+        sys.executable,
+        "-c",
+        "import pynvml, sys; pynvml.nvmlInit(); print(flush=True); sys.stdin.read()",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other_client:
+
+        def leave_after_a_second():
+            if node.driver.slept_seconds >= 1:
+                other_client.communicate()
+
+        node.driver.while_sleeping = leave_after_a_second
         other_client.stdout.readline()
-        Node(WANTED, monkeypatch).step()
+        node.step()
+    assert node.driver.slept_seconds == 1
     assert gpus.layout(0) == SHAPES
 
 
-def test_mode_change_that_needs_a_reset_is_shown(gpus, monkeypatch):
-    monkeypatch.setattr(repartition, "_MODE_RETRY_SECONDS", 0)
-    gpus.plug(A100).gpus[0].mig_needs_reset = 1
+@pytest.mark.parametrize("cause", [1, RESET_REQUIRED])
+def test_mode_change_that_needs_a_reset_is_shown(gpus, monkeypatch, cause):
+    gpus.plug(A100).gpus[0].mig_needs_reset = cause
     node = Node(WANTED, monkeypatch)
     result = node.step()
     assert (offered(result), result.mig_changes) == ({}, ())

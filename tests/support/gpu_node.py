@@ -1,4 +1,4 @@
-"""No test may need a GPU, so this module builds a GPU node as a plugin sees it.
+"""This module builds a GPU node as a plugin sees it, since no test may need a GPU.
 
 It has the stand-in NVML library, whose state a test changes through `GpuNode.state`, and the driver's files
 under one root.
@@ -29,6 +29,8 @@ CRASHES = 3
 # Values of a GPU's `removed` with which the kernel still has it, unlike after `GpuNode.remove`.
 UNOPENABLE = 1
 EXCLUDED = 2
+# A value of a GPU's `mig_needs_reset`. With 1, the driver says that another client is the cause.
+RESET_REQUIRED = 2
 # Values of a GPU's `process_kind`, beside 0 for compute.
 GRAPHICS = 1
 MPS = 2
@@ -122,6 +124,11 @@ class GpuNode:
             self.restore(index)
         self._make_driver_files(len(cards), any(card.mig_capable for card in cards))
         return self
+
+    def restorer(self):
+        """Gives a function that puts the GPUs back as they are now, far sooner than `plug` would."""
+        saved = bytes(self.state)
+        return lambda: c.memmove(c.byref(self.state), saved, len(saved))
 
     def remove(self, gpu):
         """Take a GPU out of the driver's list, so that those after it move up."""

@@ -1,4 +1,4 @@
-"""What a process takes up, from /proc."""
+"""This module reads from /proc what a process takes up."""
 
 import os
 from contextlib import suppress

@@ -1,8 +1,8 @@
-"""Only the container toolkit knows which of the driver's files a container needs, so it writes the CDI spec.
+"""This module runs the installed nvidia-ctk, with the flags that its release has, to write a CDI spec.
 
-This module finds the installed nvidia-ctk, runs it with the flags that its release has, and turns the paths
-that nvdp sees into the host's. It does that last step itself, because `nvidia-ctk cdi transform root`
-fails on a spec whose version is too old for the field that it adds.
+Only the container toolkit knows which of the driver's files a container needs. nvdp turns the paths that it
+sees into the host's by itself, because `nvidia-ctk cdi transform root` fails on a spec whose version is too
+old for the field that it adds.
 """
 
 import json

@@ -1,11 +1,9 @@
-"""nvidia-ctk takes seconds and a reconcile must not wait, so a side job keeps the CDI names current.
+"""This side job keeps the CDI names current, since nvidia-ctk takes seconds and a reconcile must not wait.
 
 The job reads the node's specs again every few seconds, and has nvdp's own written whenever the hardware or
 the flags have changed, or a device still lacks a name.
 """
 
-import threading
-import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,11 +15,12 @@ from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.model import Node
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
+from nvdp.support.pacing import Backoff
 from nvdp.support.reasons import Reason
-from nvdp.support.workers import Workers, pause
+from nvdp.support.workers import NEVER, Job, Workers
 
 _CHECK_SECONDS = 10.0
-_LONGEST_RETRY_SECONDS = 60.0
+_BACKOFF = Backoff(first_seconds=_CHECK_SECONDS, longest_seconds=60.0)
 
 
 class _Request(NamedTuple):
@@ -34,6 +33,14 @@ class _Request(NamedTuple):
         working = tuple(gpu for gpu in self.node.gpus if gpu.uuid not in self.lost)
         lost_indices = (str(gpu.index) for gpu in self.node.gpus if gpu.uuid in self.lost)
         return replace(self.node, gpus=working, unreadable=(*self.node.unreadable, *lost_indices))
+
+
+class _Attempt(NamedTuple):
+    """The last time that nvdp's own specs were written."""
+
+    request: _Request | None = None
+    tries: int = 0
+    retry_at: float = NEVER
 
 
 class _Resolution(NamedTuple):
@@ -49,9 +56,8 @@ class CdiResolver:
         self._released = False
         self._resolution = _Resolution()
         self._warnings: tuple[Reason, ...] = ()
-        self._changed = threading.Event()
-        self._stopped = False
-        self._thread: threading.Thread | None = None
+        self._attempt = _Attempt()
+        self._job: Job | None = None
 
     def names(self, flags: Flags, snapshot: DriverSnapshot) -> Cdi | None:
         """What is known to resolve now, or None if CDI is not in use. Never waits.
@@ -66,10 +72,11 @@ class CdiResolver:
         if (request, released) != (self._request, self._released):
             self._released = released
             self._request = request
-            self._changed.set()
+            if self._job:
+                self._job.wake()
         if request is None:
             return None
-        self._thread = self._thread or self._workers.start_side_job("cdi", self._run)
+        self._job = self._job or self._workers.side_job("cdi", self._step)
         resolution = self._resolution
         if resolution.node == node:
             return resolution.cdi
@@ -84,24 +91,21 @@ class CdiResolver:
         return self._warnings if self._request else ()
 
     def stop(self) -> None:
-        self._stopped = True
-        self._changed.set()
+        if self._job:
+            self._job.stop()
 
-    def _run(self) -> None:
-        generated_for = None
-        retry_at = 0.0
-        delay = _CHECK_SECONDS
-        while not self._stopped:
-            if request := self._request:
-                is_new = request != generated_for
-                is_complete = self._read_specs(request, keep_problem=not is_new)
-                is_due = is_new or (not is_complete and time.monotonic() >= retry_at)
-                if is_due and not self._released:
-                    self._write_specs(request)
-                    generated_for = request
-                    delay = min(2 * delay, _LONGEST_RETRY_SECONDS) if not is_new else _CHECK_SECONDS / 2
-                    retry_at = time.monotonic() + delay
-            pause(self._changed, _CHECK_SECONDS)
+    def _step(self, now: float) -> float:
+        request = self._request
+        if request is None:
+            return NEVER
+        is_new = request != self._attempt.request
+        is_complete = self._read_specs(request, keep_problem=not is_new)
+        is_due = is_new or (not is_complete and now >= self._attempt.retry_at)
+        if is_due and not self._released:
+            self._write_specs(request)
+            tries = 1 if is_new else self._attempt.tries + 1
+            self._attempt = _Attempt(request, tries, self._workers.clock() + _BACKOFF.delay(tries))
+        return self._workers.clock() + _CHECK_SECONDS
 
     def _read_specs(self, request: _Request, *, keep_problem: bool) -> bool:
         """Says whether every working device has a name."""

@@ -1,7 +1,7 @@
-"""A pod that is given a CDI name which the runtime cannot resolve never starts, so nvdp checks each name.
+"""This module reads the node's CDI specs as a runtime does, and picks a name for every GPU and slice.
 
-This module reads the node's CDI specs as a runtime does, and picks for every GPU and slice a name whose
-entry has that device's nodes and the running driver's libcuda. It also has nvdp's own specs written.
+A pod that is given a name which the runtime cannot resolve never starts. So the name's entry must have that
+device's nodes and the running driver's libcuda. The module also has nvdp's own specs written.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The driver's events are awaited on a thread of their own, so that a GPU whose calls hang hides no XID."""
+"""This module awaits the driver's events on a thread of their own, so that a hung GPU hides no XID."""
 
 import ctypes
 import threading

@@ -1,4 +1,4 @@
-"""These are the questions that the child puts to one GPU.
+"""This module puts the child's questions to one GPU.
 
 Only a GPU's UUID and its MIG mode are indispensable. Any other answer may be missing, as it is on some real
 GPUs and drivers, and then the GPU is offered without it.

@@ -1,11 +1,11 @@
 """This module brings one idle GPU to a MIG layout, or back to the one that it had.
 
 Some GPUs name their profiles only once MIG is on, so the instances can be placed only half-way through the
-change. That needs nvdp's planning code, which is why the child loads this module only on demand.
+change. That is why the child runs this part of nvdp's planning code.
 """
 
 import ctypes
-import time
+from time import sleep
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +13,7 @@ import pynvml
 
 from nvdp.hardware.child import queries
 from nvdp.hardware.driver import mig_names, nvml
-from nvdp.hardware.driver.messages import IN_USE_ON_HOST, InstanceProfile, Repartition, Repartitioned
+from nvdp.hardware.driver.messages import IN_USE_ON_HOST, InstanceProfile, Repartitioned
 from nvdp.model import MigChange
 from nvdp.planning.mig import placement
 
@@ -29,9 +29,10 @@ class Instance(NamedTuple):
     compute_profile_ids: tuple[int, ...] | None = None  # None: one that fills it
 
 
-def change_layout(driver_index: int, request: Repartition) -> Repartitioned:
-    change = _LayoutChange(driver_index, msgspec.json.decode(request.change, type=MigChange))
-    return change.run()._replace(profiles=change.learnt_profiles)
+def change_layout(driver_index: int, change: MigChange) -> Repartitioned:
+    attempt = _LayoutChange(driver_index, change)
+    outcome = attempt.run()
+    return msgspec.structs.replace(outcome, profiles=attempt.learnt_profiles)
 
 
 class _LayoutChange:
@@ -94,7 +95,7 @@ class _LayoutChange:
             activation = nvml.call("DeviceSetMigMode", self._handle(), int(enable))
             if activation != pynvml.NVML_ERROR_IN_USE:
                 break
-            time.sleep(_MODE_RETRY_SECONDS)
+            sleep(_MODE_RETRY_SECONDS)
         enabled, pending = queries.mig_mode(self._handle())
         if enabled != enable and not pending:
             raise nvml.Failure("nvmlDeviceSetMigMode", activation or pynvml.NVML_ERROR_UNKNOWN)

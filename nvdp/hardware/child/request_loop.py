@@ -27,7 +27,7 @@ class Child:
 
     def serve(self) -> None:
         for line in sys.stdin.buffer:
-            self._latest = threading.Thread(target=self._reply, args=(messages.decode_request(line),))
+            self._latest = threading.Thread(target=self._reply, args=(messages.REQUESTS.decode(line),))
             self._latest.start()
 
     def _reply(self, request: Request) -> None:
@@ -70,3 +70,7 @@ def main() -> None:
     threading.excepthook = _exit_on_error
     Child().serve()
     os._exit(0)  # without nvmlShutdown, which could hang
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""A session is the child's open connection to the driver, and what it has learnt of each GPU.
+"""This module polls the GPUs over the child's connection to the driver, and keeps what it learns of each.
 
 A poll may hang on a sick GPU for good. The daemon then asks for another, which runs beside it on a new thread
 and passes over that GPU. That tells a hung GPU from a hung driver even where no new process could get through
@@ -13,6 +13,7 @@ from functools import partial
 
 from nvdp.hardware.child import queries
 from nvdp.hardware.child.event_listener import EventListener
+from nvdp.hardware.child.repartition import change_layout
 from nvdp.hardware.driver import nvml
 from nvdp.hardware.driver.messages import (
     Answer,
@@ -84,13 +85,11 @@ class Session:
         return PollReport(self._driver, self._cuda, in_order, self._excluded_count)
 
     def repartition(self, request: Repartition) -> Repartitioned:
-        from nvdp.hardware.child.repartition import change_layout
-
         gpu = next((gpu for gpu in self._gpus if gpu.uuid == request.uuid), None)
         if gpu is None:
             return Repartitioned("busy", "the GPU does not answer")
         self._send(Asking(gpu.position))
-        outcome = change_layout(gpu.position.driver_index, request)
+        outcome = change_layout(gpu.position.driver_index, request.change)
         gpu.mig = None
         if gpu.listener is None:
             gpu.handle = None  # a change of mode resets the GPU

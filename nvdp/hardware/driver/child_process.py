@@ -1,115 +1,73 @@
-"""This is the daemon's handle on one NVML child. No method blocks, whatever the child does."""
+"""This module starts one NVML child and passes on what it says. No method blocks, whatever the child does."""
 
+import errno
 import os
 import signal
 import subprocess
-import time
+import sys
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, get_args
 
-import msgspec
+from nvdp.hardware.driver import messages
+from nvdp.hardware.driver.messages import ChildMessage, Request
+from nvdp.hardware.driver.supervision_state import Ended
+from nvdp.support.workers import NEVER, Workers
 
-from nvdp.hardware.driver import launcher, messages
-from nvdp.hardware.driver.messages import (
-    Asking,
-    ChildMessage,
-    Events,
-    Poll,
-    PollReport,
-    Position,
-    Reply,
-    Request,
-    Unchanged,
-)
-
-_DECODERS = {kind.__name__.encode(): msgspec.json.Decoder(kind) for kind in get_args(ChildMessage)}
-_EXIT_SECONDS = 0.2
-
-
-class Ending(NamedTuple):
-    cause: str
-    is_crash: bool
+_EXIT_SECONDS = 0.2  # from the end of its output
 
 
 class ChildProcess:
-    def __init__(self, poll: Poll) -> None:
-        """Starts the child and its first poll. Raises OSError."""
-        self._process = launcher.launch()
+    def __init__(self, workers: Workers, deliver: Callable[[ChildMessage | Ended], None]) -> None:
+        """A job of its own calls `deliver`. Raises OSError."""
+        self._deliver = deliver
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "nvdp.hardware.child.request_loop"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(sys.path)},  # the same nvdp, even if not installed
+            process_group=0,  # a terminal's signals are for the daemon, which ends the child itself
+        )
         assert self._process.stdin and self._process.stdout
+        self.pid = self._process.pid
         self._input = self._process.stdin
         self._output = self._process.stdout
         os.set_blocking(self._input.fileno(), False)
-        os.set_blocking(self._output.fileno(), False)
-        self._partial_line = b""
-
-        self.pid = self._process.pid
-        self.poll = poll
-        self.report: PollReport | None = None  # its latest
-        self.has_ended = False
-        self.send(poll)
-
-    def fileno(self) -> int:
-        return self._output.fileno()
+        try:
+            self._reader = workers.side_job("driver-reader", self._read)
+        except RuntimeError as error:  # the pod's PID limit counts threads too
+            self._process.kill()
+            self._process.communicate()
+            raise OSError(errno.EAGAIN, str(error)) from error
 
     def send(self, request: Request) -> None:
-        self.pending: Request | None = request
-        self.asking: Position | None = None  # the GPU that it is in a call to
-        self.asked_at = self.heard_at = time.monotonic()
-        with suppress(OSError):  # `receive` notices that it has ended
-            self._input.write(messages.encode(request))
-
-    def receive(self) -> tuple[Reply | None, list[Events]]:
-        """The latest reply, and the events since the last call. Unchanged becomes the report it repeats."""
-        reply: Reply | None = None
-        events = []
-        for message in self._read():
-            if isinstance(message, Events):
-                events.append(message)
-                continue
-            self.heard_at = time.monotonic()
-            if isinstance(message, Asking):
-                self.asking = message.position
-                continue
-            if isinstance(message, PollReport):
-                self.report = message
-            reply = self.report if isinstance(message, Unchanged) else message
-            self.pending = self.asking = None
-        return reply, events
-
-    def _read(self) -> list[ChildMessage]:
-        data = self._partial_line
-        with suppress(BlockingIOError):
-            while chunk := os.read(self.fileno(), 1 << 16):
-                data += chunk
-            self.has_ended = True
-        *lines, self._partial_line = data.split(b"\n")
-        parts = (line.partition(b" ") for line in lines)
-        return [_DECODERS[name].decode(body) for name, _, body in parts]
-
-    def hung_on(self) -> frozenset[Position]:
-        """The GPUs to which it has a call that has not returned."""
-        passed_over = self.report.skipped() - set(self.poll.skipped) if self.report else frozenset()
-        return passed_over | {self.asking} if self.asking else passed_over
-
-    def ending(self) -> Ending:
-        """After `has_ended`."""
-        try:
-            status = self._process.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            return Ending("its output closed", is_crash=False)
-        if status >= 0:
-            return Ending(f"exit status {status}", is_crash=False)
-        names = {number.value: number.name for number in signal.Signals}
-        is_from_outside = -status in (signal.SIGKILL, signal.SIGTERM)  # as from the OOM killer
-        return Ending(names.get(-status, f"signal {-status}"), is_crash=not is_from_outside)
+        with suppress(OSError):  # the reader notices that it has ended
+            os.write(self._input.fileno(), messages.encode(request))
 
     def kill(self) -> None:
         self._process.kill()
 
-    def is_gone(self) -> bool:
-        """A process that is stuck in the kernel outlives `kill`, with every GPU still open."""
-        return self._process.poll() is not None
-
     def close(self) -> None:
+        """A child that still runs ends when its input does."""
         self._input.close()
+        self._reader.stop()
+
+    def _read(self, now: float) -> float:
+        for line in self._output:
+            if line.endswith(b"\n"):  # its end can cut the last one short
+                self._deliver(messages.CHILD_MESSAGES.decode(line))
         self._output.close()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._deliver(Ended("its output closed", is_gone=False))
+        self._deliver(_ending(self._process.wait()))
+        return NEVER
+
+
+def _ending(status: int) -> Ended:
+    if status >= 0:
+        return Ended(f"exit status {status}")
+    names = {number.value: number.name for number in signal.Signals}
+    is_from_outside = -status in (signal.SIGKILL, signal.SIGTERM)  # as from the OOM killer
+    return Ended(names.get(-status, f"signal {-status}"), is_crash=not is_from_outside)

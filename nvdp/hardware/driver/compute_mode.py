@@ -1,4 +1,4 @@
-"""A GPU that MPS shares is put in exclusive mode, so that no process can bypass the MPS server's limits.
+"""This module puts a GPU that MPS shares in exclusive mode, so that no process can bypass MPS's limits.
 
 Only `nvdp mps-daemon` uses this module, and it must outlive a GPU whose calls hang or crash: its end is the
 end of every MPS client. So a short-lived child runs this module to set the modes. It says which GPU it is

@@ -1,6 +1,6 @@
-"""The driver renumbers its GPUs when one leaves its list, but an index in the config must keep its meaning.
+"""This module gives each card the index under which nvdp first saw it, until the node reboots.
 
-So a card keeps the index under which nvdp first saw it, until the node reboots.
+The driver renumbers its GPUs when one leaves its list, but an index in the config must keep its meaning.
 """
 
 from collections.abc import Mapping, Sequence

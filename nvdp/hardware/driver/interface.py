@@ -1,4 +1,4 @@
-"""This is what the daemon needs of the NVIDIA driver, so that a simulated node can take its place."""
+"""This module declares what the daemon needs of the driver, so that a simulated node can take its place."""
 
 from dataclasses import dataclass, field
 from typing import Protocol

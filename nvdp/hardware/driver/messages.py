@@ -1,11 +1,14 @@
-"""The daemon and its NVML child exchange these messages, one to a line: the type's name, then JSON.
+"""This module declares the messages between the daemon and its NVML child: tagged JSON, one to a line."""
 
-They are NamedTuples so that the child can write them with the standard library alone. The daemon checks
-what it reads against the annotations, with msgspec.
-"""
-
-import json
 from typing import Literal, NamedTuple
+
+import msgspec
+
+from nvdp.model import MigChange
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
 
 
 class Position(NamedTuple):
@@ -15,7 +18,7 @@ class Position(NamedTuple):
     gpu_count: int  # in a list of another length, the index may mean another GPU
 
 
-class Poll(NamedTuple):
+class Poll(_Message, frozen=True):
     """Asks about every GPU. The reply is PollReport, Unchanged, ListChanged or NoDriver."""
 
     driver_roots: tuple[str, ...]
@@ -24,14 +27,17 @@ class Poll(NamedTuple):
     about_to_reset: tuple[str, ...] = ()  # UUIDs; listening for a GPU's events could block its reset
 
 
-class Repartition(NamedTuple):
+class Repartition(_Message, frozen=True):
     """Asks for a MIG layout. The reply is Repartitioned."""
 
-    uuid: str
-    change: str  # a MigChange as JSON
+    change: MigChange
+
+    @property
+    def uuid(self) -> str:
+        return self.change.gpu.uuid
 
 
-class Asking(NamedTuple):
+class Asking(_Message, frozen=True):
     """Comes before the calls on a GPU, so that a hang or a crash can be laid to that GPU."""
 
     position: Position
@@ -43,7 +49,7 @@ class Fault(NamedTuple):
     gpu_instance: int | None
 
 
-class Events(NamedTuple):
+class Events(_Message, frozen=True):
     """The driver raised events, faults or not, so a poll is due."""
 
     faults: tuple[Fault, ...]
@@ -110,7 +116,7 @@ class Answer(NamedTuple):
     error: str | None = None
 
 
-class PollReport(NamedTuple):
+class PollReport(_Message, frozen=True):
     driver: str | None
     cuda: int | None
     answers: tuple[Answer, ...]  # in the driver's order
@@ -121,20 +127,20 @@ class PollReport(NamedTuple):
         return frozenset(Position(n, count) for n, answer in enumerate(self.answers) if answer == Answer())
 
 
-class Unchanged(NamedTuple):
+class Unchanged(_Message, frozen=True):
     """The poll gave the same PollReport as the one before."""
 
 
-class ListChanged(NamedTuple):
+class ListChanged(_Message, frozen=True):
     """The driver no longer lists the GPUs that this child attached to."""
 
 
-class NoDriver(NamedTuple):
+class NoDriver(_Message, frozen=True):
     problem: str
     library_missing: bool
 
 
-class Repartitioned(NamedTuple):
+class Repartitioned(_Message, frozen=True):
     result: Literal["done", "busy", "denied", "refused", "restored", "broken"]
     reason: str = ""
     profiles: tuple[InstanceProfile, ...] = ()  # which some GPUs name only while MIG is on
@@ -145,15 +151,9 @@ IN_USE_ON_HOST = Repartitioned("busy", "a process on the host uses it")
 Request = Poll | Repartition
 Reply = PollReport | Unchanged | ListChanged | NoDriver | Repartitioned
 ChildMessage = Reply | Asking | Events
+REQUESTS: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
+CHILD_MESSAGES: msgspec.json.Decoder[ChildMessage] = msgspec.json.Decoder(ChildMessage)
 
 
 def encode(message: Request | ChildMessage) -> bytes:
-    return f"{type(message).__name__} {json.dumps(message)}\n".encode()
-
-
-def decode_request(line: bytes) -> Request:
-    name, _, body = line.decode().partition(" ")
-    if name == Repartition.__name__:
-        return Repartition(*json.loads(body))
-    poll = Poll(*json.loads(body))
-    return poll._replace(skipped=tuple(Position(*position) for position in poll.skipped))
+    return msgspec.json.encode(message) + b"\n"

@@ -1,4 +1,4 @@
-"""The driver gives MIG profiles and devices as numbers, and users know them by names such as 3g.20gb.
+"""This module turns the driver's numbers for MIG profiles and devices into names such as 3g.20gb.
 
 The names come from NVIDIA's own formula, so that they equal the stock plugin's.
 """

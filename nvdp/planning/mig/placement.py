@@ -1,4 +1,4 @@
-"""A MIG instance may begin only at certain places in a GPU's memory. This module finds a place for each.
+"""This module finds a place in a GPU's memory for each MIG instance, which may begin only at some places.
 
 It uses only the GPU's own profiles, so it works for models that nvdp has never heard of.
 """
