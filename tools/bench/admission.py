@@ -1,4 +1,4 @@
-"""The kubelet admits no other pod during GetPreferredAllocation and Allocate, so this module times the two.
+"""This module times GetPreferredAllocation and Allocate, during which the kubelet admits no other pod.
 
 Their floor is two empty calls. Each request is new and in random order, as the kubelet's are, so a plugin
 gains nothing by remembering answers.

@@ -1,4 +1,4 @@
-"""`status --cluster` and `plan --cluster` must stay quick on a large fleet, so this module measures them.
+"""This module measures `status --cluster` and `plan --cluster`, which must stay quick on a large fleet.
 
 A stand-in API server gives nodes and pods of a real one's size. Each node has ten pods, one of them with a
 GPU, and every tenth node has a fault. The new config renames half the GPUs, so every workload is judged.

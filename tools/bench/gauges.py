@@ -1,4 +1,4 @@
-"""The parts of the benchmark share these ways to run a plugin on the real kubelet, and to time it."""
+"""This module runs a plugin on the real kubelet and times it, for every part of the benchmark."""
 
 import json
 import os

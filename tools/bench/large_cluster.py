@@ -1,4 +1,4 @@
-"""`nvdp usage` must not grow with a cluster's pods, so this module measures it on a stand-in API server."""
+"""This module measures `nvdp usage` on a stand-in API server, as it must not grow with a cluster's pods."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Every part of the benchmark reports in rows of one shape, so that one table judges them all."""
+"""This module gives every part of the benchmark rows of one shape, so that one table judges them all."""
 
 from typing import NamedTuple
 

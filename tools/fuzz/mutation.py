@@ -1,4 +1,4 @@
-"""A changed byte nearly always ends at the syntax check, so most inputs get a whole value changed."""
+"""This module changes a whole value in most inputs, as a changed byte seldom passes the syntax check."""
 
 import json
 from collections.abc import Iterable, Iterator
