@@ -1,4 +1,4 @@
-"""Events tell of changes, so this module derives them from two published statuses, and sends them sparingly.
+"""This module derives Events from two published statuses, and sends them sparingly.
 
 The earlier status may be one that another daemon left on the Node, which is why a restart repeats nothing.
 An Event's name is a hash of what it says, so a repeat raises the count of the first one.
@@ -11,9 +11,9 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from nvdp.cluster.own_node import ApiObject, Feature, OwnNode
+from nvdp.fleet.objects import Pod
 from nvdp.fleet.published import NodeStatus, WithheldDevice, summary
 from nvdp.model import State
-from nvdp.planning.fence import BoundPod
 
 FAULT = "GpuFault"
 WAITING = "GpuWaiting"
@@ -22,34 +22,36 @@ _MOST_MESSAGE_CHARACTERS = 1000
 _MOST_REMEMBERED = 256
 
 
-class Event(NamedTuple):
+class Announcement(NamedTuple):
+    """What one Kubernetes Event says."""
+
     reason: str
     message: str
 
 
-def node_events(before: NodeStatus, after: NodeStatus, present: frozenset[str]) -> Iterator[Event]:
+def node_events(before: NodeStatus, after: NodeStatus, present: frozenset[str]) -> Iterator[Announcement]:
     """Every change but a wait. `present` keeps a GPU that has vanished from passing for one that is well."""
     for line in summary(_entered(before, after, State.UNHEALTHY)):
-        yield Event(FAULT, line)
+        yield Announcement(FAULT, line)
     if recovered := _left(before, after, present, State.UNHEALTHY):
-        yield Event("GpuRecovered", f"GPU {recovered}: the fault is gone")
+        yield Announcement("GpuRecovered", f"GPU {recovered}: the fault is gone")
     for line in summary(_entered(before, after, State.CORDONED)):
-        yield Event("GpuCordoned", line)
+        yield Announcement("GpuCordoned", line)
     if uncordoned := _left(before, after, present, State.CORDONED):
-        yield Event("GpuUncordoned", f"GPU {uncordoned}: no longer cordoned")
+        yield Announcement("GpuUncordoned", f"GPU {uncordoned}: no longer cordoned")
 
     config = after.config
     if config.problems and config.problems != before.config.problems:
-        yield Event("GpuConfigRejected", "keeping the last good config: " + "; ".join(config.problems))
+        yield Announcement("GpuConfigRejected", "keeping the last good config: " + "; ".join(config.problems))
     elif before.config.problems and not config.problems:
-        yield Event("GpuConfigAccepted", f"config {config.hash} is in force")
+        yield Announcement("GpuConfigAccepted", f"config {config.hash} is in force")
 
     recut: dict[str, list[str]] = {}
     for index in sorted((before.mig.keys() | after.mig.keys()) & present):
         if before.mig.get(index) != after.mig.get(index):
             recut.setdefault(after.mig.get(index, "no MIG"), []).append(index)
     for layout, indexes in recut.items():
-        yield Event("MigLayoutChanged", f"GPU {', '.join(indexes)}: the layout is now {layout}")
+        yield Announcement("MigLayoutChanged", f"GPU {', '.join(indexes)}: the layout is now {layout}")
 
 
 def waits(status: NodeStatus) -> dict[tuple[str, str], WithheldDevice]:
@@ -83,22 +85,22 @@ class EventRecorder:
         self._feature = feature
         self._counts: dict[str, int] = {}  # by the Event's name, oldest first
 
-    def send_to_node(self, event: Event, repeats: int) -> None:
+    def send_to_node(self, event: Announcement, repeats: int) -> None:
         # As the kubelet does, give the name for the UID: that is what `kubectl describe node` searches for.
         target = {"apiVersion": "v1", "kind": "Node", "name": self._node.name, "uid": self._node.name}
         self._send(target, event, repeats)
 
-    def send_to_pod(self, pod: BoundPod, event: Event) -> None:
+    def send_to_pod(self, pod: Pod, event: Announcement) -> None:
         target = {
             "apiVersion": "v1",
             "kind": "Pod",
-            "namespace": pod.namespace,
-            "name": pod.name,
-            "uid": pod.uid,
+            "namespace": pod.metadata.namespace,
+            "name": pod.metadata.name,
+            "uid": pod.metadata.uid,
         }
         self._send(target, event, repeats=1)
 
-    def _send(self, target: dict[str, str], event: Event, repeats: int) -> None:
+    def _send(self, target: dict[str, str], event: Announcement, repeats: int) -> None:
         namespace = target.get("namespace", "default")
         name = "nvdp." + sha256(repr((target["uid"], *event)).encode()).hexdigest()[:24]
         now = timestamp()
@@ -123,7 +125,7 @@ class EventRecorder:
         if len(self._counts) > _MOST_REMEMBERED:
             del self._counts[next(iter(self._counts))]
 
-    def _body(self, name: str, target: dict[str, str], event: Event) -> ApiObject:
+    def _body(self, name: str, target: dict[str, str], event: Announcement) -> ApiObject:
         return {
             "apiVersion": "v1",
             "kind": "Event",

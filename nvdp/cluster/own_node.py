@@ -1,39 +1,30 @@
-"""The daemon's one client of the API server is here. It reaches this Node, its pods and their Events.
+"""This is the daemon's one client of the API server. It reaches this Node, its pods and their Events.
 
-The node label, the fence and the published status share its connections and its one watch. Every call
-blocks, so only side jobs make them. A failure is counted, logged once and kept for `nvdp status` here, and
-then raised as ApiFailure for the caller to retry.
+Every call blocks, so only side jobs make them. A failure is counted, logged once and kept for `nvdp status`
+here, and then raised as ApiFailure, which makes the job back off.
 """
 
 import logging
 import os
 import random
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
+from lightkube import KubeConfig
+from lightkube.config import client_adapter
 
 from nvdp import __version__
-from nvdp.planning.fence import BoundPod, ContainerRequest
-from nvdp.support.errors import MachineError, one_line
-from nvdp.support.pacing import Backoff
+from nvdp.cluster.api import parse_amount
+from nvdp.fleet.objects import ApiNode, Metadata, Pod
+from nvdp.support.errors import one_line
 from nvdp.support.reasons import Reason, ReasonType
-from nvdp.support.workers import Workers
-
-try:
-    from lightkube import KubeConfig
-    from lightkube.config import client_adapter
-    from lightkube.utils.quantity import parse_quantity
-except ImportError:
-    raise MachineError(
-        "the API server needs nvdp's `cluster` extra; in its checkout, run pip install '.[cluster]'"
-    ) from None
+from nvdp.support.workers import TryAgain, Workers
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +41,14 @@ API_UNAVAILABLE = ReasonType(
     "and nvdp retries. Until then a planned change can fail pods, and the published status is out of date.",
 )
 
-_REQUEST_SECONDS = 5.0
-_WATCH_SECONDS = 240  # and up to half as long again, so that a fleet's watches do not end together
 _LONGEST_RETRY_AFTER_SECONDS = 600
 _PROBLEM_SHOWN_SECONDS = 600.0  # a request that is never made again must not leave its warning for ever
 _MOST_ANSWER_CHARACTERS = 300
+_READS = ("get", "list")
 _STRATEGIC_MERGE = {"Content-Type": "application/strategic-merge-patch+json"}
 
 ApiObject = dict[str, Any]
+T = TypeVar("T")
 
 
 class Feature(NamedTuple):
@@ -67,10 +58,28 @@ class Feature(NamedTuple):
     chart_value: str  # grants the rights
 
 
-class ApiFailure(Exception):
+class Timeouts(NamedTuple):
+    request: float = 5.0
+    watch: int = 240  # and up to half as long again, so that a fleet's watches do not end together
+
+
+class ApiFailure(TryAgain):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status  # None: there was no answer
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status in (HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+class WatchForbidden(ApiFailure):
+    """nvdp may list pods but not watch them. That is no failure, since lists can stand in."""
+
+
+class PodList(NamedTuple):
+    pods: tuple[Pod, ...]
+    version: str
 
 
 class _Call(NamedTuple):
@@ -83,131 +92,118 @@ class _Problem(NamedTuple):
     reason: Reason
     seen_at: float
 
+    @property
+    def is_forbidden(self) -> bool:
+        return self.reason.code == API_FORBIDDEN.code
+
 
 class OwnNode:
-    def __init__(self, node_name: str, workers: Workers) -> None:
+    def __init__(self, node_name: str, workers: Workers, timeouts: Timeouts | None = None) -> None:
         self.name = node_name
         self._path = f"/api/v1/nodes/{quote(node_name, safe='')}"
         self._workers = workers
-        self._stopped = threading.Event()
+        self._timeouts = timeouts or Timeouts()
         self._lock = threading.Lock()
         self._client: Any = None
         self._retry_at: dict[str, float] = {}  # by resource, as Retry-After has asked
-        self._problems: dict[_Call | Feature, _Problem] = {}
+        self._problems: dict[_Call, _Problem] = {}
         self._error_counts: Counter[str] = Counter()
-        self._subscribers: list[Callable[[ApiObject], None]] = []
-        self._on_stop: list[Callable[[], None]] = []
-        self._watched_node: ApiObject | None = None
 
     def problems(self) -> tuple[Reason, ...]:
-        """What fails at present. Each has been logged already."""
-        oldest = time.monotonic() - _PROBLEM_SHOWN_SECONDS
+        """What fails at present: each missing right, and one failure for each feature. All are logged."""
         with self._lock:
-            return tuple(problem.reason for problem in self._problems.values() if problem.seen_at > oldest)
+            return tuple(self._shown_problems().values())
 
     def error_counts(self) -> dict[str, int]:
         """By HTTP status, or "unreachable"."""
         with self._lock:
             return dict(self._error_counts)
 
-    def stop(self) -> None:
-        """Ends every job that uses this client. It waits for none of them."""
-        self._stopped.set()
-        for callback in self._on_stop:
-            callback()
+    def get(self, feature: Feature) -> ApiNode:
+        return self._request(_Call(feature, "get", "nodes"), "GET", self._path, ApiNode)
 
-    def on_stop(self, callback: Callable[[], None]) -> None:
-        self._on_stop.append(callback)
-
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped.is_set()
-
-    def get(self, feature: Feature) -> ApiObject:
-        return self._request(_Call(feature, "get", "nodes"), "GET", self._path)
-
-    def patch_status(self, feature: Feature, patch: ApiObject) -> ApiObject:
+    def patch_status(self, feature: Feature, patch: ApiObject) -> ApiNode:
         """Returns the Node as it is after the patch."""
         call = _Call(feature, "patch", "nodes/status")
-        return self._request(call, "PATCH", f"{self._path}/status", json=patch, headers=_STRATEGIC_MERGE)
+        path = f"{self._path}/status"
+        return self._request(call, "PATCH", path, ApiNode, json=patch, headers=_STRATEGIC_MERGE)
 
-    def pods(self, feature: Feature) -> list[BoundPod]:
-        # No resourceVersion is given, so that a stale cache cannot hide a pod that was just bound.
-        query = {"fieldSelector": f"spec.nodeName={self.name}"}
-        with self._reported(_Call(feature, "list", "pods")) as client:
-            response = self._checked("pods", client.get("/api/v1/pods", params=query))
-            # One pod at a time is decoded, because a full node's take tens of megabytes as dictionaries.
-            items = msgspec.json.decode(response.content, type=_PodList).items
-            return [_bound_pod(msgspec.json.decode(item)) for item in items or ()]
+    def list_pods(self, feature: Feature) -> PodList:
+        # With no resourceVersion, the API server may read every pod of the cluster from etcd.
+        query = {"fieldSelector": f"spec.nodeName={self.name}", "resourceVersion": "0"}
+        listed = self._request(_Call(feature, "list", "pods"), "GET", "/api/v1/pods", _List, params=query)
+        pods = filter(None, map(_pod, listed.items or ()))
+        return PodList(tuple(pods), listed.metadata.resource_version)
+
+    def watch_node(self, feature: Feature) -> Iterator[tuple[str, ApiNode]]:
+        """Each change with its kind, such as ADDED, until the server ends the watch."""
+        query = {"fieldSelector": f"metadata.name={self.name}"}
+        for change in self._watch(_Call(feature, "watch", "nodes"), query, on_open=lambda: None):
+            yield change.type, _decode(change.object, ApiNode)
+
+    def watch_pods(
+        self, feature: Feature, version: str, on_open: Callable[[], None]
+    ) -> Iterator[tuple[str, Pod]]:
+        """The changes since the list of that version."""
+        query = {"fieldSelector": f"spec.nodeName={self.name}", "resourceVersion": version}
+        for change in self._watch(_Call(feature, "watch", "pods"), query, on_open):
+            if pod := _pod(change.object):
+                yield change.type, pod
 
     def create_event(self, feature: Feature, namespace: str, event: ApiObject) -> ApiObject:
         """Returns a Status, with its `code`, if the Event exists or its namespace is gone or going."""
         call = _Call(feature, "create", "events")
         path = f"/api/v1/namespaces/{namespace}/events"
-        return self._request(call, "POST", path, ("AlreadyExists", "NotFound"), json=event)
+        return self._request(call, "POST", path, ApiObject, ("AlreadyExists", "NotFound"), json=event)
 
     def patch_event(self, feature: Feature, namespace: str, name: str, patch: ApiObject) -> ApiObject:
         """Returns a Status, with its `code`, if the Event has expired."""
         call = _Call(feature, "patch", "events")
         path = f"/api/v1/namespaces/{namespace}/events/{name}"
-        return self._request(call, "PATCH", path, ("NotFound",), json=patch, headers=_STRATEGIC_MERGE)
+        return self._request(
+            call, "PATCH", path, ApiObject, ("NotFound",), json=patch, headers=_STRATEGIC_MERGE
+        )
 
-    def subscribe(self, feature: Feature, on_node: Callable[[ApiObject], None]) -> None:
-        """Have `on_node` called with the Node now and after each change. It must not block."""
-        with self._lock:
-            self._subscribers.append(on_node)
-            if self._watched_node is not None:
-                on_node(self._watched_node)
-            if len(self._subscribers) == 1:
-                self._workers.start_side_job("node-watch", lambda: self._follow(feature))
-
-    def _follow(self, feature: Feature) -> None:
-        backoff = Backoff(first_seconds=1.0, longest_seconds=10.0)
-        while not self.is_stopped:
-            started_at = time.monotonic()
-            with suppress(ApiFailure):
-                self._notify(self.get(feature))  # a watch is silent about a Node that does not exist
-                self._watch(feature)
-            if time.monotonic() - started_at > 2 * _REQUEST_SECONDS:
-                backoff.reset()
-            self._stopped.wait(backoff.next_delay())
-
-    def _watch(self, feature: Feature) -> None:
-        """Each watch starts from the present: an idle Node's resourceVersion is soon too old to resume."""
-        call = _Call(feature, "watch", "nodes")
-        seconds = random.randint(_WATCH_SECONDS, _WATCH_SECONDS * 3 // 2)
-        query = {"watch": "true", "fieldSelector": f"metadata.name={self.name}", "timeoutSeconds": seconds}
-        timeout = (_REQUEST_SECONDS, seconds + _REQUEST_SECONDS)  # to connect, and to read
+    def _watch(self, call: _Call, query: dict[str, str], on_open: Callable[[], None]) -> "Iterator[_Change]":
+        """410 is routine: it only says that the watch must start again."""
+        request_seconds, shortest = self._timeouts
+        seconds = random.randint(shortest, shortest * 3 // 2)
+        params = query | {"watch": "true", "timeoutSeconds": str(seconds)}
+        timeout = (request_seconds, seconds + request_seconds)  # to connect, and to read
         with (
             self._reported(call) as client,
-            client.stream("GET", "/api/v1/nodes", params=query, timeout=timeout) as response,
+            client.stream("GET", f"/api/v1/{call.resource}", params=params, timeout=timeout) as response,
         ):
             if response.status_code == HTTPStatus.GONE:
                 return
+            if response.status_code == HTTPStatus.FORBIDDEN and call.resource == "pods":
+                raise WatchForbidden("nvdp may not watch pods", response.status_code)
             self._checked(call.resource, response)
             self._record_success(call)
+            on_open()
             for line in response.iter_lines():
-                change = msgspec.json.decode(line)
-                subject = change["object"]
-                if self.is_stopped or subject.get("code") == HTTPStatus.GONE:
+                change = _decode(line, _Change)
+                if self._workers.is_stopped:
                     return
-                if change["type"] == "ERROR":
-                    raise ApiFailure(str(subject.get("message")), subject.get("code"))
-                if change["type"] in ("ADDED", "MODIFIED"):
-                    self._notify(subject)
-
-    def _notify(self, node: ApiObject) -> None:
-        with self._lock:
-            self._watched_node = node
-            for on_node in self._subscribers:
-                on_node(node)
+                if change.type == "ERROR":
+                    status = _decode(change.object, _Status)
+                    if status.code == HTTPStatus.GONE:
+                        return
+                    raise ApiFailure(status.message, status.code)
+                yield change
 
     def _request(
-        self, call: _Call, method: str, path: str, expected: Collection[str] = (), **options: Any
-    ) -> ApiObject:
+        self,
+        call: _Call,
+        method: str,
+        path: str,
+        kind: type[T],
+        expected: Collection[str] = (),
+        **options: Any,
+    ) -> T:
         with self._reported(call) as client:
             response = self._checked(call.resource, client.request(method, path, **options), expected)
-            return msgspec.json.decode(response.content, type=ApiObject)
+            return _decode(response.content, kind)
 
     def _checked(self, resource: str, response: Any, expected: Collection[str] = ()) -> Any:
         """Raises ApiFailure for an error, unless its reason is one of `expected`."""
@@ -216,7 +212,7 @@ class OwnNode:
         retry_after = response.headers.get("Retry-After", "")
         if retry_after.isdecimal():
             seconds = min(int(retry_after), _LONGEST_RETRY_AFTER_SECONDS)
-            self._retry_at[resource] = time.monotonic() + seconds * random.uniform(1.0, 1.25)
+            self._retry_at[resource] = self._workers.clock() + seconds * random.uniform(1.0, 1.25)
         try:
             status = msgspec.json.decode(response.read(), type=_Status)
         except msgspec.DecodeError:
@@ -228,11 +224,13 @@ class OwnNode:
 
     @contextmanager
     def _reported(self, call: _Call) -> Iterator[Any]:
-        """Gives the HTTP client once Retry-After allows, and records how its use ends."""
-        if self._stopped.wait(max(self._retry_at.get(call.resource, 0.0) - time.monotonic(), 0.0)):
-            raise ApiFailure("nvdp is stopping")
+        """Gives the HTTP client if Retry-After allows, and records how its use ends."""
+        if self._workers.clock() < self._retry_at.get(call.resource, 0.0):
+            raise ApiFailure("the API server has asked for a pause", HTTPStatus.TOO_MANY_REQUESTS)
         try:
             yield self._connected()
+        except WatchForbidden:
+            raise
         except ApiFailure as failure:
             self._record_failure(call, failure)
             raise
@@ -245,38 +243,50 @@ class OwnNode:
     def _connected(self) -> Any:
         with self._lock:
             if self._client is None:
-                self._client = _new_client()
+                self._client = _new_client(self._timeouts.request)
             return self._client
+
+    def _shown_problems(self) -> dict[_Call | Feature, Reason]:
+        oldest = self._workers.clock() - _PROBLEM_SHOWN_SECONDS
+        shown: dict[_Call | Feature, Reason] = {}
+        for call, problem in self._problems.items():
+            if problem.seen_at > oldest:
+                shown.setdefault(call if problem.is_forbidden else call.feature, problem.reason)
+        return shown
 
     def _record_success(self, call: _Call) -> None:
         with self._lock:
-            solved = [self._problems.pop(key) for key in (call, call.feature) if key in self._problems]
-        if solved:
+            before = self._shown_problems()
+            # A write or a watch is repeated until it works, but a read may never be made again.
+            self._problems = {
+                other: problem
+                for other, problem in self._problems.items()
+                if other != call
+                and (other.feature != call.feature or problem.is_forbidden or other.verb not in _READS)
+            }
+            is_solved = before.keys() != self._shown_problems().keys()
+        if is_solved:
             log.info("the API server lets nvdp %s %s again", call.verb, call.resource)
             self._workers.wake("the API server")
 
     def _record_failure(self, call: _Call, failure: ApiFailure) -> None:
-        if self.is_stopped:
+        if self._workers.is_stopped:
             return
         reason = _reason_of(call, failure)
-        key = call if failure.status == HTTPStatus.FORBIDDEN else call.feature
         with self._lock:
             self._error_counts[str(failure.status or "unreachable")] += 1
-            is_new = key not in self._problems
-            first_reason = reason if is_new else self._problems[key].reason
-            self._problems[key] = _Problem(first_reason, time.monotonic())
+            before = self._shown_problems()
+            known = self._problems.get(call)
+            first_reason = known.reason if known and known.reason.code == reason.code else reason
+            self._problems[call] = _Problem(first_reason, self._workers.clock())
+            is_new = not self._shown_problems().keys() <= before.keys()
             if failure.status == HTTPStatus.UNAUTHORIZED:
                 self._client = None  # the kubeconfig may have new credentials by now
         log.log(logging.WARNING if is_new else logging.DEBUG, "%s", reason)
         self._workers.wake("the API server")
 
 
-def count_of(counts: Mapping[str, str] | None, name: str) -> int:
-    """The API server writes a count as a quantity: 8000 comes back as "8k"."""
-    return int(parse_quantity((counts or {}).get(name, "0")) or 0)
-
-
-def _new_client() -> Any:
+def _new_client(timeout: float) -> Any:
     """lightkube's authenticated HTTP client, which reads a rotated token again.
 
     Its higher-level Client is no use here: that watches with no read timeout, so a dead connection would
@@ -289,7 +299,7 @@ def _new_client() -> Any:
     except Exception as error:  # lightkube lets through whatever a malformed file causes
         fix = "mount the pod's service account, or set KUBECONFIG to one file"
         raise ApiFailure(f"there are no credentials for the API server ({error}); {fix}") from error
-    client.timeout = _REQUEST_SECONDS
+    client.timeout = timeout
     client.headers["User-Agent"] = f"nvdp/{__version__}"
     return client
 
@@ -316,33 +326,30 @@ class _Details(msgspec.Struct, frozen=True):
 
 
 class _Status(msgspec.Struct):
+    code: int | None = None
     reason: str = ""
     message: str = ""
     details: _Details = _Details()
 
 
-class _PodList(msgspec.Struct):
+class _List(msgspec.Struct):
+    metadata: Metadata = Metadata()
     items: list[msgspec.Raw] | None = None
 
 
-def _bound_pod(pod: ApiObject) -> BoundPod:
-    metadata = pod["metadata"]
-    status = pod.get("status", {})
-    containers = [_request_of(container, is_plain_init=False) for container in pod["spec"]["containers"]]
-    for container in pod["spec"].get("initContainers", ()):
-        containers.append(_request_of(container, is_plain_init=container.get("restartPolicy") != "Always"))
-    return BoundPod(
-        namespace=metadata["namespace"],
-        name=metadata["name"],
-        uid=metadata["uid"],
-        containers=tuple(containers),
-        is_finished=status.get("phase") in ("Succeeded", "Failed"),
-        is_being_deleted="deletionTimestamp" in metadata,
-        is_acknowledged="startTime" in status,
-    )
+class _Change(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
 
 
-def _request_of(container: ApiObject, *, is_plain_init: bool) -> ContainerRequest:
-    limits = container.get("resources", {}).get("limits", {})
-    counts = {name: count_of(limits, name) for name in limits if "/" in name}
-    return ContainerRequest(container["name"], counts, is_plain_init)
+def _decode(content: bytes | str | msgspec.Raw, kind: type[T]) -> T:
+    return msgspec.json.decode(content, type=kind, dec_hook=lambda _, text: parse_amount(str(text)))
+
+
+def _pod(content: msgspec.Raw) -> Pod | None:
+    """Anyone may put a pod on the node, so one that cannot be read must cost only itself."""
+    try:
+        return _decode(content, Pod)
+    except ValueError as error:
+        log.warning("skipping a pod of this node that nvdp cannot read: %s", one_line(str(error)))
+        return None

@@ -1,91 +1,80 @@
-"""The node label, the fence and the published status need the API server, and the daemon must not.
+"""This module starts the features that need the API server: the node label, the fence and the status.
 
-So their client is loaded by a side job, and only once one of them is wanted.
+Their client is in the optional `cluster` extra, so it is imported only once one of them is wanted. Without
+the extra the daemon serves on, with a warning.
 """
 
-import threading
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nvdp.daemon.config_store import NO_LABEL
 from nvdp.daemon.serve_options import Options
+from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
+from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason
-from nvdp.support.workers import Workers
+from nvdp.support.workers import NEVER, Workers
 
 if TYPE_CHECKING:
-    from nvdp.cluster.fence import Fence
+    from nvdp.cluster.node_fence import NodeFence
     from nvdp.cluster.node_label import NodeLabel
-    from nvdp.cluster.own_node import OwnNode
     from nvdp.cluster.publisher import StatusPublisher
+    from nvdp.cluster.watches import Watches
 
 
 class ApiFeatures:
     def __init__(self, options: Options, workers: Workers, boot: str) -> None:
+        self.fence: NodeFence | None = None
         self._options = options
         self._workers = workers
         self._boot = boot
-        self._lock = threading.Lock()
-        self._own_node: OwnNode | None = None
-        self._fence: Fence | None = None
+        self._watches: Watches | None = None
         self._publisher: StatusPublisher | None = None
-        self._label: NodeLabel | None = None
-        self._wants_label = False
-        if options.fence or options.publish_status:
-            workers.start_side_job("api-client", self._start_writers)
+        if options.fence and (watches := self._connect()):
+            from nvdp.cluster import node_fence
 
-    def fence(self) -> "Fence | None":
-        return self._fence
+            self.fence = node_fence.NodeFence(watches, workers, options.fence_seconds)
+        if options.publish_status and (watches := self._connect()):
+            from nvdp.cluster import publisher
+
+            self._publisher = publisher.StatusPublisher(watches, workers)
 
     def node_label(self) -> str | None:
         if self._options.node_name is None:
             return NO_LABEL
-        if not self._wants_label:
-            self._wants_label = True
-            self._workers.start_side_job("node-label", self._start_label)
         return self._label.value() if self._label else None
 
     def publish(self, view: View) -> None:
         if self._publisher:
-            from nvdp.reporting.node_report import report_of
-
             self._publisher.publish(report_of(view, self._boot))
 
     def problems(self) -> tuple[Reason, ...]:
-        return self._own_node.problems() if self._own_node else ()
+        return self._watches.own_node.problems() if self._watches else ()
 
     def error_counts(self) -> dict[str, int]:
-        return self._own_node.error_counts() if self._own_node else {}
+        return self._watches.own_node.error_counts() if self._watches else {}
 
     def stop(self, seconds: float) -> None:
-        if self._fence:
-            self._fence.flush(seconds / 2)
+        if self.fence:
+            self.fence.flush(seconds / 2)
         if self._publisher:
             self._publisher.stop(seconds / 2)
-        if self._own_node:
-            self._own_node.stop()
 
-    def _client(self) -> "OwnNode":
-        from nvdp.cluster.own_node import OwnNode
+    @cached_property
+    def _label(self) -> "NodeLabel | None":
+        if (watches := self._connect()) is None:
+            return None
+        from nvdp.cluster import node_label
 
-        with self._lock:
-            self._own_node = self._own_node or OwnNode(self._options.node_name or "", self._workers)
-            return self._own_node
+        return node_label.NodeLabel(watches, self._options.node_label, self._workers)
 
-    def _start_writers(self) -> None:
-        client = self._client()
-        if self._options.fence and self._fence is None:
-            from nvdp.cluster.fence import Fence
-
-            self._fence = Fence(client, self._workers)
-        if self._options.publish_status:
-            from nvdp.cluster.publisher import StatusPublisher
-
-            self._publisher = StatusPublisher(client, self._workers)
-        self._workers.wake("the API client")
-
-    def _start_label(self) -> None:
-        client = self._client()
-        from nvdp.cluster.node_label import NodeLabel
-
-        self._label = NodeLabel(client, self._options.node_label, self._workers)
-        self._workers.wake("the API client")
+    def _connect(self) -> "Watches | None":
+        try:
+            from nvdp.cluster import own_node, watches
+        except MachineError as error:
+            self._workers.show_failure("api-client", error, until=NEVER)
+            return None
+        if self._watches is None:
+            client = own_node.OwnNode(self._options.node_name or "", self._workers)
+            self._watches = watches.Watches(client, self._workers)
+        return self._watches

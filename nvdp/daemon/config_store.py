@@ -1,4 +1,4 @@
-"""A bad edit must not cost a node its GPUs, so this module decides which config is in force.
+"""This module decides which config is in force, so that a bad edit never costs a node its GPUs.
 
 That is the one on disk if it is good, and else the last one that was, even from before a reboot.
 """
@@ -18,7 +18,7 @@ from nvdp.hardware import gpu_operator
 from nvdp.model import Node
 from nvdp.planning.plan import check
 from nvdp.reporting.view import ConfigStatus
-from nvdp.support.errors import InputError, MachineError
+from nvdp.support.errors import InputError, MachineError, one_line
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import StateFile
 
@@ -49,6 +49,14 @@ class _Config(NamedTuple):
     is_empty: bool
 
 
+def _unplannable(error: Exception) -> InputError:
+    log.debug("planning failed", exc_info=error)
+    return InputError(
+        f"nvdp failed while planning this config ({one_line(repr(error))}); that is a bug, so please report "
+        "it with the config"
+    )
+
+
 class ConfigStore:
     def __init__(self, options: Options, read: Callable[[], OnDisk], read_label: ReadLabel) -> None:
         self.settings: Settings | None = None  # None while `waiting_for` holds
@@ -62,7 +70,9 @@ class ConfigStore:
             StateFile(options.kubelet.durable_dir / "config.json", SavedConfig, durable=True),
         )
         self._good = self._load_last_good() if options.config_path else None
+        self._planned = self._good  # the last that has also given a plan
         self._has_served = False
+        self._is_good_in_force = False
         self._depends_on_label = False
         self._considered: object = None
         self._operator_problem: Reason | None = None
@@ -83,9 +93,21 @@ class ConfigStore:
         if self._considered != (on_disk, label, node is None) or self._operator_problem:
             label = self._consider(on_disk, node)
             self._considered = on_disk, label, node is None
+
+    def keep(self) -> None:
+        """The config in force has given a plan, so it is the one to come back to."""
+        self._planned = self._good
         if self._good and self._options.config_path:
             for file in self._files:
                 file.save(self._good.saved)
+
+    def reject_unplannable(self, error: Exception) -> Settings | None:
+        """Planning has raised this. Goes back to the config before, if there is one, and gives it."""
+        if self._planned is None or (self._good is self._planned and self._is_good_in_force):
+            return None
+        self._good = self._planned
+        self._reject(_unplannable(error), None)
+        return self.settings
 
     def read_again(self) -> None:
         self._considered = None
@@ -115,6 +137,8 @@ class ConfigStore:
                 self._serve(self._good, ())
         except InputError as error:
             self._reject(error, node)
+        except Exception as error:
+            self._reject(_unplannable(error), node)
         return label
 
     def _adopt(self, saved: SavedConfig, node: Node | None) -> None:
@@ -150,6 +174,7 @@ class ConfigStore:
 
     def _serve(self, config: _Config, problems: tuple[str, ...]) -> None:
         settings = config.settings
+        self._is_good_in_force = config is self._good
         try:
             flags = gpu_operator.apply_driver_ready(settings.flags)
             self.settings = settings if flags is settings.flags else replace(settings, flags=flags)

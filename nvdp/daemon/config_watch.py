@@ -1,16 +1,15 @@
-"""The first half of a file is often a valid config, so an edit counts only once it has come to rest."""
+"""This module reads the config once an edit has come to rest, since half a file is often a valid config."""
 
 import fcntl
 import os
 import signal
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 from nvdp.daemon import config_files
 from nvdp.daemon.config_files import OnDisk, Source
 from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.support.errors import InputError
+from nvdp.support.workers import Workers
 
 # Waking up costs more than reading, so the slow poll rides on other wake-ups where it can.
 _SHORTEST_POLL_SECONDS = 3.0
@@ -21,10 +20,10 @@ _OPEN_FILE_SECONDS = 10.0
 
 
 class ConfigWatch:
-    def __init__(self, path: Path | None, wake: Callable[[str], None]) -> None:
+    def __init__(self, path: Path | None, workers: Workers) -> None:
         self.due = 0.0  # call `poll` by then
         self._path = path
-        self._wake = wake
+        self._workers = workers
         self._watch = FolderWatch(self._on_event)
         self._names: set[str] | None = None  # None: every key of the folder counts
         self._unclosed = False
@@ -37,7 +36,7 @@ class ConfigWatch:
         return self._settled
 
     def poll(self) -> None:
-        now = time.monotonic()
+        now = self._workers.clock()
         if now < min(self.due, self._polled_at + _SHORTEST_POLL_SECONDS):
             return
         self._polled_at = now
@@ -58,7 +57,7 @@ class ConfigWatch:
 
     def poll_now(self) -> None:
         self.due = 0.0
-        self._wake("the config file")
+        self._workers.wake("the config file")
 
     def stop(self) -> None:
         self._watch.stop()

@@ -1,10 +1,9 @@
-"""The daemon builds the reconciler's parts, and runs a pass whenever one of them wakes it."""
+"""This module builds the reconciler's parts, and runs a pass whenever one of them wakes it."""
 
 import fcntl
 import logging
 import os
 import sys
-import time
 from contextlib import ExitStack
 
 from nvdp import __version__
@@ -13,7 +12,6 @@ from nvdp.daemon.api_features import ApiFeatures
 from nvdp.daemon.config_store import ConfigStore
 from nvdp.daemon.config_watch import ConfigWatch
 from nvdp.daemon.cordons import CordonStore
-from nvdp.daemon.fence_gate import FenceGate
 from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.outputs import Outputs
@@ -27,12 +25,13 @@ from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.kubelet.connection import KubeletConnection
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.servicer import ServicerParts
+from nvdp.mps.shared_files import REPORT
 from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import boot_id
-from nvdp.support.workers import Workers, side_job_failure
+from nvdp.support.workers import NEVER, Workers, side_job_failure
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 0.6  # for each of the kubelet and the driver
@@ -60,7 +59,7 @@ class Daemon:
         self._publishing_failures: list[Reason] = []
         self._stopping = False
         self._reloading = False
-        self._passed_at = time.monotonic()
+        self._passed_at = self._workers.clock()
 
     def run(self) -> None:
         """Until `stop`. Raises NvdpError."""
@@ -86,7 +85,7 @@ class Daemon:
 
     def why_not_alive(self) -> str | None:
         """A sick driver is no reason: a new pod would meet the same one, and meanwhile admit nothing."""
-        stalled = time.monotonic() - self._passed_at
+        stalled = self._workers.clock() - self._passed_at
         return (
             f"the reconciler has been stuck for {stalled:.0f} s"
             if stalled > self._options.stall_seconds
@@ -97,7 +96,7 @@ class Daemon:
         boot = boot_id()
         api = ApiFeatures(self._options, self._workers, boot)
         stack.callback(api.stop, _API_STOP_SECONDS)
-        config_watch = ConfigWatch(self._options.config_path, self._workers.wake)
+        config_watch = ConfigWatch(self._options.config_path, self._workers)
         stack.callback(config_watch.stop)
         config = ConfigStore(self._options, config_watch.settled, api.node_label)
         config.refresh(None)
@@ -107,6 +106,8 @@ class Daemon:
         parts, kubelet_watch = self._build_parts(stack, boot, config, api)
         reconciler = Reconciler(parts)
         self._serve_control(stack, parts)
+        mps_watch = FolderWatch(self._on_mps_file)
+        stack.callback(mps_watch.stop)
 
         causes = {"the start"}
         while True:
@@ -121,11 +122,16 @@ class Daemon:
                 config_watch.poll()
                 kubelet_watch.follow([self._options.kubelet.folder])
                 reconciler.reconcile()
+                mps_watch.follow(filter(None, [reconciler.mps_root]))
             if reconciler.may_exit:
                 return
             self._show(reconciler.view, api)
-            due = min(config_watch.due, (parts.fence and parts.fence.due) or config_watch.due)
-            causes = self._workers.wait(due - time.monotonic())
+            due = min(config_watch.due, parts.fence.state.deadline if parts.fence else NEVER)
+            causes = self._workers.wait(due - self._workers.clock())
+
+    def _on_mps_file(self, _kind: str, name: str) -> None:
+        if name == REPORT:
+            self._workers.wake("the MPS report")
 
     def _build_parts(
         self, stack: ExitStack, boot: str, config: ConfigStore, api: ApiFeatures
@@ -133,7 +139,7 @@ class Daemon:
         options = self._options
         history_files = HistoryFiles(options.state_dir, boot, options.kubelet.socket)
         history, admitted_pods = history_files.load()
-        plans = PlanStore(history)
+        plans = PlanStore(history, self._workers.clock)
         servicer_parts = ServicerParts(plans, options.kubelet.checkpoint, self._calls.record)
         kubelet = KubeletConnection(options.kubelet, servicer_parts, self._workers, admitted_pods)
         stack.callback(kubelet.stop, _STOP_SECONDS)
@@ -153,7 +159,8 @@ class Daemon:
             outputs=Outputs(options),
             runtime=self._runtime,
             cdi_names=cdi.names,
-            fence=FenceGate(api.fence, options.fence_seconds) if options.fence else None,
+            fence=api.fence,
+            clock=self._workers.clock,
             other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures, *cdi.warnings()],
         )
         return parts, kubelet_watch
@@ -161,7 +168,7 @@ class Daemon:
     def _show(self, view: View, api: ApiFeatures) -> None:
         view = view._replace(warnings=(*view.warnings, *api.problems()), api_errors=api.error_counts())
         self._view = view
-        self._passed_at = time.monotonic()
+        self._passed_at = self._workers.clock()
         self._calls.keep(view.plan.resources if view.plan else ())
         try:
             api.publish(view)
@@ -185,7 +192,7 @@ class Daemon:
                 if not has_warned:
                     log.warning("another nvdp still serves this node's GPUs; waiting for it to end")
                 has_warned = True
-                self._passed_at = time.monotonic()
+                self._passed_at = self._workers.clock()
                 self._workers.wait(_LOCK_POLL_SECONDS)
         return False
 
@@ -194,7 +201,7 @@ class Daemon:
             sources = web.Sources(self.view, self._calls, self.why_not_alive)
             server = web.WebServer(self._options.metrics_address, sources)
             stack.callback(server.close)
-            self._workers.start_side_job("metrics", server.serve)
+            self._workers.blocking_job("metrics", server.serve)
 
     def _serve_control(self, stack: ExitStack, parts: Parts) -> None:
         def answer(request: control_socket.Request) -> control_socket.Reply:
@@ -205,4 +212,4 @@ class Daemon:
 
         server = control_socket.ControlServer(self._options.state_dir, answer)
         stack.callback(server.close)
-        self._workers.start_side_job("control", server.serve)
+        self._workers.blocking_job("control", server.serve)

@@ -1,4 +1,4 @@
-"""The reconciler observes its parts, computes one plan, and brings the outside in line with it.
+"""This is the reconciler: it observes its parts, computes one plan, and brings the outside in line with it.
 
 It is level-triggered: each pass starts from what is wanted and what is, and nothing that an earlier pass
 decided waits in a queue. It starts no thread and opens no socket, so it can be tested alone.
@@ -9,15 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nvdp.config.settings import Flags, Settings
 from nvdp.daemon.config_store import ConfigStore
 from nvdp.daemon.cordons import CordonStore
-from nvdp.daemon.fence_gate import FenceGate, losing_devices
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.state import HistoryFiles
+from nvdp.fence.state import Serving
+from nvdp.fence.withdrawals import Gate
 from nvdp.hardware.driver.interface import Driver, DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.connection import Kubelet
@@ -35,6 +37,9 @@ from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason, ReasonType
 from nvdp.support.workers import side_job_failure
+
+if TYPE_CHECKING:
+    from nvdp.cluster.node_fence import NodeFence
 
 log = logging.getLogger(__name__)
 
@@ -76,17 +81,9 @@ class Parts:
     outputs: Outputs
     runtime: RuntimeFiles
     cdi_names: Callable[[Flags, DriverSnapshot], Cdi | None]
-    fence: FenceGate | None = None
+    fence: "NodeFence | None" = None
     other_warnings: Callable[[], list[Reason]] = list  # those of the jobs that run beside the reconciler
     clock: Callable[[], float] = time.monotonic
-
-
-class Intent(NamedTuple):
-    """The inputs through which nvdp itself withdraws devices. A change of them waits for the fence."""
-
-    settings: Settings
-    cordons: dict[str, str]
-    mig_retries_until: float  # failed layouts that were due by this time are tried again
 
 
 class Reconciler:
@@ -94,12 +91,21 @@ class Reconciler:
         self.view = View(waiting_for="the first plan")
         self.may_exit = False
         self._parts = parts
-        self._intent: Intent | None = None
+        self._settings: Settings | None = None  # those of the plan in force
         self._is_stopping = False
         self._unjudged_events: list[Event] = []
         self._rewritten_at = -_REWRITE_SECONDS
         self._warnings: list[Reason] = []
         self._log = logs.Once()
+
+    @property
+    def mps_root(self) -> Path | None:
+        """Set while MPS is in use. Its report should then wake the reconciler."""
+        return (
+            mps_files.root(self._settings.flags)
+            if self._settings and self._parts.plans.plan.mps_daemons
+            else None
+        )
 
     def begin_stop(self) -> None:
         """From now on each pass works towards `may_exit`, and takes no other change."""
@@ -117,7 +123,7 @@ class Reconciler:
         parts.config.refresh(inventory.node if inventory and inventory.node.gpus else None)
         settings = parts.config.settings
         state = parts.kubelet.allocation_state()
-        if settings and self._intent is None:
+        if settings and self._settings is None:
             parts.driver.configure(settings.flags)
         if settings is None or inventory is None or state is None:
             self._report_waiting(settings)
@@ -127,9 +133,18 @@ class Reconciler:
                 f"{snapshot.problem}. To wait for the driver instead, set failOnInitError: false"
             )
 
-        wanted = Intent(settings, parts.cordons.reasons, self._mig_retries_due(snapshot))
-        intent, facts, plan = self._plan(wanted, snapshot, inventory, state)
-        self._apply(plan, intent.settings.flags, snapshot, state)
+        faults = parts.health.update(settings, inventory, self._unjudged_events, parts.clock())
+        self._unjudged_events = []
+        try:
+            facts = self._plan(self._facts(settings, snapshot, inventory.node, faults), inventory, state)
+        except Exception as error:
+            if (earlier := parts.config.reject_unplannable(error)) is None:
+                raise
+            facts = self._plan(self._facts(earlier, snapshot, inventory.node, faults), inventory, state)
+        if not self._is_stopping:
+            parts.config.keep()
+        plan = parts.plans.plan
+        self._apply(plan, facts.settings.flags, snapshot, state)
         if snapshot.released_until is None and processes.awaits_listing(
             parts.plans.history.uses, inventory.polled_at
         ):
@@ -137,68 +152,68 @@ class Reconciler:
         self._report(plan, facts, snapshot, inventory, state)
 
     def _mig_retries_due(self, snapshot: DriverSnapshot) -> float:
+        """It stands for the time in the facts, which then change only when a failed layout is due again."""
         now = self._parts.clock()
         retry_times = map(partitioning.retry_at, snapshot.mig_failures.values())
         return max((at for at in retry_times if at <= now), default=0.0)
 
-    def _plan(
-        self, wanted: Intent, snapshot: DriverSnapshot, inventory: GpuInventory, state: AllocationState
-    ) -> tuple[Intent, Facts, Plan]:
-        """Faults count at once. What is wanted counts once the fence allows."""
-        parts = self._parts
-        intent = self._intent if self._intent and parts.fence else wanted
-        faults = parts.health.update(intent.settings, inventory, self._unjudged_events, parts.clock())
-        self._unjudged_events = []
+    def _plan(self, wanted: Facts, inventory: GpuInventory, state: AllocationState) -> Facts:
+        """Adopts the next plan, unless it must wait for the fence. Gives the facts of the plan in force."""
+        plans = self._parts.plans
+        fence = self._parts.fence
         listing = ProcessListing(inventory.processes, inventory.polled_at)
+        facts = wanted
+        if fence is None or self._settings is None:
+            plans.replan(wanted, state, listing)
+        else:
+            kept = self._with_settings(wanted, self._settings)._replace(cordons=plans.plan.cordons)
+            plans.replan(wanted, state, listing, Gate(kept, self._is_stopping))
+            may_withdraw = fence.may_withdraw(plans.losing)
+            self.may_exit = self._is_stopping and may_withdraw
+            if self._is_stopping or not may_withdraw:
+                facts = kept
+            elif plans.losing:
+                plans.replan(wanted, state, listing)
+        self._settings = facts.settings
+        return facts
 
-        def replan(intent: Intent) -> tuple[Intent, Facts, Plan]:
-            self._intent = intent
-            facts = self._facts(intent, snapshot, inventory.node, faults)
-            with self._side_job("cdi"):
-                facts = facts._replace(cdi=parts.cdi_names(intent.settings.flags, snapshot))
-            return intent, facts, parts.plans.replan(facts, state, listing)
-
-        intent, facts, plan = replan(intent)
-        if parts.fence is None:
-            return intent, facts, plan
-        is_changed = wanted != intent or wanted.settings is not intent.settings
-        losing = frozenset[str]()
-        if self._is_stopping:
-            losing = losing_devices(plan, Plan())
-        elif is_changed:
-            next_facts = self._facts(wanted, snapshot, inventory.node, faults)
-            if facts.cdi and next_facts.cdi:
-                next_facts = next_facts._replace(cdi=facts.cdi)
-            losing = losing_devices(plan, parts.plans.preview(next_facts))
-        is_allowed = parts.fence.may_withdraw(losing, parts.clock())
-        if self._is_stopping:
-            self.may_exit = is_allowed
-        elif is_changed and is_allowed:
-            return replan(wanted)
-        return intent, facts, plan
-
-    def _facts(self, intent: Intent, snapshot: DriverSnapshot, node: Node, faults: dict[str, str]) -> Facts:
-        flags = intent.settings.flags
-        channels = imex.channels_wanted(intent.settings)
-        missing_channels = dict.fromkeys(channels, "nvdp cannot check it")
-        mps = Mps()
-        with self._side_job("imex"):
-            missing_channels = self._parts.runtime.missing_channels(flags, channels, create=True)
-        with self._side_job("mps"):
-            # Without its time, an unchanged report gives equal facts, which need no new plan.
-            mps = replace(mps_files.read_report(mps_files.root(flags)), at=0.0)
+    def _facts(
+        self, settings: Settings, snapshot: DriverSnapshot, node: Node, faults: dict[str, str]
+    ) -> Facts:
+        cdi = Cdi() if settings.flags.uses_cdi else None
+        with self._side_job("cdi"):
+            cdi = self._parts.cdi_names(settings.flags, snapshot)
+        missing_channels, mps = self._host_facts(settings)
         return Facts(
-            intent.settings,
+            settings,
             node,
             faults=faults,
             changing=snapshot.changing,
             setbacks=snapshot.mig_failures,
             missing_channels=missing_channels,
-            cdi=Cdi() if flags.uses_cdi else None,
+            cdi=cdi,
             mps=mps,
-            now=intent.mig_retries_until,
-            cordons=intent.cordons,
+            now=self._mig_retries_due(snapshot),
+            cordons=self._parts.cordons.reasons,
         )
+
+    def _with_settings(self, facts: Facts, settings: Settings) -> Facts:
+        if settings is facts.settings:
+            return facts
+        missing_channels, mps = self._host_facts(settings)
+        return facts._replace(settings=settings, missing_channels=missing_channels, mps=mps)
+
+    def _host_facts(self, settings: Settings) -> tuple[dict[int, str], Mps]:
+        """The IMEX channels that are missing, and the report of the MPS daemons."""
+        channels = imex.channels_wanted(settings)
+        missing_channels = dict.fromkeys(channels, "nvdp cannot check it")
+        mps = Mps()
+        with self._side_job("imex"):
+            missing_channels = self._parts.runtime.missing_channels(settings.flags, channels, create=True)
+        with self._side_job("mps"):
+            # Without its time, an unchanged report gives equal facts, which need no new plan.
+            mps = replace(mps_files.read_report(mps_files.root(settings.flags), self._parts.clock()), at=0.0)
+        return missing_channels, mps
 
     def _apply(self, plan: Plan, flags: Flags, snapshot: DriverSnapshot, state: AllocationState) -> None:
         parts = self._parts
@@ -209,10 +224,15 @@ class Reconciler:
             parts.kubelet.serve(plan.resources)
         if parts.fence:
             with self._side_job("fence"):
-                delivered = {} if self.may_exit else parts.kubelet.delivered()
-                own_names = parts.plans.history.names.difference(state.snapshot.others.advertised)
-                parts.fence.write_counts(plan, delivered, parts.plans.holders.claims, own_names)
-                parts.fence.follow_kubelet(state.snapshot.kubelet)
+                serving = Serving(
+                    plan,
+                    parts.kubelet.delivered(),
+                    own_names=parts.plans.history.names.difference(state.snapshot.others.advertised),
+                    claims=parts.plans.holders.claims,
+                    kubelet_run=state.snapshot.kubelet,
+                    is_ending=self.may_exit,
+                )
+                parts.fence.follow(serving)
         with self._side_job("driver"):
             parts.driver.configure(flags)
             if plan.mig_changes and not (snapshot.changing or snapshot.released_until or self._is_stopping):
@@ -223,7 +243,7 @@ class Reconciler:
 
     def _follow_holders(self, plan: Plan, state: AllocationState) -> None:
         parts = self._parts
-        is_fenced = bool(parts.fence and parts.fence.due)
+        is_fenced = bool(parts.plans.losing)
         is_waiting = bool(plan.old_claims) or any(offer.state is State.WAITING for offer in plan.offers)
         wants_rewrite = allocation_state.wants_rewrite(plan, state)
         parts.kubelet.poll_fast(is_waiting or is_fenced or wants_rewrite)

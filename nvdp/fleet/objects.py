@@ -4,6 +4,7 @@ Every other field is skipped when an object is decoded, so these classes fit any
 """
 
 from collections import Counter
+from datetime import datetime
 
 import msgspec
 
@@ -25,6 +26,9 @@ class Owner(_Part, frozen=True):
 class Metadata(_Part, frozen=True):
     name: str = ""
     namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
@@ -43,6 +47,8 @@ class ApiCondition(_Part, frozen=True):
     status: str
     reason: str = ""
     message: str = ""
+    last_heartbeat_time: datetime | None = None
+    last_transition_time: str | None = None
 
 
 class Object(_Part, frozen=True):
@@ -199,6 +205,7 @@ class ContainerStatus(_Part, frozen=True):
 
 class PodStatus(_Part, frozen=True):
     phase: str = "Pending"
+    start_time: str | None = None
     reason: str = ""
     message: str = ""
     conditions: tuple[ApiCondition, ...] = ()

@@ -1,4 +1,4 @@
-"""The reconciler sees the kubelet as one part, so that a test can give it another."""
+"""This module gives the reconciler the kubelet as one part, so that a test can give it another."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -35,7 +35,9 @@ class KubeletConnection:
     ) -> None:
         self._paths = paths
         self._plugins = PluginManager(paths, parts, workers)
-        self._watcher = KubeletWatcher(KubeletReader(paths, self._plugins.own_names), workers, stored)
+        self._watcher = KubeletWatcher(
+            KubeletReader(paths, self._plugins.own_names, workers.clock), workers, stored
+        )
 
     def allocation_state(self) -> AllocationState | None:
         return self._watcher.state

@@ -1,6 +1,5 @@
-"""The kubelet takes one plugin for each resource name, so the manager keeps a server for each name."""
+"""This module keeps a server for each resource name, since the kubelet takes one plugin for each."""
 
-import time
 from contextlib import suppress
 
 from nvdp.kubelet.paths import OWN_SOCKETS, KubeletPaths
@@ -25,11 +24,13 @@ class PluginManager:
         self._remove_dead_sockets()
 
     def serve(self, resources: dict[str, Resource]) -> None:
-        now = time.monotonic()
+        now = self._workers.clock()
         recent = {name: at for name, at in self._last_registered.items() if now - at < _OWN_NAME_SECONDS}
         self._last_registered = recent | dict.fromkeys(self.registered(), now)
 
-        retiring = {name: server for name, server in self._retiring.items() if server.thread.is_alive()}
+        retiring = {
+            name: server for name, server in self._retiring.items() if not server.job.has_ended.is_set()
+        }
         for name in self._serving.keys() - resources.keys():
             retiring[name] = self._serving[name]
             retiring[name].close(retire=True)
@@ -62,11 +63,11 @@ class PluginManager:
             server.wake()
 
     def stop(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        deadline = self._workers.clock() + seconds
         for server in self._serving.values():
             server.close(retire=False)
         for server in (*self._serving.values(), *self._retiring.values()):
-            server.thread.join(max(deadline - time.monotonic(), 0))
+            server.job.has_ended.wait(max(deadline - self._workers.clock(), 0))
         self._remove_dead_sockets()
 
     def _remove_dead_sockets(self) -> None:

@@ -1,4 +1,4 @@
-"""The plan in force lives here, because Allocate and a new plan must each see the other whole.
+"""This module holds the plan in force, so that Allocate and a new plan each see the other whole.
 
 One lock orders the two. A device that Allocate has just given away is a pending allocation to the next
 plan, and a device that a plan has just withdrawn is refused by the next Allocate.
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from nvdp.fence.withdrawals import Decision, Gate, decide
 from nvdp.model import Claim, Plan, Resource, State
 from nvdp.planning import allocation
 from nvdp.planning.facts import Facts, Holders, ServedAs
 from nvdp.planning.holders import allocation_state, processes
 from nvdp.planning.holders.allocation_state import AllocationState, PendingAllocations
 from nvdp.planning.holders.processes import DeviceUse, ProcessListing
-from nvdp.planning.plan import plan
 from nvdp.planning.preference import Chooser
 from nvdp.planning.steps import handover
 
@@ -34,7 +34,7 @@ class History:
 
 
 class _Proposal(NamedTuple):
-    plan: Plan
+    decision: Decision
     holders: Holders
     history: History
     pending: PendingAllocations
@@ -44,6 +44,7 @@ class _Proposal(NamedTuple):
 class PlanStore:
     def __init__(self, history: History | None = None, clock: Callable[[], float] = time.monotonic) -> None:
         self.plan = Plan()
+        self.losing = frozenset[str]()  # the names that a waiting plan would take devices from
         self.holders = Holders()
         self.history = history or History()
         self._clock = clock
@@ -65,7 +66,13 @@ class PlanStore:
                 self._just_allocated.update(dict.fromkeys(answer.claims, now))
         return answers
 
-    def replan(self, facts: Facts, state: AllocationState, listing: ProcessListing = _NO_LISTING) -> Plan:
+    def replan(
+        self,
+        facts: Facts,
+        state: AllocationState,
+        listing: ProcessListing = _NO_LISTING,
+        gate: Gate | None = None,
+    ) -> Plan:
         """Gives the very same Plan while nothing has changed.
 
         Admission goes on meanwhile. An allocation that the new plan would have granted too counts as coming
@@ -76,15 +83,15 @@ class PlanStore:
             self._pending |= self._just_allocated
             self._just_allocated = {}
             history = self.history
-        proposal = self._propose(facts, state, listing, history, self._pending)
+        proposal = self._propose(facts, state, listing, gate, history, self._pending)
         with self._lock:
-            is_granted = all(_would_grant(proposal.plan, claim) for claim in self._just_allocated)
+            is_granted = all(_would_grant(proposal.decision.plan, claim) for claim in self._just_allocated)
             if not is_granted or self.history is not history:
                 proposal = self._propose(
-                    facts, state, listing, self.history, self._pending | self._just_allocated
+                    facts, state, listing, gate, self.history, self._pending | self._just_allocated
                 )
                 self._just_allocated = {}
-            self.plan = proposal.plan
+            self.plan, self.losing = proposal.decision
             self.holders = proposal.holders
             self.history = proposal.history
             self._pending = proposal.pending
@@ -100,6 +107,7 @@ class PlanStore:
         facts: Facts,
         state: AllocationState,
         listing: ProcessListing,
+        gate: Gate | None,
         history: History,
         pending: PendingAllocations,
     ) -> _Proposal:
@@ -115,19 +123,17 @@ class PlanStore:
         holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
 
         facts = facts._replace(holders=holders)
-        planned = self.plan
+        decision = Decision(self.plan, self.losing)
         served = history.served
         # Settings that differ only in their warnings or line numbers are equal, so compare identity.
-        inputs = facts, id(facts.settings), state.complete
+        inputs = facts, id(facts.settings), gate, state.complete
         if inputs != self._planned_from:
-            planned = plan(facts)
-            served = handover.served_after(planned.offers, holders, complete=state.complete)
-        names = history.names.union(name for name, own in planned.resources.items() if not own.contested)
-        return _Proposal(planned, holders, History(served, uses, overridden, names), pending, inputs)
-
-    def preview(self, facts: Facts) -> Plan:
-        """The plan that these facts would give with today's holders."""
-        return plan(facts._replace(holders=self.holders))
+            decision = decide(self.plan, facts, gate)
+            served = handover.served_after(decision.plan.offers, holders, complete=state.complete)
+        names = history.names.union(
+            name for name, own in decision.plan.resources.items() if not own.contested
+        )
+        return _Proposal(decision, holders, History(served, uses, overridden, names), pending, inputs)
 
     def override(self, gpus: set[str]) -> tuple[list[Claim], list[Claim]]:
         """Stop waiting for what holds these GPUs, unless the kubelet lists it as running.

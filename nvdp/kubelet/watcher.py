@@ -1,10 +1,9 @@
-"""The kubelet tells a plugin nothing of pods, so nvdp reads who holds what, and which other plugins run.
+"""This module reads who holds what, and which other plugins run, since the kubelet tells a plugin neither.
 
-That runs in a thread of its own, since the kubelet can be slow to answer.
+It is a job of its own, because the kubelet can be slow to answer.
 """
 
 import os
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from nvdp.planning.facts import OtherPlugins
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.holders.allocation_state import AdmittedPod, AllocationState, KubeletSnapshot, Listing
 from nvdp.support.sockets import is_listening
-from nvdp.support.workers import Workers, pause
+from nvdp.support.workers import Clock, Workers
 
 _CALL_SECONDS = 2.0
 _IDLE_POLL_SECONDS = 4.0  # metrics are at most 5 s behind
@@ -29,9 +28,15 @@ _SHORTEST_POLL_SECONDS = 0.025  # all clients of PodResources share 100 calls a 
 
 
 class KubeletReader:
-    def __init__(self, paths: KubeletPaths, own_names: Callable[[], frozenset[str]] = frozenset) -> None:
+    def __init__(
+        self,
+        paths: KubeletPaths,
+        own_names: Callable[[], frozenset[str]] = frozenset,
+        clock: Clock = time.monotonic,
+    ) -> None:
         self._paths = paths
         self._own_names = own_names
+        self._clock = clock
         self._connection: tuple[grpc.Channel, PodResourcesListerStub] | None = None
 
     def read(self, before: KubeletSnapshot | None = None) -> KubeletSnapshot:
@@ -50,7 +55,7 @@ class KubeletReader:
             return self.read(before)  # an empty listing from a new kubelet must not pass for the old one's
         others = self._other_plugins()
         recorded = checkpoint.read(self._paths.checkpoint, before.checkpoint if before else None)
-        return KubeletSnapshot(time.monotonic(), kubelet_run, recorded, listing, blind_spot, others)
+        return KubeletSnapshot(self._clock(), kubelet_run, recorded, listing, blind_spot, others)
 
     def close(self) -> None:
         if self._connection:
@@ -105,30 +110,26 @@ class KubeletWatcher:
         self._reader = reader
         self._workers = workers
         self._stored = stored
-        self._woken = threading.Event()
         self._polls_fast = False
-        self._stopping = False
-        workers.start_side_job("kubelet-watcher", self._run)
+        self._job = workers.side_job("kubelet-watcher", self._read)
 
     def poll_now(self) -> None:
-        self._woken.set()
+        self._job.wake()
 
     def poll_fast(self, fast: bool) -> None:
         """Nothing announces the end of a pod, so poll fast while something waits for one."""
-        if fast and not self._polls_fast:
+        was_fast, self._polls_fast = self._polls_fast, fast
+        if fast and not was_fast:
             self.poll_now()
-        self._polls_fast = fast
 
     def stop(self) -> None:
-        self._stopping = True
-        self.poll_now()
+        self._job.stop()
 
-    def _run(self) -> None:
-        while not self._stopping:
-            snapshot = self._reader.read(self.state.snapshot if self.state else None)
-            self.state = allocation_state.observe(self.state, snapshot, self._stored)
-            self._workers.wake("a reading of the kubelet")
-            pause(self._woken, _FAST_POLL_SECONDS if self._polls_fast else _IDLE_POLL_SECONDS)
-            if (early := snapshot.at + _SHORTEST_POLL_SECONDS - time.monotonic()) > 0:
-                time.sleep(early)
-        self._reader.close()
+    def _read(self, now: float) -> float:
+        before = self.state.snapshot if self.state else None
+        if before and now < before.at + _SHORTEST_POLL_SECONDS:
+            return before.at + _SHORTEST_POLL_SECONDS
+        snapshot = self._reader.read(before)
+        self.state = allocation_state.observe(self.state, snapshot, self._stored)
+        self._workers.wake("a reading of the kubelet")
+        return snapshot.at + (_FAST_POLL_SECONDS if self._polls_fast else _IDLE_POLL_SECONDS)

@@ -1,7 +1,7 @@
-"""NVIDIA's nvidia-cuda-mps-control is the only way to drive an MPS control daemon, and it has sharp edges.
+"""This module drives one resource's MPS control daemon through NVIDIA's nvidia-cuda-mps-control.
 
-It exits 0 when a command is rejected, logs every query without end, makes `quit` wait for the clients, and
-drops a command while someone else runs the program. This module deals with those, for one resource's daemon.
+That program exits 0 when a command is rejected, logs every query without end, makes `quit` wait for the
+clients, and drops a command while someone else runs it.
 """
 
 import os

@@ -1,10 +1,9 @@
-"""The plugin and `nvdp mps-daemon` run in two pods, so they talk through two files in the MPS root.
+"""This module reads and writes the two files through which the plugin and `nvdp mps-daemon` talk.
 
 The plugin writes the orders: which control daemons should run, on which GPUs. `nvdp mps-daemon` renews its
 report every second: which ones run, and which of those answer with their limits set.
 """
 
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,7 +53,8 @@ def last_report(folder: Path) -> Mps:
         return Mps()
 
 
-def read_report(folder: Path) -> Mps:
+def read_report(folder: Path, now: float) -> Mps:
     """A report that is no longer renewed says nothing. Both processes share the monotonic clock."""
     report = last_report(folder)
-    return report if 0 <= time.monotonic() - report.at < _FRESH_SECONDS else Mps()
+    # It may have been written just after `now` was read.
+    return report if abs(now - report.at) < _FRESH_SECONDS else Mps()

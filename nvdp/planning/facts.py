@@ -1,4 +1,4 @@
-"""plan() does no I/O, so everything that it needs to know comes to it as these values.
+"""This module holds everything that plan() needs to know, since plan() does no I/O.
 
 The defaults describe an idle, healthy node that lacks nothing.
 """
@@ -70,6 +70,8 @@ class Mps:
     answering: tuple[str, ...] = ()
     problems: dict[str, str] = field(default_factory=dict)
     at: float = 0.0
+    # The GPUs that are in exclusive mode as they join or leave a resource's daemon.
+    moving: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Facts(NamedTuple):

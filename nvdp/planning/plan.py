@@ -1,4 +1,4 @@
-"""This is the one decision that the daemon makes: from everything that is known to everything that should be.
+"""This module makes the daemon's one decision: from everything that is known to everything that should be.
 
 It is a pure function, so that `nvdp plan` can preview it and tests can explore it. Admission waits while
 it runs, so its time must not grow with the number of replicas.
@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from nvdp.config.settings import Settings
-from nvdp.model import Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
+from nvdp.model import Delivery, Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
 from nvdp.planning import allocation
 from nvdp.planning.facts import Facts
 from nvdp.planning.steps import aliases, handover, imex, mps, naming, near_misses, partitioning, sharing
@@ -43,7 +43,6 @@ CORDONED = ReasonType(
 def plan(facts: Facts) -> Plan:
     settings = facts.settings
     node = facts.node
-    holders = facts.holders
     draft = Draft(notices=[Notice("warning", warning) for warning in settings.warnings])
 
     # What the config asks for.
@@ -57,7 +56,42 @@ def plan(facts: Facts) -> Plan:
     sharing.refuse_oversized_lists(draft, sharing_rules, settings)
     delivery = allocation.delivery_for(draft, facts)
 
-    # What stands in its way, the weightiest reason first.
+    return _completed(draft, facts, delivery, repartitioning)
+
+
+def kept(in_force: Plan, facts: Facts) -> Plan:
+    """The plan to serve while the next one waits for the fence.
+
+    It is the plan in force, less the devices that have become faulty, unusable or unsafe. It adds none, and
+    begins no change of a MIG layout or an MPS daemon.
+    """
+    units = {unit.uuid: unit for unit in facts.node.units()}
+    offers = []
+    for offer in in_force.offers:
+        unit = units.get(offer.unit.uuid) if offer.unit.gpu else offer.unit
+        if unit and _shape(unit) == _shape(offer.unit):
+            offers.append(offer._replace(unit=unit, holders=(), blockers=()))
+    draft = Draft(offers, list(in_force.notices), list(in_force.errors))
+    repartitioning = partitioning.Repartitioning(resets_needed=list(in_force.resets_needed))
+    return _completed(draft, facts, in_force.delivery, repartitioning, in_force)
+
+
+def _shape(unit: Unit) -> object:
+    return unit.runs_work, unit.profile, unit.gpu_instance
+
+
+def _completed(
+    draft: Draft,
+    facts: Facts,
+    delivery: Delivery,
+    repartitioning: partitioning.Repartitioning,
+    in_force: Plan | None = None,
+) -> Plan:
+    """With `in_force`, the aliases and the MPS daemons stay those of that plan."""
+    node = facts.node
+    holders = facts.holders
+
+    # What stands in the way of the offers, the weightiest reason first.
     held = handover.place(holders, node, draft.offers)
     conflicts = handover.conflicts(holders.others, node)
     handover.attach_holders(draft, held)
@@ -74,12 +108,14 @@ def plan(facts: Facts) -> Plan:
     handover.wait_for_holders(draft, holders)
     imex.require_channels(draft, facts)
     allocation.require_cdi(draft, facts)
-    mps_daemons = mps.order_daemons(draft, facts)
+    mps_daemons = in_force.mps_daemons if in_force else mps.order_daemons(draft, facts)
+    mps.require_daemons(draft, mps_daemons, facts)
 
     # What the kubelet is told.
     outdated = handover.old_claims(draft.offers, held)
     real = _real_resources(draft.offers, outdated, facts)
-    aliased = aliases.add_aliases(draft, real, facts)
+    chosen = aliases.of_plan(in_force, real) if in_force else aliases.choose(draft, real, facts.settings)
+    aliased = aliases.add_tokens(chosen, real, facts)
     resources = {
         name: replace(resource, contested=name in conflicts.names)
         for name, resource in sorted(aliased.resources.items())
@@ -104,7 +140,7 @@ def plan(facts: Facts) -> Plan:
         notices=tuple(dict.fromkeys(draft.notices)),
         errors=tuple(dict.fromkeys(draft.errors)),
         token_claims=aliased.claims,
-        unoffered_aliases=aliased.unoffered,
+        unoffered_aliases=chosen.unoffered,
         cordons=facts.cordons,
         skipped={
             index: (GPU_UNREADABLE if index in node.unreadable else GPU_SKIPPED)(index=index, problem=problem)

@@ -1,7 +1,8 @@
-"""Reports read the view that the last pass left, so that they never wait for the driver or the kubelet."""
+"""This module holds what the last pass saw. Reports read only that, so they never wait for the driver."""
 
 from typing import NamedTuple
 
+from nvdp.fence.state import FenceStatus
 from nvdp.model import EMPTY, Plan
 from nvdp.support.reasons import Reason
 
@@ -13,11 +14,6 @@ class ConfigStatus(NamedTuple):
     problems: tuple[str, ...] = ()  # why the file on disk is not the config in force
     applied: int = 0
     rejected: int = 0
-
-
-class FenceStatus(NamedTuple):
-    closed: frozenset[str] = frozenset()  # the names that are held at 0 now
-    outcomes: dict[str, int] = EMPTY  # how many fences ended as "drained", "timeout" or "unreachable"
 
 
 class View(NamedTuple):

@@ -20,7 +20,7 @@ from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.simulation.node import SimulatedNode
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
-from nvdp.support.workers import Workers
+from nvdp.support.workers import NEVER, Workers
 
 RenderStatus = Callable[[StatusDocument], str]
 _ALIASES = """\
@@ -100,12 +100,12 @@ def _running(name: str, config: str, render_status: RenderStatus) -> Iterator["_
         node = _DemoNode(Path(folder), name, render_status)
         node.configure(config)
         node.kubelet.start()
-        thread = node.workers.start("daemon", node.daemon.run)
+        job = node.workers.essential_job("daemon", node.run_daemon)
         try:
             yield node
         finally:
             node.daemon.stop()
-            thread.join()
+            job.has_ended.wait()
             node.kubelet.stop()
 
 
@@ -119,6 +119,11 @@ class _DemoNode:
         self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
         options = Options(self.kubelet.paths, folder / "state", self._config, hold_down_seconds=1.0)
         self.daemon = Daemon(options, daemon_workers, self.hardware, self.hardware)
+
+    def run_daemon(self, _now: float) -> float:
+        self.daemon.run()
+        self.workers.stop()
+        return NEVER
 
     def configure(self, text: str) -> None:
         replace_file(self._config, text)

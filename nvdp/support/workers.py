@@ -118,6 +118,7 @@ class Workers:
         self._failures: dict[str, tuple[Reason, float]] = {}  # with the time until which each is shown
         self._jobs: list[Job] = []
         self._stopped = threading.Event()
+        self.is_stopped = False
 
     def essential_job(self, name: str, step: Step) -> Job:
         """Start a job that the daemon cannot do without. `wait` raises what its step raises."""
@@ -126,6 +127,15 @@ class Workers:
     def side_job(self, name: str, step: Step, backoff: Backoff = _BACKOFF) -> Job:
         """Start a job that is tried again after each failure. Its step may run before this returns."""
         return self._start(Job(name, step, self, backoff))
+
+    def blocking_job(self, name: str, work: Callable[[], None]) -> Job:
+        """Start a side job whose one step lasts until its owner closes it, as a listener's does."""
+
+        def step(_now: float) -> float:
+            work()
+            return NEVER
+
+        return self.side_job(name, step)
 
     def _start(self, job: Job) -> Job:
         self._jobs = [*(other for other in self._jobs if not other.is_stopped), job]
@@ -206,6 +216,7 @@ class Workers:
 
     def stop(self) -> None:
         self._stopped.set()
+        self.is_stopped = True
         for job in self._jobs:
             job.stop()
 

@@ -23,6 +23,4 @@ def workers():
 
 @pytest.fixture
 def own_node(node_api, workers):
-    own_node = OwnNode(NODE, workers)
-    yield own_node
-    own_node.stop()
+    return OwnNode(NODE, workers)

@@ -28,6 +28,7 @@ class Trouble(NamedTuple):
 class Request(NamedTuple):
     right: str  # such as "patch nodes/status"
     body: object
+    query: dict
     at: float
 
 
@@ -61,6 +62,7 @@ class NodeApi(ThreadingHTTPServer):
         self.ending_namespaces = set()
         self.requests = []
         self.watches = []
+        self.pod_watches = []
         self.is_watch_silent = False
         self.trouble = Trouble()
         self.token_file = folder / "token"
@@ -87,10 +89,18 @@ class NodeApi(ThreadingHTTPServer):
         self.token_file.write_text(token)
         self.token = token
 
+    def change_pod(self, kind, changed):
+        with self.lock:
+            self.pods = [pod for pod in self.pods if pod["metadata"]["uid"] != changed["metadata"]["uid"]]
+            self.pods += [] if kind == "DELETED" else [changed]
+            for watch in self.pod_watches:
+                watch.put({"type": kind, "object": changed})
+
     def fail(self, status=None, **details):
         self.trouble = Trouble(status, **details)
         if not self.trouble.only:
-            self.send_to_watches(None)
+            for watch in (*self.watches, *self.pod_watches):
+                watch.put(None)
 
     def recover(self):
         self.trouble = Trouble()
@@ -108,12 +118,6 @@ class NodeApi(ThreadingHTTPServer):
             if after != before and not self.is_watch_silent:
                 self.send_to_watches({"type": "MODIFIED", "object": after})
             return after
-
-    def kubelet_writes(self, heartbeat_age=0, **counts):
-        written = {f"nvidia.com/{name}": str(count) for name, count in counts.items()}
-        heartbeat = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - heartbeat_age))
-        ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": heartbeat}
-        self.patch_node({"status": {"capacity": written, "allocatable": written, "conditions": [ready]}})
 
     def counts(self, field="allocatable"):
         with self.lock:
@@ -163,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         self.body = json.loads(self.rfile.read(length)) if length else None
         right = self.right()
-        self.server.requests.append(Request(right, self.body, time.monotonic()))
+        self.server.requests.append(Request(right, self.body, self.query, time.monotonic()))
         trouble = self.server.trouble if self.server.trouble.only in ("", right) else Trouble()
         while trouble.is_slow and self.server.trouble is trouble:
             time.sleep(0.02)
@@ -186,7 +190,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "PATCH":
             return f"patch nodes/{self.parts[2]}"
         if self.parts == ["pods"]:
-            return "list pods"
+            return "watch pods" if "watch" in self.query else "list pods"
         return "watch nodes" if "watch" in self.query else "get nodes"
 
     def get_nodes(self):
@@ -203,22 +207,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     def list_pods(self):
         node = self.query["fieldSelector"].removeprefix("spec.nodeName=")
-        self.reply(200, {"items": [pod for pod in self.server.pods if pod["spec"]["nodeName"] == node]})
+        pods = [pod for pod in self.server.pods if pod["spec"]["nodeName"] == node]
+        self.reply(200, {"items": pods, "metadata": {"resourceVersion": "7"}})
 
     def watch_nodes(self):
+        with self.server.lock:
+            changes = queue.SimpleQueue()
+            changes.put({"type": "ADDED", "object": copy.deepcopy(self.server.node)})
+            self.server.watches.append(changes)
+        self.stream(changes)
+        self.server.watches.remove(changes)
+
+    def watch_pods(self):
+        changes = queue.SimpleQueue()
+        self.server.pod_watches.append(changes)
+        self.stream(changes)
+        self.server.pod_watches.remove(changes)
+
+    def stream(self, changes):
         self.close_connection = True
         self.send_response(200)
         self.end_headers()
-        changes = queue.SimpleQueue()
-        with self.server.lock:
-            changes.put({"type": "ADDED", "object": copy.deepcopy(self.server.node)})
-            self.server.watches.append(changes)
         with suppress(ConnectionError):
             while change := changes.get():
                 self.wfile.write(json.dumps(change).encode() + b"\n")
                 if change["type"] == "ERROR":
                     break
-        self.server.watches.remove(changes)
 
     def create_events(self):
         namespace = self.parts[1]

@@ -1,175 +1,183 @@
-import time
+"""The fence's writes and its proof, against a modelled API server in virtual time."""
+
+from itertools import pairwise
 
 import pytest
 
-from nvdp.cluster import fence as fence_module
-from nvdp.cluster.fence import Fence
-from nvdp.model import Claim
-from nvdp.planning import fence as proof
-from tests.cluster.node_api import DOWN, container, pod
-from tests.support.waiting import eventually, steadily
+from nvdp.cluster.node_fence import NodeFence
+from nvdp.cluster.watches import Watches
+from nvdp.fence.state import Serving
+from nvdp.model import Claim, Plan, Resource, Tokens
+from tests.support.api_model import ApiModel, bound_pod, container
+from tests.support.virtual_time import VirtualWorkers
+from tests.support.waiting import eventually
 
 GPU = "nvidia.com/gpu"
 T4 = "nvidia.com/t4"
-OPEN = frozenset()
-CLOSED = frozenset({GPU})
 COUNTS = {GPU: (4, 4), T4: (2, 2)}
-T4_RETIRED = {T4: (0, 0)}
+SLOW = bound_pod("slow", container(gpu=1))
+PATCH = "patch nodes/status"
+
+
+def serving(counts, claims=(), own_names=(GPU, T4)):
+    resources = {name: Resource(name, tokens=Tokens(*count)) for name, count in counts.items()}
+    return Serving(Plan(resources=resources), resources, frozenset(own_names), tuple(claims), "run")
+
+
+class Fenced:
+    def __init__(self):
+        self.workers = VirtualWorkers()
+        self.api = ApiModel(self.workers.clock)
+
+    def start(self):
+        self.fence = NodeFence(self.api.connect(), self.workers, 15)
+        return self.serve(COUNTS)
+
+    def serve(self, *arguments, **options):
+        self.fence.follow(serving(*arguments, **options))
+        self.workers.advance()
+        return self
+
+    def close(self, *names):
+        assert self.fence.may_withdraw(frozenset(names)) == (not names)
+        self.workers.advance()
+        return self
+
+    def verdict_after(self, seconds):
+        self.workers.advance(seconds)
+        return self.fence.state.verdict(self.workers.now)
 
 
 @pytest.fixture
-def fence(node_api, own_node, workers, monkeypatch):
-    """Serving COUNTS, with a shorter wait for the scheduler."""
-    monkeypatch.setattr(proof, "SCHEDULER_SECONDS", 0.2)
-    monkeypatch.setattr(fence_module, "_LIST_AGAIN_SECONDS", 0.2)
-    fence = Fence(own_node, workers)
-    eventually(lambda: len(node_api.watches), 1)
-    fence.apply(COUNTS, OPEN, ())
+def node():
+    node = Fenced().start()
+    assert node.api.offered() == {"gpu": 4, "t4": 2}
+    node.api.requests.clear()
+    yield node
+    assert node.workers.failures() == []
+
+
+def test_counts_are_written_as_they_change_and_an_idle_fence_asks_nothing(node):
+    node.serve({GPU: (8000, 7000)})
+    assert (node.api.capacity, node.api.allocatable) == ({GPU: 8000, T4: 0}, {GPU: 7000, T4: 0})
+    node.api.requests.clear()
+    node.serve({GPU: (8000, 7000)}, [Claim(GPU, "a", "default/new")]).api.bind(SLOW)
+    node.workers.advance(3600)
+    assert node.api.requests == []
+
+
+def test_name_that_another_plugin_takes_during_a_retry_keeps_that_plugins_count(node):
+    node.api.refusals = {PATCH: 409}
+    node.serve(COUNTS | {T4: (2, 1)}).serve({GPU: (4, 3)}, own_names=[GPU])
+    node.api.refusals = {}
+    node.workers.advance(60)
+    assert node.api.offered() == {"gpu": 3, "t4": 2}
+
+
+@pytest.mark.parametrize("may_watch", [True, False], ids=["with the watch", "with only the right to list"])
+def test_closed_name_drains_once_every_bound_pod_is_admitted(node, may_watch):
+    node.api.watches_pods = may_watch
+    node.api.bind(SLOW, bound_pod("untouched", container(t4=1)))
+    node.close(GPU)
+    assert (node.api.offered(), node.api.capacity[GPU]) == ({"t4": 2}, 4)
+    assert node.verdict_after(5) is None
+    node.workers.wait(0)
+    node.serve(COUNTS, [Claim(GPU, "a", "default/slow", "main", listed=True)])
+    assert node.verdict_after(0 if may_watch else 1) == "drained"
+    assert node.workers.wait(0) == {"the fence"}
+    assert len(node.api.made("list pods")) == (1 if may_watch else 6)
+
+    assert node.close(GPU, T4).verdict_after(5) is None
+    assert node.close().serve({GPU: (2, 2), T4: (2, 2)}).api.offered() == {"gpu": 2, "t4": 2}
+
+
+def test_scheduler_gets_a_whole_second(node):
+    assert node.close(GPU).verdict_after(0.9) is None
+    assert node.verdict_after(0.11) == "drained"
+
+
+def test_pod_that_goes_away_unadmitted_ends_the_wait(node):
+    node.api.bind(SLOW)
+    assert node.close(GPU).verdict_after(3) is None
+    node.api.bind()
+    assert node.verdict_after(0) == "drained"
+
+
+def test_pod_that_a_broken_watch_misses_is_found_before_the_verdict(node):
+    node.api.pods = (SLOW,)
+    assert node.close(GPU).verdict_after(5) is None
+
+
+def test_kubelets_tick_closes_the_name_again_and_restarts_the_wait(node):
+    assert node.close(GPU).verdict_after(2) == "drained"
+    node.api.kubelet_writes({GPU: 4})
+    assert (node.verdict_after(0.9), node.api.allocatable[GPU]) == (None, 0)
+    assert node.verdict_after(0.2) == "drained"
+
+
+def test_verdict_waits_for_an_update_of_the_kubelet_that_may_be_due(node):
+    node.api.kubelet_writes({GPU: 4})
+    node.workers.advance(200)
+    assert node.close(GPU).verdict_after(5) is None
+    node.api.kubelet_writes({GPU: 4})
+    assert node.verdict_after(1.1) == "drained"
+
+
+@pytest.mark.parametrize("jump", [3600, -3600], ids=["ahead", "behind"])
+def test_jump_of_the_wall_clock_costs_one_update_of_the_kubelet_at_most(jump):
+    node = Fenced()
+    node.api.kubelet_writes({GPU: 4}, heartbeat_age=jump)
+    assert node.start().close(GPU).verdict_after(7) is None
+    node.api.kubelet_writes({GPU: 4}, heartbeat_age=jump)
+    assert node.verdict_after(1.1) == "drained"
+
+
+def test_tick_that_the_watch_misses_is_found_before_the_verdict(node):
+    node.api.watches_node = False
+    node.close(GPU).workers.advance(0.5)
+    node.api.kubelet_writes({GPU: 4})
+    assert (node.verdict_after(1), node.api.allocatable[GPU]) == (None, 0)
+    assert node.verdict_after(0.6) == "drained"
+    assert node.api.made("list pods")[-1] - node.api.made(PATCH)[-1] >= 1
+
+
+def test_kubelets_stale_update_is_mended_but_its_lasting_opinion_stands(node):
+    node.serve({GPU: (4, 3)})
+    for seconds, offered in ((1, {"gpu": 3}), (10, {"gpu": 3}), (10, {"gpu": 3, "t4": 2})):
+        node.workers.advance(seconds)
+        node.api.kubelet_writes({T4: 2})  # another plugin serves that name now
+        node.workers.advance()
+        assert node.api.offered() == offered
+
+
+@pytest.mark.parametrize("refusals", [{PATCH: None}, {"list pods": 403}], ids=["down", "forbidden"])
+def test_fence_is_unreachable_when_retries_fail_and_works_again_afterwards(node, refusals):
+    node.api.refusals = refusals
+    assert node.close(GPU).verdict_after(3) == "unreachable"
+    node.close().api.refusals = {}
+    assert node.close(GPU).verdict_after(0) is None
+    assert node.verdict_after(1.1) == "drained"
+
+
+def test_busy_server_is_waited_for_with_growing_pauses(node):
+    node.api.refusals = {PATCH: 409}
+    assert node.close(GPU).verdict_after(4) is None
+    node.api.refusals = {}
+    assert node.verdict_after(10) == "drained"
+    pauses = [later - earlier for earlier, later in pairwise(node.api.made(PATCH))]
+    assert len(pauses) >= 4
+    assert all(pause >= 0.125 * 2**n for n, pause in enumerate(pauses))
+
+
+def test_slow_list_of_pods_does_not_delay_a_faults_count(node_api, own_node, workers):
+    fence = NodeFence(Watches(own_node, workers), workers, 15)
+    fence.follow(serving({GPU: (8000, 7000), T4: (2, 2)}))
     fence.flush(10)
-    assert node_api.counts() == {"gpu": "4", "t4": "2"}
-    return fence
-
-
-def verdict_of(fence):
-    return lambda: fence.verdict([GPU])
-
-
-def test_counts_are_written_as_they_change_and_an_idle_fence_asks_nothing(node_api, fence):
-    fence.apply({GPU: (8000, 7000)} | T4_RETIRED, OPEN, ())
-    eventually(node_api.counts, {"gpu": "7k", "t4": "0"})
-    assert node_api.counts("capacity") == {"gpu": "8k", "t4": "0"}
-    fence.flush(10)
-    time.sleep(0.2)
-    node_api.requests.clear()
-    fence.apply({GPU: (8000, 7000)} | T4_RETIRED, OPEN, (Claim(GPU, "a", "default/new"),))
-    node_api.patch_node({"metadata": {"labels": {"any": "change"}}})
-    steadily(lambda: node_api.requests, [], 0.4)
-
-
-def test_retired_name_that_the_kubelet_left_behind_is_cleared_on_request(node_api, fence, monkeypatch):
-    monkeypatch.setattr("nvdp.cluster.fence._MEND_SECONDS", 0)
-    fence.apply(COUNTS | T4_RETIRED, OPEN, ())
-    fence.flush(10)
-    left_behind = {"nvidia.com/t4": "1"}
-    node_api.patch_node({"status": {"capacity": left_behind, "allocatable": left_behind}})
-    steadily(node_api.counts, {"gpu": "4", "t4": "1"}, 0.3)
-    fence.write_again()
-    eventually(lambda: (node_api.counts(), node_api.counts("capacity")), ({"gpu": "4", "t4": "0"},) * 2)
-
-
-@pytest.mark.parametrize("status", [None, 409], ids=["idle", "a write is being retried"])
-def test_name_that_another_plugin_has_taken_keeps_that_plugins_count(node_api, fence, status):
-    if status:
-        node_api.fail(status, only="patch nodes/status")
-        node_api.requests.clear()
-        fence.apply(COUNTS | {T4: (2, 1)}, OPEN, ())
-        eventually(lambda: bool(node_api.writes()))
-    fence.apply({GPU: (4, 3)}, OPEN, ())
-    node_api.recover()
-    fence.write_again()
-    eventually(node_api.counts, {"gpu": "3", "t4": "2"})
-    steadily(node_api.counts, {"gpu": "3", "t4": "2"}, 0.3)
-
-
-def test_closed_name_drains_once_every_bound_pod_is_admitted(node_api, fence, workers):
-    node_api.pods = [pod("slow", container(gpu=1)), pod("untouched", container(t4=1))]
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(node_api.counts, {"gpu": "0", "t4": "2"})
-    assert node_api.counts("capacity") == {"gpu": "4", "t4": "2"}
-    steadily(verdict_of(fence), "waiting")
-    workers.wait(0)
-
-    fence.apply(COUNTS, CLOSED, (Claim(GPU, "a", "default/slow", "main", listed=True),))
-    assert workers.wait(10) == {"the fence"}
-    assert fence.verdict([GPU]) == "drained"
-    assert fence.verdict([GPU, T4]) == "waiting"
-
-    fence.apply({GPU: (2, 2), T4: (2, 2)}, OPEN, ())
-    assert fence.verdict([GPU]) == "waiting"
-    eventually(node_api.counts, {"gpu": "2", "t4": "2"})
-
-
-def test_pod_that_goes_away_unadmitted_ends_the_wait(node_api, fence):
-    node_api.pods = [pod("slow", container(gpu=1))]
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(lambda: bool(node_api.made("list pods")))
-    node_api.pods = []
-    eventually(verdict_of(fence), "drained")
-
-
-def test_kubelets_tick_closes_the_name_again_and_restarts_the_wait(node_api, fence):
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(verdict_of(fence), "drained")
-    node_api.pods = [pod("slipped-in", container(gpu=1))]
-    node_api.kubelet_writes(gpu=4)
-    eventually(lambda: node_api.counts()["gpu"], "0")
-    steadily(verdict_of(fence), "waiting")
-    node_api.pods = []
-    eventually(verdict_of(fence), "drained")
-
-
-def test_verdict_waits_for_an_update_of_the_kubelet_that_may_be_due(node_api, fence):
-    node_api.kubelet_writes(heartbeat_age=200, gpu=4)
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(lambda: bool(node_api.made("list pods")))
-    steadily(verdict_of(fence), "waiting")
-    node_api.kubelet_writes(gpu=4)
-    eventually(verdict_of(fence), "drained", 8)
-
-
-def test_tick_that_the_watch_misses_is_found_before_the_verdict(node_api, fence):
-    node_api.is_watch_silent = True
+    assert node_api.counts() == {"gpu": "7k", "t4": "2"}
+    eventually(lambda: len(node_api.pod_watches), 1)
     node_api.fail(only="list pods", is_slow=True)
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(lambda: bool(node_api.made("list pods")))
-    node_api.kubelet_writes(gpu=4)
-    node_api.recover()
-    eventually(verdict_of(fence), "drained")
-    assert node_api.counts()["gpu"] == "0"
-    assert node_api.made("list pods")[-1].at - node_api.writes()[-1].at >= proof.SCHEDULER_SECONDS
-
-
-def test_slow_list_of_pods_does_not_delay_a_faults_count(node_api, fence, own_node):
-    node_api.fail(only="list pods", is_slow=True)
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(lambda: bool(node_api.made("list pods")))
-    fence.apply(COUNTS | {T4: (2, 1)}, CLOSED, ())
+    fence.may_withdraw(frozenset({GPU}))
+    eventually(lambda: len(node_api.made("list pods")), 2)
+    fence.follow(serving(COUNTS | {T4: (2, 1)}))
     eventually(node_api.counts, {"gpu": "0", "t4": "1"})
     assert own_node.error_counts() == {}  # the list has not timed out yet
-
-
-def test_kubelets_stale_update_is_mended_but_its_lasting_opinion_stands(node_api, fence, monkeypatch):
-    monkeypatch.setattr(fence_module, "_MEND_SECONDS", 1.0)
-    fence.apply({GPU: (4, 3)} | T4_RETIRED, OPEN, ())
-    fence.flush(10)
-    node_api.kubelet_writes(gpu=4, t4=2)
-    eventually(node_api.counts, {"gpu": "3", "t4": "0"})
-    for _ in range(4):
-        time.sleep(0.3)
-        node_api.kubelet_writes(t4=2)  # another plugin serves that name now
-    steadily(node_api.counts, {"gpu": "3", "t4": "2"}, 0.3)
-
-
-@pytest.mark.parametrize(("status", "only"), [(DOWN, ""), (403, "list pods")])
-def test_fence_is_unreachable_when_retries_fail_and_works_again_afterwards(node_api, fence, status, only):
-    node_api.fail(status, only=only)
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(verdict_of(fence), "unreachable")
-    fence.apply(COUNTS, OPEN, ())
-    node_api.recover()
-    assert fence.verdict([GPU]) == "waiting"
-    fence.apply(COUNTS, CLOSED, ())
-    assert fence.verdict([GPU]) == "waiting"
-    eventually(verdict_of(fence), "drained")
-
-
-def test_busy_server_is_waited_for_with_growing_pauses(node_api, fence):
-    node_api.fail(409, only="patch nodes/status")
-    node_api.requests.clear()
-    fence.apply(COUNTS, CLOSED, ())
-    eventually(lambda: len(node_api.writes()) >= 4)
-    steadily(verdict_of(fence), "waiting", 0.2)
-    node_api.recover()
-    eventually(verdict_of(fence), "drained")
-    times = [request.at for request in node_api.writes()]
-    assert all(times[n + 1] - times[n] >= 0.125 * 2**n for n in range(4))

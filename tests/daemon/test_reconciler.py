@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from nvdp.fence import withdrawals
 from nvdp.model import Event
+from nvdp.planning import plan as plan_module
 from nvdp.support.errors import InputError, MachineError
 from tests.support.configs import named, partitioned, shared
 from tests.support.reconciled import Reconciled
@@ -100,6 +102,22 @@ def test_either_copy_of_the_last_good_config_is_enough(node, tmp_path, lost):
 def test_bad_config_with_no_last_good_one_is_an_error(node):
     with pytest.raises(InputError, match="replicas"):
         node.start(shared(gpu=99_999))
+
+
+@pytest.mark.parametrize(
+    "module", [plan_module, withdrawals], ids=["in the check", "with the node's holders"]
+)
+def test_exception_while_planning_leaves_the_last_good_config_in_force(node, monkeypatch, module):
+    def plan(facts, plan=plan_module.plan):
+        return 1 / 0 if facts.settings.sharing else plan(facts)
+
+    monkeypatch.setattr(module, "plan", plan)
+    node.start(RENAMED).edit(shared(gpu=2))
+    for _ in range(2):
+        assert node.offered() == {"new": 2}
+        assert "ZeroDivisionError" in node.status()["config"]["problems"][0]
+        node.start(shared(gpu=2))
+    assert node.edit({}).status()["config"]["inForce"]
 
 
 def test_cordon_holds_under_every_name_and_across_a_reboot(node, tmp_path):

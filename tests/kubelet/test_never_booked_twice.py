@@ -1,8 +1,15 @@
-"""Edits, pods, faults, restarts and crashes in any order, with each of nvdp's threads lagging at will."""
+"""Edits, pods, faults, restarts and crashes in any order, with each of nvdp's threads lagging at will.
 
+The reconciler, the plan store and the fence are the real ones. The kubelet, the API server, the driver and
+`nvdp mps-daemon` are models.
+"""
+
+import shutil
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, settings
@@ -16,18 +23,16 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from nvdp.fence import withdrawals
 from nvdp.hardware import catalog
-from nvdp.kubelet.plan_store import History, PlanStore
-from nvdp.model import Event, Reading, Unit, token_number, uuid_of
+from nvdp.model import Event, State, Unit, token_number, uuid_of
 from nvdp.planning.allocation import BadRequest, Withheld
-from nvdp.planning.facts import Facts
-from nvdp.planning.faults import health
 from nvdp.planning.holders import allocation_state
-from nvdp.planning.holders.processes import ProcessListing
 from nvdp.planning.steps import handover
-from nvdp.simulation.node import SimulatedNode
-from tests.support.configs import named, partitioned, settings_of, shared
-from tests.support.kubelet_model import Booking, KubeletModel
+from tests.support.api_model import bound_pod, container
+from tests.support.configs import named, partitioned, shared
+from tests.support.kubelet_model import Booking
+from tests.support.reconciled import ManualDriver, ModelledKubelet, Reconciled
 
 FULL = catalog.load("a100-t4")
 NODE = replace(FULL, gpus=FULL.gpus[1:3])
@@ -35,7 +40,7 @@ MIXED = {"flags": {"migStrategy": "mixed"}}
 ALIASED = {"resources": {"aliases": ["any"]}}
 T4_APART = {"gpus": [{"pattern": "*T4", "name": "t4"}]}
 CONFIGS = [
-    settings_of(MIXED | config)
+    MIXED | config
     for config in (
         {},
         named(t4="*T4", a100="*A100*"),
@@ -45,7 +50,11 @@ CONFIGS = [
         partitioned(2, key="*A100*"),
         partitioned(3, key="*A100*") | {"sharing": {"timeSlicing": {"replicas": 2}}},
         partitioned("none", key="*A100*"),
+        shared("mps", gpu=2),
+        shared("mps", gpu=3),
         ALIASED,
+        {"resources": {"aliases": ["{model}"]}} | partitioned(2, key="*A100*"),
+        {"resources": {"aliases": ["{model}"]}} | partitioned("none", key="*A100*"),
         ALIASED | shared(gpu=2),
         {"resources": T4_APART | {"aliases": ["{model}", {"name": "any", "of": "t4"}]}},
     )
@@ -55,91 +64,165 @@ gpus = st.sampled_from(NODE.gpus)
 numbers = st.integers(0, 20)
 
 
+def ids_of(offer):
+    return set(map(offer.device_id, range(offer.replicas))) if offer.state is State.OFFERED else set()
+
+
+class LaggingKubelet(ModelledKubelet):
+    """It is read, and gets its lists, only when the test says so."""
+
+    def reconnect(self, stored):
+        super().reconnect(stored)
+        self._planned = {}
+        self._must_rewrite = False
+
+    def allocation_state(self):
+        return self._state
+
+    def be_read(self):
+        super().allocation_state()
+
+    def serve(self, resources):
+        self._planned = resources
+
+    def rewrite_checkpoint(self):
+        self._must_rewrite = True
+        return True
+
+    def get_lists(self):
+        if self.up:
+            super().serve(self._planned)
+            self._must_rewrite = self._must_rewrite and not super().rewrite_checkpoint()
+
+
+class LaggingDriver(ManualDriver):
+    listed_at = 0.0
+
+    def inventory(self):
+        return replace(super().inventory(), polled_at=self.listed_at)
+
+
 class BusyNode(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.kubelet = KubeletModel()
-        self.machine = SimulatedNode(NODE)
-        self.now = 100.0
+        self.folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
+        self.node = None
         self.pods = 0
         self.in_flight = None
         self.has_lost_checkpoint = False
-        self.health = {}
-        self.cordons = {}
-        self.listing = ProcessListing()
+        self.faulty = set()
         self.parents = {}  # of every GPU and slice that there has been
-        self.start_nvdp(History(), {})
 
-    def start_nvdp(self, history, admitted):
-        self.plans = PlanStore(history, lambda: self.now)
-        self.stored = admitted
-        self.state = None
-        self.sent = {}
-        self.changes = []
-
-    @initialize(config=configs, pod_resources=st.booleans(), is_old_kubelet=st.booleans())
-    def begin(self, config, pod_resources, is_old_kubelet):
-        self.settings = config
+    @initialize(
+        config=configs, pod_resources=st.booleans(), is_old_kubelet=st.booleans(), fence=st.booleans()
+    )
+    def begin(self, config, pod_resources, is_old_kubelet, fence):
+        node = self.node = Reconciled(self.folder, NODE, fence=fence, fence_seconds=10**6)
+        self.driver = node.driver = LaggingDriver(NODE, node.clock)
+        self.kubelet = node.kubelet = node.mps.kubelet = LaggingKubelet(node.clock)
         self.kubelet.pod_resources = pod_resources
         self.kubelet.keeps_last_pod = is_old_kubelet
         self.kubelet.other_pods = {"kube-system/nvdp"}
+        self.config = config
+        node.start(config, passes=0)
         self.settle()
 
-    @rule(config=configs, heard=st.booleans())
-    def edit(self, config, heard):
-        self.settings = config
+    @property
+    def plans(self):
+        return self.node.parts.plans
+
+    @rule(config=configs, heard=st.booleans(), drained=st.booleans())
+    def edit(self, config, heard, drained):
+        self.config = config
+        self.node.edit(config, passes=0)
         self.replan()
+        if drained and self.node.api:
+            self.node.workers.advance(1.1)
+            self.replan()
         if heard:
             self.send_lists()
 
     @rule(gpu=gpus)
     def toggle_cordon(self, gpu):
-        self.cordons = dict.fromkeys(self.cordons.keys() ^ {gpu.uuid}, "a fan")
+        cordons = self.node.parts.cordons
+        cordons.uncordon(gpu.uuid) if gpu.uuid in cordons.reasons else cordons.cordon(gpu.uuid, "a fan")
         self.replan()
 
     @rule()
     def read_kubelet(self):
-        self.now += 0.01
-        self.state = allocation_state.observe(self.state, self.kubelet.read(self.now), self.stored)
+        self.node.workers.advance(0.01)
+        self.kubelet.be_read()
 
     @rule()
     def list_processes(self):
-        self.now += 0.01
-        pids = {unit.uuid: frozenset() for unit in self.machine.node.units()}
+        self.node.workers.advance(0.01)
+        pids = {}
         for booking in self.kubelet.running.values():
-            pids[uuid_of(booking.device_id)] |= {id(booking)}
-        self.listing = ProcessListing(pids, self.now)
+            uuid = uuid_of(booking.device_id)
+            pids[uuid] = pids.get(uuid, frozenset()) | {id(booking)}
+        self.driver.processes = pids
+        self.driver.listed_at = self.node.clock()
 
     @rule()
     def replan(self):
-        if self.state:
-            facts = Facts(
-                self.settings,
-                self.machine.node,
-                health.faults(self.health),
-                changing=frozenset(change.gpu.uuid for change in self.changes),
-                cordons=self.cordons,
-            )
-            self.changes += self.plans.replan(facts, self.state, self.listing).mig_changes
-            self.parents |= {unit.uuid: unit.parent for unit in self.machine.node.units()}
+        before = self.plans.plan
+        zero_since = dict(self.node.api.zero_since) if self.node.api else None
+        self.node.reconcile()
+        assert "SideJobFailed" not in self.node.warning_codes()
+        self.parents |= {unit.uuid: unit.parent for unit in self.driver.node.units()}
+        if zero_since is not None:
+            self.check_that_only_a_fault_withdraws_unfenced(before, zero_since)
+
+    def check_that_only_a_fault_withdraws_unfenced(self, before, zero_since):
+        after = self.plans.plan
+        awaited = {name for pod in self.node.api.pods for name in pod.spec.requests()}
+        is_faulty = self.is_faulty
+        for name, resource in before.resources.items():
+            now_offered = after.resources[name].offers if name in after.resources else ()
+            stay = {each for offer in now_offered for each in ids_of(offer)}
+            lost = [offer for offer in resource.offers if not ids_of(offer) <= stay and not is_faulty(offer)]
+            devices = before.resources[resource.base].offers if resource.tokens.healthy else ()
+            tokens = sum(len(ids_of(offer)) for offer in devices if not is_faulty(offer))
+            if lost or tokens > (after.resources[name].tokens.healthy if name in after.resources else 0):
+                is_drained = (
+                    zero_since.get(name, float("inf")) <= self.node.clock() - 1 and name not in awaited
+                )
+                assert is_drained, f"{name} was withdrawn unfenced"
+
+    def is_faulty(self, offer):
+        """A device that the kubelet would book twice cannot wait either."""
+        holders = self.plans.holders
+        gpu = offer.unit.parent
+        claims = [claim for claim in holders.claims if self.parents.get(uuid_of(claim.device_id)) == gpu]
+        is_unsafe = holders.unknown or any(claim.forgotten for claim in claims)
+        return gpu in self.faulty or (offer.sharing == "mps" and self.node.mps.is_dead) or is_unsafe
 
     @rule()
     def send_lists(self):
-        if self.state and self.kubelet.up:
-            plan = self.plans.plan
-            lists = {name: list(resource.devices()) for name, resource in plan.resources.items()}
-            for name, devices in (dict.fromkeys(self.sent, ()) | lists).items():
-                if devices != self.sent.get(name) or allocation_state.wants_rewrite(plan, self.state):
-                    self.kubelet.receive(name, devices)
-            self.sent = lists
+        self.kubelet.get_lists()
 
     @rule()
     def repartition(self):
-        while self.changes:
-            change = self.changes.pop()
+        if change := self.driver.change:
             assert change.gpu.uuid not in map(self.parent_of, self.bookings()), "a held GPU was repartitioned"
-            self.machine.repartition(change)
+            self.driver.finish_change()
             self.list_processes()
+
+    @rule(is_dead=st.booleans())
+    def run_mps_daemon(self, is_dead=False):
+        self.record()
+        self.node.mps.obey()
+        self.node.mps.is_dead = is_dead
+        self.replan()
+
+    @precondition(lambda self: self.node.api)
+    @rule(pick=numbers)
+    def update_node_and_bind_a_pod(self, pick):
+        """The kubelet's update restores the counts for a moment, in which a pod can be bound."""
+        counts = {name: len(device_ids) for name, device_ids in self.kubelet.healthy.items()}
+        self.node.api.kubelet_writes(counts)
+        if names := [name.removeprefix("nvidia.com/") for name, count in counts.items() if count]:
+            self.node.api.bind(bound_pod("on-its-way", container(**{names[pick % len(names)]: 1})))
 
     @precondition(lambda self: self.kubelet.has_pods and not self.in_flight)
     @rule(pick=numbers, init_only=st.booleans(), with_alias=st.booleans(), recorded=st.booleans())
@@ -152,13 +235,18 @@ class BusyNode(RuleBasedStateMachine):
         aliases = {name for name, alias in self.plans.plan.resources.items() if alias.base == resource}
         tokens = [key for key in free if with_alias and key[0] in aliases and key not in devices]
         booking = Booking(resource, device_id, init_only, tokens[pick % len(tokens)] if tokens else None)
-        self.now += 0.01
+        self.node.workers.advance(0.01)
         with suppress(BadRequest, Withheld):
             answers = [self.plans.allocate(name, [[wanted]])[0] for name, wanted in booking.keys]
             assert not any(answer.envs.get("NVIDIA_VISIBLE_DEVICES") for answer in answers[1:])
-            assert self.parent_of(booking) not in health.faults(self.health), "a sick GPU was handed out"
-            assert self.parent_of(booking) not in self.cordons, "a cordoned GPU was handed out"
-            self.in_flight = booking
+            gpu = self.parent_of(booking)
+            assert gpu not in self.faulty, "a sick GPU was handed out"
+            is_cordoned = gpu in self.node.parts.cordons.reasons and not self.plans.losing
+            assert not is_cordoned, "a cordoned GPU was handed out"
+            is_mps = "CUDA_MPS_PIPE_DIRECTORY" in answers[0].envs
+            daemons = [name for name, daemon in self.node.mps.running.items() if gpu in daemon.gpus]
+            assert daemons == ([resource] if is_mps else []), "the GPU is not in the MPS daemon that it needs"
+            self.in_flight = booking._replace(mps=is_mps)
         if recorded:
             self.record()
 
@@ -176,13 +264,14 @@ class BusyNode(RuleBasedStateMachine):
 
     @rule(gpu=gpus)
     def fail(self, gpu):
-        self.health = health.step(self.health, self.settings, NODE, [Event(gpu.uuid, 79)], None, self.now)
+        self.faulty.add(gpu.uuid)
+        self.driver.raise_event(Event(gpu.uuid, 79))
         self.replan()
 
     @rule()
-    def reset_faulty_gpus(self):
-        lost = dict.fromkeys(health.faults(self.health), Reading(lost=True))
-        self.health = health.step(self.health, self.settings, NODE, [], lost, self.now)
+    def clear_faults(self):
+        self.node.parts.health.clear(self.faulty)
+        self.faulty = set()
 
     @rule()
     def damage_checkpoint(self):
@@ -203,7 +292,6 @@ class BusyNode(RuleBasedStateMachine):
     @rule(ready=st.booleans())
     def restart_kubelet(self, ready):
         self.in_flight = None
-        self.sent = {}
         self.kubelet.stop()
         self.read_kubelet()
         self.kubelet.start()
@@ -213,8 +301,11 @@ class BusyNode(RuleBasedStateMachine):
     def crash_nvdp(self, keeps_state):
         self.record()  # the kubelet records an answer faster than a process starts
         self.kubelet.healthy = {}
-        keeps_state |= self.has_lost_checkpoint
-        self.start_nvdp(*((self.plans.history, self.state.admitted) if keeps_state else (History(), {})))
+        self.driver.change = None
+        if not (keeps_state or self.has_lost_checkpoint):
+            for name in ("served.json", "holders.json"):
+                (self.node.options.state_dir / name).unlink(missing_ok=True)
+        self.node.start(self.config, passes=0)
         for step in (self.list_processes, self.read_kubelet, self.replan, self.send_lists):
             step()
 
@@ -223,9 +314,10 @@ class BusyNode(RuleBasedStateMachine):
         if seconds >= allocation_state.PENDING_SECONDS:
             self.record()
             self.kubelet.has_pods = True
-        self.now += seconds
-        well = {gpu.uuid: Reading(recovery_action=0) for gpu in NODE.gpus}
-        self.health = health.step(self.health, self.settings, NODE, [], well, self.now)
+            self.node.mps.obey()
+            if self.node.api:
+                self.node.api.bind()
+        self.node.workers.advance(seconds)
         for step in (self.list_processes, self.read_kubelet, self.replan, self.send_lists, self.repartition):
             step()
 
@@ -258,20 +350,28 @@ class BusyNode(RuleBasedStateMachine):
                 assert token in self.kubelet.healthy[alias], f"{token} is held, but not healthy"
 
     def teardown(self):
-        if not hasattr(self, "settings"):
-            return
+        try:
+            if self.node:
+                self.check_that_every_idle_gpu_is_offered_in_the_end()
+        finally:
+            shutil.rmtree(self.folder)
+
+    def check_that_every_idle_gpu_is_offered_in_the_end(self):
         self.kubelet.pod_resources = True
-        self.cordons = {}
+        for gpu in NODE.gpus:
+            self.node.parts.cordons.uncordon(gpu.uuid)
         self.settle()
         self.check_that_every_token_holder_could_restart()
-        self.reset_faulty_gpus()
+        self.clear_faults()
         for _ in range(8):
             self.turn(700)
         held = set(map(self.parent_of, self.bookings()))
         if self.kubelet.keeps_last_pod:
             # nvdp cannot know that this one is dead unless it saw the pod listed.
             held |= set(map(self.parent_of, self.kubelet.booked()))
-        idle = [gpu for gpu in self.machine.node.gpus if gpu.uuid not in held]
+        if any(booking.mps for booking in (*self.bookings(), *self.kubelet.booked())):
+            return  # no GPU joins or leaves an MPS daemon that has a client
+        idle = [gpu for gpu in self.driver.node.gpus if gpu.uuid not in held]
         offered = {uuid_of(device_id) for ids in self.kubelet.healthy.values() for device_id in ids}
         assert {unit.uuid for gpu in idle for unit in Unit.slices(gpu) or [Unit.whole(gpu)]} <= offered
 
@@ -282,12 +382,16 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
 
 @pytest.mark.parametrize(
     ("module", "name", "broken"),
-    [(handover, "wait_for_holders", lambda *_: None), (allocation_state, "still_pending", lambda *_: {})],
-    ids=["no hand-over", "no pending allocations"],
+    [
+        (handover, "wait_for_holders", lambda *_: None),
+        (allocation_state, "still_pending", lambda *_: {}),
+        (withdrawals, "losing_devices", lambda *_: frozenset()),
+    ],
+    ids=["no hand-over", "no pending allocations", "no fence"],
 )
 def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken):
     monkeypatch.setattr(module, name, broken)
-    monkeypatch.delattr(BusyNode, "teardown")  # so that only a double booking counts as caught
+    monkeypatch.setattr(BusyNode, "check_that_every_idle_gpu_is_offered_in_the_end", lambda _: None)
     quick = settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
-    with pytest.raises(AssertionError, match=r"booked twice|was repartitioned"):
+    with pytest.raises(AssertionError, match=r"booked twice|was repartitioned|withdrawn unfenced"):
         run_state_machine_as_test(BusyNode, settings=quick)

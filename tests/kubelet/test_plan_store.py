@@ -2,6 +2,7 @@
 
 import pytest
 
+from nvdp.fence import withdrawals
 from nvdp.hardware import catalog
 from nvdp.kubelet import plan_store
 from nvdp.planning.facts import Facts
@@ -30,7 +31,7 @@ def store(monkeypatch):
         store.allocate("nvidia.com/gpu", [[REPLICA]])
         return plan(facts)
 
-    monkeypatch.setattr(plan_store, "plan", interrupted)
+    monkeypatch.setattr(withdrawals, "plan", interrupted)
     return store
 
 

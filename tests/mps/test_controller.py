@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,10 @@ def order(controller, root, replicas=4):
     return root / GPU / "pipe"
 
 
+def report_in(root):
+    return mps_files.read_report(root, time.monotonic())
+
+
 def commands(pipe):
     return (pipe / "commands").read_text().splitlines()
 
@@ -61,10 +66,10 @@ def test_dead_daemon_is_restarted_and_does_not_count_until_it_answers(controller
     pipe = order(controller, root)
     (pipe / "alive").rename(pipe / "broken")
     controller.reconcile()
-    assert mps_files.read_report(root).answering == ()
+    assert report_in(root).answering == ()
     (pipe / "broken").unlink()
     controller.reconcile()
-    assert (commands(pipe)[3:], mps_files.read_report(root).answering) == (commands(pipe)[:3], (GPU,))
+    assert (commands(pipe)[3:], report_in(root).answering) == (commands(pipe)[:3], (GPU,))
 
 
 def test_daemon_with_clients_outlives_reloads_and_a_crash_of_its_controller(gpus, controller, root):
@@ -120,11 +125,11 @@ def test_limit_that_is_rejected_with_status_0_keeps_the_replicas_back(controller
     pipe.mkdir(parents=True)
     (pipe / "rejects").write_text(limit)
     order(controller, root)
-    report = mps_files.read_report(root)
+    report = report_in(root)
     assert (report.answering, f"did not take `set_default_{limit}" in report.problems[GPU]) == ((), True)
     (pipe / "rejects").unlink()
     controller.reconcile()
-    assert mps_files.read_report(root).answering == (GPU,)
+    assert report_in(root).answering == (GPU,)
 
 
 def test_limit_that_someone_else_changed_is_set_again(controller, root):
@@ -139,11 +144,11 @@ def test_commands_dropped_for_another_user_of_the_program_change_nothing(gpus, c
     before = commands(pipe)
     (pipe / "busy").write_text("error silence error")
     controller.reconcile()
-    assert (commands(pipe), mps_files.read_report(root).answering) == (before, (GPU,))
+    assert (commands(pipe), report_in(root).answering) == (before, (GPU,))
     (pipe / "clients").write_text("4242")
     (pipe / "busy").write_text("error " * 50)
     order(controller, root, 0)
-    assert (GPU in mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == (True, EXCLUSIVE)
+    assert (GPU in report_in(root).running, gpus.gpus[1].compute_mode) == (True, EXCLUSIVE)
 
 
 def test_logs_are_bounded_and_keep_their_latest_lines(controller, root):
@@ -168,10 +173,10 @@ def test_gpu_stays_taken_while_quit_waits_for_a_late_client(gpus, controller, ro
     (pipe / "clients").write_text("a client that is still connecting")
     order(controller, root, 0)
     assert (commands(pipe)[-1], gpus.gpus[1].compute_mode) == ("quit", EXCLUSIVE)
-    assert GPU in mps_files.read_report(root).running
+    assert GPU in report_in(root).running
     (pipe / "clients").unlink()
     controller.reconcile()
-    assert (mps_files.read_report(root).running, gpus.gpus[1].compute_mode) == ({}, 0)
+    assert (report_in(root).running, gpus.gpus[1].compute_mode) == ({}, 0)
 
 
 @pytest.mark.parametrize("fault", [1, HANGS, CRASHES], ids=["lost", "hangs", "crashes"])
@@ -181,8 +186,46 @@ def test_sick_gpu_costs_the_others_of_its_daemon_nothing(gpus, controller, root,
     controller.reconcile()
     gpus.gpus[0].lost = fault
     pipe = order(controller, root)
-    assert (mps_files.read_report(root).answering, (pipe / "alive").read_text()) == ((GPU,), uuid(1))
+    assert (report_in(root).answering, (pipe / "alive").read_text()) == ((GPU,), uuid(1))
     assert gpus.gpus[1].compute_mode == EXCLUSIVE
+
+
+def test_gpus_that_stay_answer_in_every_report_while_another_leaves_and_returns(
+    gpus, controller, root, monkeypatch
+):
+    both = MpsDaemon((uuid(0), uuid(1)), (15360, 15360), 4)
+    pipe = order(controller, root)
+    write_report = mps_files.write_report
+
+    def checked(folder, report):
+        assert (report.answering, uuid(1) in report.running[GPU].gpus) == ((GPU,), True)
+        if uuid(0) in report.running[GPU].gpus:
+            assert gpus.gpus[0].compute_mode == EXCLUSIVE
+        elif gpus.gpus[0].compute_mode == EXCLUSIVE:
+            assert report.moving == {GPU: (uuid(0),)}
+        write_report(folder, report)
+
+    monkeypatch.setattr(mps_files, "write_report", checked)
+    mps_files.write_orders(root, {GPU: both})
+    controller.reconcile()
+    assert ((pipe / "alive").read_text(), report_in(root).moving) == (",".join(both.gpus), {})
+    (pipe / "clients").write_text("4242")
+    order(controller, root)
+    assert report_in(root).running[GPU] == both
+    (pipe / "clients").unlink()
+    controller.reconcile()
+    assert ((pipe / "alive").read_text(), gpus.gpus[0].compute_mode) == (uuid(1), 0)
+
+
+def test_restart_is_called_off_if_a_pod_is_admitted_while_it_is_prepared(gpus, controller, root, monkeypatch):
+    pipe = order(controller, root)
+    before, orders = commands(pipe), mps_files.read_orders(root)
+    mps_files.write_orders(root, {GPU: MpsDaemon((uuid(0), uuid(1)), (15360, 15360), 4)})
+    with monkeypatch.context() as patch:
+        patch.setattr(mps_files, "write_report", lambda *_: mps_files.write_orders(root, orders))
+        controller.reconcile()
+    controller.reconcile()
+    assert (commands(pipe), gpus.gpus[0].compute_mode, report_in(root).moving) == (before, 0, {})
 
 
 def test_gpu_stays_taken_while_the_driver_cannot_restore_its_mode(gpus, controller, root, monkeypatch):
@@ -191,9 +234,9 @@ def test_gpu_stays_taken_while_the_driver_cannot_restore_its_mode(gpus, controll
         patch.setattr(compute_mode, "_TIMEOUT_SECONDS", 0.5)
         gpus.state.init_ms = 60_000
         order(controller, root, 0)
-    assert "hangs or crashes when it is opened" in mps_files.read_report(root).problems[GPU]
+    assert "hangs or crashes when it is opened" in report_in(root).problems[GPU]
     gpus.state.init_ms = 0
-    eventually(lambda: controller.reconcile() or mps_files.read_report(root).running, {})
+    eventually(lambda: controller.reconcile() or report_in(root).running, {})
     assert gpus.gpus[1].compute_mode == 0
 
 
@@ -206,7 +249,7 @@ def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folde
     mps_files.write_orders(root, {GPU: MpsDaemon((uuid(1),), (15360,), 4)})
     process.start(None, "mps-daemon")
     try:
-        eventually(lambda: mps_files.read_report(root).answering, (GPU,))
+        eventually(lambda: report_in(root).answering, (GPU,))
         orphan = Path("/proc", (root / GPU / "pipe/pid").read_text())
         assert f"PPid:\t{process.process.pid}\n" in (orphan / "status").read_text()
         mps_files.write_orders(root, {})

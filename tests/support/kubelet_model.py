@@ -12,6 +12,7 @@ class Booking(NamedTuple):
     device_id: str
     init_only: bool = False
     token: tuple[str, str] | None = None  # an alias, and the ID under it
+    mps: bool = False
 
     @property
     def keys(self):
@@ -91,7 +92,7 @@ class KubeletModel:
             claims = (Claim(*key, pod, listed=True) for pod, booking in shown.items() for key in booking.keys)
             listing = Listing(frozenset(pods), tuple(claims))
         recorded = tuple(
-            Claim(*key, f"uid-{pod}", mps=False, pod_uid=f"uid-{pod}", base=base)
+            Claim(*key, f"uid-{pod}", mps=booking.mps and not base, pod_uid=f"uid-{pod}", base=base)
             for pod, booking in self._checkpoint.items()
             for key, base in zip(booking.keys, (None, booking.resource), strict=False)
         )

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from nvdp.cluster.node_fence import NodeFence
 from nvdp.daemon.config_files import Source
 from nvdp.daemon.config_store import NO_LABEL, ConfigStore
 from nvdp.daemon.cordons import CordonStore
-from nvdp.daemon.fence_gate import FenceGate
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
@@ -15,11 +15,15 @@ from nvdp.hardware import catalog
 from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
+from nvdp.mps import shared_files
+from nvdp.planning.facts import Mps
 from nvdp.planning.holders import allocation_state
 from nvdp.reporting import status_document
 from nvdp.simulation.node import SimulatedNode
+from tests.support.api_model import ApiModel
 from tests.support.configs import short, text_of
 from tests.support.kubelet_model import Booking, KubeletModel
+from tests.support.virtual_time import VirtualWorkers
 
 
 class ManualDriver(SimulatedNode):
@@ -94,42 +98,51 @@ class ModelledKubelet(KubeletModel):
         return bool(self._resources)
 
 
-class ManualFence:
-    def __init__(self):
-        self.outcome = "waiting"
-        self.allocatable = {}
-        self.counts = {}
-        self.rewrites = 0
+class ModelledMps:
+    """`nvdp mps-daemon`, which carries out the orders only when it is told to."""
 
-    def apply(self, counts, closed, claims):
-        self.counts = counts
-        self.allocatable = short(
-            {name: healthy for name, (_, healthy) in counts.items() if name not in closed}
-        )
+    def __init__(self, root, kubelet):
+        self.root = root
+        self.running = {}
+        self.is_dead = False
+        self.kubelet = kubelet
 
-    def write_again(self):
-        self.rewrites += 1
+    def obey(self):
+        orders = shared_files.read_orders(self.root) or {}
+        in_use = {booking.resource for booking in self.kubelet.running.values() if booking.mps}
+        kept = {name: daemon for name, daemon in self.running.items() if name in in_use}
+        self.running = orders | {
+            name: replace(daemon, replicas=orders.get(name, daemon).replicas) for name, daemon in kept.items()
+        }
+        self.is_dead = False
 
-    def verdict(self, names):
-        return self.outcome
+    def report(self, now):
+        if self.running or self.root.exists():
+            answering = () if self.is_dead else tuple(self.running)
+            shared_files.write_report(self.root, Mps(self.running, answering, at=now))
 
 
 class Reconciled:
-    def __init__(self, folder, node="workstation"):
-        self.now = 100.0
+    def __init__(self, folder, node="workstation", *, fence=False, **options):
+        self.workers = VirtualWorkers(100.0)
         self.boot = "first boot"
-        self.driver = ManualDriver(catalog.load(node), self.clock)
+        self.driver = ManualDriver(catalog.load(node) if isinstance(node, str) else node, self.clock)
         self.kubelet = ModelledKubelet(self.clock)
-        self.fence = None
+        self.api = ApiModel(self.clock) if fence else None
+        self.mps = ModelledMps(folder / "mps", self.kubelet)
         paths = KubeletPaths(folder / "plugins/kubelet.sock", folder / "pods.sock")
-        self.options = Options(paths, folder / "state", folder / "config.yaml", hold_down_seconds=10)
+        self.options = Options(
+            paths, folder / "state", folder / "config.yaml", hold_down_seconds=10, **options
+        )
 
     def clock(self):
-        return self.now
+        return self.workers.now
 
-    def start(self, config):
+    def start(self, config, passes=4):
         """Also a restart: only the files, the driver and the kubelet stay."""
         options = self.options
+        self.workers.stop()
+        self.workers = VirtualWorkers(self.clock())
         self.source = self._source(config)
         history_files = HistoryFiles(options.state_dir, self.boot, options.kubelet.socket)
         history, admitted = history_files.load()
@@ -146,28 +159,33 @@ class Reconciled:
             outputs=Outputs(options),
             runtime=self.driver,
             cdi_names=lambda flags, snapshot: None,
-            fence=self.fence and FenceGate(lambda: self.fence, options.fence_seconds),
+            fence=self.api and NodeFence(self.api.connect(), self.workers, options.fence_seconds),
             clock=self.clock,
         )
         self.reconciler = Reconciler(self.parts)
-        return self.run()
+        return self.run(passes=passes)
 
-    def edit(self, config):
+    def edit(self, config, passes=4):
         self.source = self._source(config)
-        return self.run()
+        return self.run(passes=passes)
 
     def run(self, seconds=0.0, passes=4):
-        self.now += seconds
+        self.workers.advance(seconds)
         for _ in range(passes):
-            self.now += 0.8
-            self.reconciler.reconcile()
+            self.workers.advance(0.8)
+            self.reconcile()
         return self
+
+    def reconcile(self):
+        self.mps.report(self.clock())
+        self.reconciler.reconcile()
+        self.workers.advance()
 
     def admit(self, pod, name="gpu", *, init_only=False):
         """Gives the device that the pod got."""
         resource, device_id = next(key for key in self.kubelet.free() if key[0] == f"nvidia.com/{name}")
-        self.parts.plans.allocate(resource, [[device_id]])
-        self.kubelet.record(pod, Booking(resource, device_id, init_only))
+        (answer,) = self.parts.plans.allocate(resource, [[device_id]])
+        self.kubelet.record(pod, Booking(resource, device_id, init_only, mps=answer.claims[0].mps))
         self.run()
         return device_id
 
@@ -182,7 +200,9 @@ class Reconciled:
         return [device["code"] for device in self.status()["devices"]]
 
     def warning_codes(self):
-        return [warning["code"] for warning in self.status()["warningDetails"]]
+        return [warning.code for warning in status_document.warnings_of(self.reconciler.view)]
 
     def _source(self, config):
+        if "mps" in str(config):
+            config = config | {"flags": {"mpsRoot": str(self.mps.root), **config.get("flags", {})}}
         return Source(str(self.options.config_path), {"": text_of(config)})

@@ -1,4 +1,4 @@
-"""An alias is a second name for the devices of a real resource, its base. This module plans the aliases.
+"""This module plans the aliases. An alias is a second name for the devices of a real resource, its base.
 
 Two real names for one GPU would let the scheduler book it twice. So an alias only counts: it lists one token
 for each device of the base, a container asks for both in equal numbers, and the base alone delivers the GPU.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from nvdp.config import names
 from nvdp.config.settings import AliasRule, Settings
-from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Notice, Resource, Tokens, Unit, token_number
+from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Notice, Plan, Resource, Tokens, Unit, token_number
 from nvdp.planning.facts import Facts
 from nvdp.planning.steps import sharing
 from nvdp.planning.steps.draft import Draft
@@ -31,9 +31,13 @@ ALIAS_CLASH = ReasonType(
 )
 
 
+class ChosenAliases(NamedTuple):
+    bases: dict[str, str]  # of each alias that this node offers
+    unoffered: tuple[Reason, ...]  # why it does not offer the others
+
+
 class Aliased(NamedTuple):
     resources: dict[str, Resource]  # the real ones and the aliases
-    unoffered: tuple[Reason, ...]
     claims: tuple[Claim, ...]  # on tokens
     old_claims: tuple[Claim, ...]  # those on aliases that are no longer offered
 
@@ -46,9 +50,9 @@ class _Candidate(NamedTuple):
     carriers: set[str]  # the UUIDs of those that carry the name
 
 
-def add_aliases(draft: Draft, real: dict[str, Resource], facts: Facts) -> Aliased:
+def add_tokens(chosen: ChosenAliases, real: dict[str, Resource], facts: Facts) -> Aliased:
     """Runs when every offer has its final state, since the tokens follow the health of the base."""
-    bases, unoffered = _decide(draft, real, facts.settings)
+    bases = chosen.bases
     held: dict[str, dict[int, Claim]] = defaultdict(dict)
     for claim in facts.holders.claims:
         if (number := token_number(claim.device_id)) is not None:
@@ -65,7 +69,7 @@ def add_aliases(draft: Draft, real: dict[str, Resource], facts: Facts) -> Aliase
             old_claims += claims.values()
             resources[name] = _retired(real.get(name, Resource(name)), list(claims.values()), facts)
     token_claims = tuple(claim for claims in held.values() for claim in claims.values())
-    return Aliased(resources, tuple(unoffered), token_claims, tuple(old_claims))
+    return Aliased(resources, token_claims, tuple(old_claims))
 
 
 def _tokens(base: Resource, held: set[int]) -> Tokens:
@@ -99,13 +103,16 @@ def _retired(resource: Resource, claims: list[Claim], facts: Facts) -> Resource:
     )
 
 
-def _decide(
-    draft: Draft, real: dict[str, Resource], settings: Settings
-) -> tuple[dict[str, str], list[Reason]]:
-    """The base of each alias that this node offers, and why it does not offer the others."""
+def of_plan(in_force: Plan, real: dict[str, Resource]) -> ChosenAliases:
+    resources = in_force.resources.values()
+    bases = {alias.name: alias.base for alias in resources if alias.base in real and alias.tokens.capacity}
+    return ChosenAliases({name: base for name, base in bases.items() if base}, in_force.unoffered_aliases)
+
+
+def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> ChosenAliases:
     rules = settings.naming.aliases
     if not rules:
-        return {}, []
+        return ChosenAliases({}, ())
     spelled_out = _spelled_out_names(settings)
     bases: dict[str, str] = {}
     unoffered: list[Reason] = []
@@ -152,7 +159,7 @@ def _decide(
         elif bases.setdefault(alias, base) != base:
             other = f"an alias of {bases[alias]}"
             draft.errors.append(ALIAS_CLASH(where=rule.where, alias=alias, other=other))
-    return bases, list(dict.fromkeys(unoffered))
+    return ChosenAliases(bases, tuple(dict.fromkeys(unoffered)))
 
 
 def _kinds(base: Resource | None, outgoing: frozenset[str]) -> list[Unit]:

@@ -1,6 +1,6 @@
-"""An MPS replica works only through a control daemon, which `nvdp mps-daemon` runs in another pod.
+"""This module decides which MPS control daemons should run, and which replicas they make safe to offer.
 
-This module decides which of those daemons should run, and which replicas they make safe to offer.
+An MPS replica works only through such a daemon, which `nvdp mps-daemon` runs in another pod.
 """
 
 from collections import defaultdict
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nvdp.config.settings import Settings, SharingRule
 from nvdp.model import Gpu, MpsDaemon, Offer, Sharing, State
-from nvdp.planning.facts import Facts
+from nvdp.planning.facts import Facts, Mps
 from nvdp.planning.steps.draft import Draft
 from nvdp.planning.steps.sharing import is_mps
 from nvdp.support.reasons import Reason, ReasonType
@@ -78,8 +78,9 @@ def _most_clients(gpu: Gpu) -> int:
 
 def daemon_on(uuid: str, facts: Facts) -> str | None:
     """The resource whose running MPS daemon has this GPU open."""
-    running = facts.mps.running if facts.mps else {}
-    return next((resource for resource, daemon in running.items() if uuid in daemon.gpus), None)
+    report = facts.mps or Mps()
+    gpus = [*((resource, daemon.gpus) for resource, daemon in report.running.items()), *report.moving.items()]
+    return next((resource for resource, uuids in gpus if uuid in uuids), None)
 
 
 def order_daemons(draft: Draft, facts: Facts) -> dict[str, MpsDaemon]:
@@ -96,13 +97,18 @@ def order_daemons(draft: Draft, facts: Facts) -> dict[str, MpsDaemon]:
         )
         for resource, offers in ready.items()
     }
-    report = facts.mps
-    if report is None:
-        return orders
     # Other GPUs mean a restart, which a daemon with clients must not have.
-    for resource, running in report.running.items():
+    for resource, running in facts.mps.running.items() if facts.mps else ():
         if any(claim.resource == resource and claim.mps is not False for claim in facts.holders.claims):
             orders[resource] = replace(running, replicas=orders.get(resource, running).replicas)
+    return orders
+
+
+def require_daemons(draft: Draft, orders: dict[str, MpsDaemon], facts: Facts) -> None:
+    """Each GPU is judged alone, so one that leaves or joins a daemon costs the others nothing."""
+    report = facts.mps
+    if report is None:
+        return
 
     def in_another_daemon(offer: Offer) -> Reason | None:
         owner = daemon_on(offer.unit.parent, facts)
@@ -116,11 +122,12 @@ def order_daemons(draft: Draft, facts: Facts) -> dict[str, MpsDaemon]:
         resource = offer.resource or ""
         if not is_mps(offer):
             return None
-        if resource in report.answering and report.running.get(resource) == orders[resource]:
+        running = report.running.get(resource)
+        is_served = running and running.replicas == offer.replicas and offer.unit.uuid in running.gpus
+        if is_served and resource in report.answering:
             return None
         problem = report.problems.get(resource, "is `nvdp mps-daemon` running (chart: mps.enabled)?")
         return MPS_NOT_ANSWERING(resource=resource, problem=problem)
 
     draft.withhold(State.WAITING, in_another_daemon)
     draft.withhold(State.UNAVAILABLE, unanswered)
-    return orders

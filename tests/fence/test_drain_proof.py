@@ -3,30 +3,32 @@ from itertools import accumulate
 
 import pytest
 
+from nvdp.fence.bound_pods import awaited_resources
+from nvdp.fence.state import seconds_until_clear_of_update
 from nvdp.model import Claim
-from nvdp.planning.fence import BoundPod, ContainerRequest, drained, seconds_until_clear_of_update
+from tests.support.api_model import bound_pod, container
 
 GPU = "nvidia.com/gpu"
 ALIAS = "nvidia.com/gpu-t4"
 
 
 def pod(*containers, **state):
-    return BoundPod("team", "job", "uid-1", containers, **state)
+    inits = [each for each in containers if each.name == "prepare"]
+    return bound_pod("job", *containers[len(inits) :], init=inits, namespace="team", **state)
 
 
 def asks(name, count=1, resource=GPU):
-    return ContainerRequest(name, {resource: count})
+    return container(name, **{resource.removeprefix("nvidia.com/"): count})
 
 
-def init(name, count=1):
-    return ContainerRequest(name, {GPU: count}, is_plain_init=True)
+init = asks
 
 
 def listed(container, device, resource=GPU, holder="team/job", uid=""):
     return Claim(resource, device, holder, container, listed=True, pod_uid=uid)
 
 
-def recorded(container, device, uid="uid-1"):
+def recorded(container, device, uid="uid-team/job"):
     return Claim(GPU, device, f"the pod with UID {uid}", container, pod_uid=uid)
 
 
@@ -47,24 +49,15 @@ CASES = {
     "only the init container so far": (pod(init("prepare"), asks("main")), [recorded("prepare", "a")], False),
     "init container's device reused": (pod(init("prepare"), asks("main")), [listed("main", "a")], True),
     "init container asks for more": (pod(init("prepare", 2), asks("main")), [listed("main", "a")], False),
-    "finished or failed": (pod(asks("main"), is_finished=True), [], True),
-    "being deleted": (pod(asks("main"), is_being_deleted=True), [], True),
-    "admitted, but the checkpoint is lost": (pod(asks("main"), is_acknowledged=True), [], True),
+    "finished or failed": (pod(asks("main"), phase="Failed"), [], True),
+    "being deleted": (pod(asks("main"), deleted_at="now"), [], True),
+    "admitted, but the checkpoint is lost": (pod(asks("main"), start_time="now"), [], True),
 }
 
 
 @pytest.mark.parametrize(("bound", "claims", "is_drained"), CASES.values(), ids=CASES)
 def test_name_is_drained_once_no_bound_pod_awaits_it(bound, claims, is_drained):
-    assert drained({GPU: 0.0}, [bound], 1.0, claims) == ({GPU} if is_drained else set())
-
-
-def test_pods_that_were_listed_before_the_scheduler_had_a_second_prove_nothing():
-    assert drained({GPU: 10.0}, [], 10.9, []) == set()
-    assert drained({GPU: 10.0}, [], 11.0, []) == {GPU}
-
-
-def test_a_restored_count_restarts_the_wait_of_that_name_alone():
-    assert drained({GPU: 10.0, ALIAS: 10.8}, [], 11.0, []) == {GPU}
+    assert (GPU not in awaited_resources(bound, claims)) == is_drained
 
 
 @pytest.mark.parametrize(
