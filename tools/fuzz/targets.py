@@ -88,9 +88,8 @@ def _preview(settings: Settings, node: Node) -> None:
     except InputError as refusal:
         assert all(isinstance(problem, Reason) for problem in refusal.problems), refusal.problems
     else:
-        json.dumps(document)
-        render.plan_tables(document)
-        render.layouts_table(document["migLayouts"])
+        render.as_json(document)
+        render.preview_tables(document)
 
 
 def read_config(data: bytes) -> None:
@@ -139,7 +138,7 @@ def read_stored_file(data: bytes) -> None:
             with suppress(InputError):
                 reader.read(saved.source.choices(), saved.key, {}, lenient=True)
     mps_files.read_orders(_as_file(mps_files.ORDERS, data).parent)
-    mps_files.read_report(_as_file(mps_files.REPORT, data).parent)
+    mps_files.read_report(_as_file(mps_files.REPORT, data).parent, 0.0)
 
 
 def read_control_request(data: bytes) -> None:
