@@ -162,5 +162,6 @@ def test_account_without_rights_is_told_the_values_to_set_and_serves(node, plugi
     assert sorted(refusals) == [
         ("get nodes", "fence.enabled=true"),
         ("get nodes", "status.enabled=true"),
+        ("list pods", "fence.enabled=true"),
         ("patch nodes/status", "fence.enabled=true"),
     ]

@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 
 from nvdp.fence import withdrawals
 from nvdp.hardware import catalog
-from nvdp.model import Event, State, Unit, token_number, uuid_of
+from nvdp.model import Event, Reading, State, Unit, token_number, uuid_of
 from nvdp.planning.allocation import BadRequest, Withheld
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.steps import handover
@@ -60,7 +60,7 @@ CONFIGS = [
     )
 ]
 configs = st.sampled_from(CONFIGS)
-gpus = st.sampled_from(NODE.gpus)
+gpus = st.sampled_from([gpu.uuid for gpu in NODE.gpus])
 numbers = st.integers(0, 20)
 
 
@@ -110,7 +110,6 @@ class BusyNode(RuleBasedStateMachine):
         self.pods = 0
         self.in_flight = None
         self.has_lost_checkpoint = False
-        self.faulty = set()
         self.parents = {}  # of every GPU and slice that there has been
 
     @initialize(
@@ -131,6 +130,10 @@ class BusyNode(RuleBasedStateMachine):
     def plans(self):
         return self.node.parts.plans
 
+    @property
+    def faulty(self):
+        return self.node.reconciler.view.faults
+
     @rule(config=configs, heard=st.booleans(), drained=st.booleans())
     def edit(self, config, heard, drained):
         self.config = config
@@ -145,7 +148,7 @@ class BusyNode(RuleBasedStateMachine):
     @rule(gpu=gpus)
     def toggle_cordon(self, gpu):
         cordons = self.node.parts.cordons
-        cordons.uncordon(gpu.uuid) if gpu.uuid in cordons.reasons else cordons.cordon(gpu.uuid, "a fan")
+        cordons.uncordon(gpu) if gpu in cordons.reasons else cordons.cordon(gpu, "a fan")
         self.replan()
 
     @rule()
@@ -264,14 +267,14 @@ class BusyNode(RuleBasedStateMachine):
 
     @rule(gpu=gpus)
     def fail(self, gpu):
-        self.faulty.add(gpu.uuid)
-        self.driver.raise_event(Event(gpu.uuid, 79))
+        self.driver.raise_event(Event(gpu, 79))
         self.replan()
 
     @rule()
-    def clear_faults(self):
-        self.node.parts.health.clear(self.faulty)
-        self.faulty = set()
+    def reset_faulty_gpus(self):
+        self.driver.readings = dict.fromkeys(self.faulty, Reading(lost=True))
+        self.replan()
+        self.driver.readings = {gpu.uuid: Reading(recovery_action=0) for gpu in NODE.gpus}
 
     @rule()
     def damage_checkpoint(self):
@@ -362,7 +365,7 @@ class BusyNode(RuleBasedStateMachine):
             self.node.parts.cordons.uncordon(gpu.uuid)
         self.settle()
         self.check_that_every_token_holder_could_restart()
-        self.clear_faults()
+        self.reset_faulty_gpus()
         for _ in range(8):
             self.turn(700)
         held = set(map(self.parent_of, self.bookings()))

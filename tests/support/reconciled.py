@@ -203,6 +203,6 @@ class Reconciled:
         return [warning.code for warning in status_document.warnings_of(self.reconciler.view)]
 
     def _source(self, config):
-        if "mps" in str(config):
+        if "mps" in str(config) or self.mps.root.exists():
             config = config | {"flags": {"mpsRoot": str(self.mps.root), **config.get("flags", {})}}
         return Source(str(self.options.config_path), {"": text_of(config)})

@@ -23,7 +23,7 @@ rules:
 {{- if or $needs.fence $needs.status }}
 # RBAC cannot hold these to one node. The own-node policy does that for the writes.
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-- {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
 {{- if $needs.status }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
