@@ -26,10 +26,10 @@ test-cluster: .venv/.developing .tools/.installed
 	.venv/bin/python -m tests.e2e $(ARGS)
 
 bench: .venv/.developing .tools/.installed
-	scripts/one-node-cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
+	scripts/cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
 
 soak: .venv/.developing .tools/.installed
-	scripts/one-node-cluster python -m tools.soak $(ARGS)
+	scripts/cluster python -m tools.soak $(ARGS)
 
 fuzz: .venv/.developing
 	.venv/bin/pip install -q atheris

@@ -1,29 +1,35 @@
-"""Runs the cluster tests: each file in a private cluster of its own, several side by side.
+"""Runs the cluster tests: several private clusters side by side.
 
+Each file gets a cluster of one node, and each test that uses the `fleet` fixture a cluster of three.
 Most of these tests wait, so three clusters fit on two cores. Arguments choose tests as they do for pytest,
 and CLUSTERS sets how many clusters run at once.
 """
 
+import io
 import os
 import subprocess
 import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import redirect_stdout
 from typing import NamedTuple
+
+import pytest
 
 from tests import PROJECT
 
 ALSO_ON_OLD_KUBELET = ("tests/e2e/test_handover.py",)
 OLD_KUBELET = PROJECT / ".tools/kubelet-1.31/bin/kubelet"
 JOB_SECONDS = 900
-PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+FLAGS = ("-q", "-p", "no:cacheprovider")
 
 
 class Job(NamedTuple):
     title: str
     tests: list[str]
     kubelet: str = "kubelet"
+    nodes: int = 1
 
 
 class Result(NamedTuple):
@@ -33,18 +39,34 @@ class Result(NamedTuple):
     seconds: float
 
 
+class Collector:
+    """A pytest plugin that keeps the chosen tests."""
+
+    def pytest_collection_finish(self, session):
+        self.tests = session.items
+
+
 def collect(arguments):
-    command = [*PYTEST, "--collect-only", "-o", "testpaths=tests/e2e", *arguments]
-    listing = subprocess.run(command, cwd=PROJECT, stdout=subprocess.PIPE, text=True)
-    if listing.returncode:
-        sys.exit(listing.stdout or listing.returncode)
-    tests_by_file = defaultdict(list)
-    for line in listing.stdout.partition("\n\n")[0].splitlines():
-        tests_by_file[line.partition("::")[0]].append(line)
+    """The jobs, with those that are likely to take longest first, so that none is left to run alone."""
+    collector = Collector()
+    with redirect_stdout(io.StringIO()) as listing:
+        status = pytest.main([*FLAGS, "--collect-only", "-o", "testpaths=tests/e2e", *arguments], [collector])
+    if status:
+        sys.exit(listing.getvalue())
     jobs = []
-    # The largest file first, as a guess at the longest.
-    for file in sorted(tests_by_file, key=lambda file: -(PROJECT / file).stat().st_size):
-        tests = tests_by_file[file] if arguments else [file]
+    tests_by_file = defaultdict(list)
+    for test in collector.tests:
+        if "fleet" in test.fixturenames:
+            jobs.append(Job(test.nodeid, [test.nodeid], nodes=3))
+        else:
+            tests_by_file[test.nodeid.partition("::")[0]].append(test)
+
+    def likely_length(file):
+        waits = any("default_timings" in test.fixturenames for test in tests_by_file[file])
+        return waits or file in ALSO_ON_OLD_KUBELET, (PROJECT / file).stat().st_size
+
+    for file in sorted(tests_by_file, key=likely_length, reverse=True):
+        tests = [test.nodeid for test in tests_by_file[file]]
         jobs.append(Job(file, tests))
         if file in ALSO_ON_OLD_KUBELET:
             jobs.append(Job(f"{file} on kubelet 1.31", tests, str(OLD_KUBELET)))
@@ -56,9 +78,8 @@ def run(job):
     # An interrupt makes pytest say which test was stuck.
     limit = ("timeout", "--signal=INT", "--kill-after=30", str(JOB_SECONDS))
     process = subprocess.run(
-        [PROJECT / "scripts/one-node-cluster", *limit, *PYTEST, *job.tests],
-        cwd=PROJECT,
-        env=os.environ | {"KUBELET": job.kubelet},
+        [PROJECT / "scripts/cluster", *limit, sys.executable, "-m", "pytest", *FLAGS, *job.tests],
+        env=os.environ | {"KUBELET": job.kubelet, "NODES": str(job.nodes)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -68,6 +89,7 @@ def run(job):
 
 
 def main():
+    os.chdir(PROJECT)
     jobs = collect(sys.argv[1:])
     failed = []
     pool = ThreadPoolExecutor(int(os.environ.get("CLUSTERS", 3)))

@@ -44,9 +44,13 @@ def load_image():
 def values_for(node):
     """What the chart's pod needs to run on the test cluster, with the node's stand-in driver."""
     load_image()
+    return values_with_driver_at(node.root)
+
+
+def values_with_driver_at(root):
     return {
         "image": {"tag": "test"},
-        "nvidiaDriverRoot": str(node.root),
+        "nvidiaDriverRoot": str(root),
         "devicePlugin": {"enableHostNetwork": True},
         "extraEnv": [{"name": "FAKE_NVML_STATE", "value": "/driver-root/nvml.state"}],
     }

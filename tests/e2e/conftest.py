@@ -1,4 +1,7 @@
-"""The tests of one file share a cluster. Each leaves it with no pod and no plugin."""
+"""The one-node tests of a file share a cluster, and each leaves it with no pod and no plugin.
+
+A test that uses `fleet` has a cluster of three nodes to itself, and need not clean up.
+"""
 
 import json
 import shutil
@@ -6,7 +9,7 @@ import shutil
 import pytest
 
 from tests import PROJECT
-from tests.e2e.charts import STOCK_NAMESPACE, values_for
+from tests.e2e.charts import STOCK_NAMESPACE
 from tests.e2e.rig import (
     ON_OLD_KUBELET,
     SOCKETS,
@@ -19,11 +22,9 @@ from tests.e2e.rig import (
     restart_kubelet_with,
     run,
 )
-from tests.support.gpu_node import T4, uuid
+from tests.e2e.three_nodes import PLAIN_OFFER, VALUES, GpuFleet
 from tests.support.plugin import Plugin
 from tests.support.waiting import eventually
-
-DISCOVERY_LABELS = {"product": "Tesla-T4", "count": 2, "memory": 15360, "replicas": 1}
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,12 @@ def node():
 
 
 @pytest.fixture(autouse=True)
+def _clean_single_node(request):
+    if "fleet" not in request.fixturenames:
+        request.getfixturevalue("plugin")
+
+
+@pytest.fixture
 def plugin(node, tmp_path):
     plugin = Plugin(tmp_path, node.env)
     yield plugin
@@ -58,21 +65,26 @@ def default_timings():
 
 
 @pytest.fixture
-def stock_release(node, default_timings):
+def fleet():
+    """Three nodes with different cards and no plugin yet. A test that names this gets such a cluster."""
+    fleet = GpuFleet()
+    yield fleet
+    logs = fleet.plugin_logs()
+    print(logs)
+    assert "Traceback" not in logs
+
+
+@pytest.fixture
+def stock_release(fleet):
     """Its values are ones that nvdp's chart takes too, since the runbook and the tutorial reuse them."""
-    node.plug(T4, T4)
-    stand_in = {
-        "program": str(PROJECT / "tests/support/plain_plugin.py"),
-        "deviceIDs": f"{uuid(0)},{uuid(1)}",
-    }
-    values = json.dumps(values_for(node) | {"podAnnotations": stand_in})
-    kubectl("label", "node/node-1", *(f"nvidia.com/gpu.{k}={v}" for k, v in DISCOVERY_LABELS.items()))
-    chart = PROJECT / "tests/e2e/stock_chart"
+    for node in fleet.nodes:
+        node.write("device-ids", " ".join(node.card_uuids()))
+        # GPU Feature Discovery describes the first model alone.
+        card = node.cards[0]
+        labels = {"product": card.name.replace(" ", "-"), "count": node.cards.count(card), "memory": card.mib}
+        kubectl("label", "node", node.name, *(f"nvidia.com/gpu.{k}={v}" for k, v in labels.items()))
+    kubectl("label", "nodes", "--all", "nvidia.com/gpu.replicas=1")
+    stand_in = {"podAnnotations": {"program": str(PROJECT / "tests/support/plain_plugin.py")}}
+    chart, values = PROJECT / "tests/e2e/stock_chart", json.dumps(VALUES | stand_in)
     run("helm", "install", "nvdp", chart, "-n", namespace(STOCK_NAMESPACE), "-f", "-", stdin=values)
-    eventually(allocatable, {"gpu": 2}, 60)
-    yield
-    print(kubectl("-n", STOCK_NAMESPACE, "logs", "-l", "app.kubernetes.io/instance=nvdp", "--tail=40"))
-    run("helm", "uninstall", "nvdp", "-n", STOCK_NAMESPACE)
-    kubectl("label", "node/node-1", *(f"nvidia.com/gpu.{key}-" for key in DISCOVERY_LABELS))
-    kubectl("uncordon", "node-1")
-    shutil.rmtree("/run/nvdp", ignore_errors=True)
+    eventually(fleet.allocatable, PLAIN_OFFER, 90)

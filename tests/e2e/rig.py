@@ -1,18 +1,21 @@
-"""What a test on the real cluster works with. Needs scripts/one-node-cluster around it."""
+"""What a test on the real cluster works with. Needs scripts/cluster around it."""
 
 import json
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import grpc
+import httpx2
 
 from nvdp.kubelet import transport
 from nvdp.kubelet.stubs.podresources_pb2 import AllocatableResourcesRequest
@@ -49,8 +52,28 @@ def get(*arguments):
     return json.loads(kubectl("get", *arguments, "-o", "json"))
 
 
-def allocatable():
-    counts = get("node/node-1")["status"]["allocatable"]
+@cache
+def _api():
+    token = cluster_file("tokens.csv").read_text().partition(",")[0]
+    return httpx2.Client(
+        base_url="https://192.0.2.1/api/v1",
+        headers={"Authorization": f"Bearer {token}"},
+        verify=ssl.create_default_context(cafile=cluster_file("pki/apiserver.crt")),
+        timeout=None,
+        trust_env=False,
+    )
+
+
+def _read(path):
+    """For what tests poll, since each run of kubectl costs about 50 ms of CPU."""
+    answer = _api().get(path)
+    if answer.is_error:
+        raise Refused(answer.text)
+    return answer.json()
+
+
+def allocatable(node="node-1"):
+    counts = _read(f"nodes/{node}")["status"]["allocatable"]
     return short({name: int(count) for name, count in counts.items() if name.startswith("nvidia.com/")})
 
 
@@ -108,8 +131,9 @@ def api_server_stopped():
 
 
 def refused_at_admission():
-    """How many pods the kubelet has turned away so far, from its log, because a pod's status lags."""
-    return cluster_file("kubelet.log").read_text().count("admission denied")
+    """How many pods the kubelets have turned away so far, from their logs, because a pod's status lags."""
+    logs = [cluster_file(f"node-{n + 1}/kubelet.log") for n in range(int(os.environ["NODES"]))]
+    return sum(log.read_text().count("admission denied") for log in logs)
 
 
 def namespace(name):
@@ -122,7 +146,7 @@ class ClusterNode(GpuNode):
     """Its /proc files cover the real ones, in the cluster's private mount namespace."""
 
     def __init__(self, root):
-        assert "CLUSTER" in os.environ, "run this inside scripts/one-node-cluster"
+        assert "CLUSTER" in os.environ, "run this inside scripts/cluster"
         super().__init__(root, every_function=True)
         self.env |= {"NVIDIA_DRIVER_ROOT": str(root)}
         run("mount", "-t", "tmpfs", "tmpfs", "/proc/driver")
@@ -141,6 +165,7 @@ def container(name, limits, **fields):
 class Pod:
     def __init__(self, name, limits, namespace="default", **spec):
         self.ref = ("-n", namespace, f"pod/{name}")
+        self._path = f"namespaces/{namespace}/pods/{name}"
         spec = {
             "hostNetwork": True,
             "terminationGracePeriodSeconds": 1,
@@ -150,7 +175,7 @@ class Pod:
         kubectl("create", "-n", namespace, "-f", "-", stdin=json.dumps(pod))
 
     def status(self):
-        return get(*self.ref)["status"]
+        return _read(self._path)["status"]
 
     def phase(self):
         return self.status()["phase"]
@@ -186,8 +211,8 @@ def parked_pod(name, limits, namespace="default"):
 
 
 @contextmanager
-def stream_of_pods(limits, *, before=2.0, after=3.0, most=90):
-    """Parked pods, about three a second, from `before` seconds ahead of the block until `after` past it.
+def stream_of_pods(*limits, before=2.0, after=3.0, most=90, pause=0.25):
+    """Parked pods that take `limits` in turn, from `before` seconds ahead of the block until `after` past it.
 
     Gives the list of the pods made so far. Compare `refused_at_admission()` before and after.
     """
@@ -196,8 +221,8 @@ def stream_of_pods(limits, *, before=2.0, after=3.0, most=90):
     prefix = f"stream-{time.monotonic_ns():x}"
 
     def create():
-        while len(pods) < most and not over.wait(0.25):
-            pods.append(parked_pod(f"{prefix}-{len(pods)}", limits))
+        while len(pods) < most and not over.wait(pause):
+            pods.append(parked_pod(f"{prefix}-{len(pods)}", limits[len(pods) % len(limits)]))
 
     with ThreadPoolExecutor(1) as pool:
         creating = pool.submit(create)

@@ -1,12 +1,11 @@
-"""Pastes the commands of docs/migration.md into Bash, under a running GPU pod."""
+"""Pastes the commands of docs/migration.md into Bash, on three nodes that each have a running GPU pod."""
 
 import re
 
 import pytest
 
-from tests.e2e.charts import STOCK_NAMESPACE
-from tests.e2e.rig import Pod, Refused, allocatable, get, kubectl, namespace, refused_at_admission
-from tests.support.gpu_node import uuid
+from tests.e2e.rig import Pod, Refused, kubectl, namespace, refused_at_admission
+from tests.e2e.three_nodes import PLAIN_OFFER
 from tests.support.manual import terminal_for
 from tests.support.waiting import eventually
 
@@ -19,41 +18,49 @@ def terminal(tmp_path):
         yield terminal
 
 
-def plugin_container():
-    (pod,) = get("-n", STOCK_NAMESPACE, "pods", "-l", "app.kubernetes.io/name=nvidia-device-plugin")["items"]
-    return pod["spec"]["containers"][0]["name"]
+def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_release, terminal):
+    def switched():
+        containers = {node: pod["spec"]["containers"][0]["name"] for node, pod in fleet.plugin_pods().items()}
+        assert containers.keys() == PLAIN_OFFER.keys()
+        return {node for node, container in containers.items() if container != STOCK_CONTAINER}
 
+    def pod_on(node, namespace):
+        return Pod(node.name, {"gpu": 1}, namespace, nodeSelector={"kubernetes.io/hostname": node.name})
 
-def test_every_step_and_every_way_back_leaves_a_running_pod_alone(stock_release, terminal):
-    pod = Pod("old", {"gpu": 1}, namespace("team-a")).running()
-    gpu = pod.visible()
-    refused = refused_at_admission()
+    pods = [
+        pod_on(fleet.t4, namespace("team-a")),
+        pod_on(fleet.a100, "default"),
+        pod_on(fleet.mixed, "default"),
+    ]
+    gpus = [fleet.gpus_of(pod.running()) for pod in pods]
     terminal.follow("Set up")
     terminal.paste("IMAGE=localhost/nvdp TAG=test")
     terminal.follow("1. Preflight")
 
     terminal.follow("2. One node")
-    assert plugin_container() == "nvdp"
+    assert switched() == {"node-1"}
     terminal.follow("Back from one node")
-    terminal.follow("2. One node", block_count=1)  # as for a node that is not the first
-    assert plugin_container() == STOCK_CONTAINER
+    terminal.follow("2. One node", block_count=1)  # the upgrade alone replaces no pod
+    assert switched() == set()
     terminal.follow("3. The fleet")
-    assert plugin_container() == "nvdp"
+    assert switched() == PLAIN_OFFER.keys()
 
     terminal.follow("4. Aliases")
     terminal.follow("5. Quotas")
     with pytest.raises(Refused, match="exceeded quota"):
-        Pod("second", {"gpu-t4": 1}, "team-a")  # the old pod has the quota's one GPU
-    new = Pod("new", {"gpu-t4": 1}).running()
-    assert {gpu, new.visible()} == {uuid(0), uuid(1)}
+        Pod("second", {"gpu-t4": 1}, "team-a")  # its old pod has the quota's one GPU
+    pods.append(Pod("new", {"gpu-t4": 3}))
+    gpus.append(fleet.gpus_of(pods[-1].running()))
+    assert sorted(gpus[0] + gpus[-1]) == [(fleet.t4, index) for index in range(4)]
 
     terminal.follow("Back from quotas")
     terminal.follow("Back from aliases")
-    eventually(lambda: allocatable().get("gpu-t4", 0) < 2)  # at most the token that the new pod holds
+    eventually(lambda: fleet.t4.allocatable().get("gpu-t4", 0) < 4)  # at most the new pod's tokens
     terminal.follow("Back from the fleet")
-    assert plugin_container() == STOCK_CONTAINER
-    eventually(allocatable, {"gpu": 2}, 30)
-    assert not re.search("nvdp.local|GPUsHealthy|GPUConfigInForce", kubectl("describe", "node/node-1"))
-    assert (pod.main(), pod.visible(), new.main()) == (("running", 0), gpu, ("running", 0))
-    assert refused_at_admission() == refused
+    assert switched() == set()
+    eventually(fleet.allocatable, PLAIN_OFFER, 30)
+    assert not re.search("nvdp.local|GPUsHealthy|GPUConfigInForce", kubectl("describe", "nodes"))
+    assert [pod.main() for pod in pods] == [("running", 0)] * 4
+    assert [fleet.gpus_of(pod) for pod in pods] == gpus
+    assert refused_at_admission() == 0
     assert not terminal.unused

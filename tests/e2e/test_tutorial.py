@@ -1,22 +1,22 @@
-"""Pastes the tutorial into Bash, and then the pages for tenants and operators, which need its cluster."""
+"""Pastes the tutorial into Bash on three nodes, and then the pages for tenants and operators."""
 
 import json
 
 import pytest
 
 from tests.e2e.charts import STOCK_NAMESPACE, stored_pod
-from tests.e2e.rig import IMAGE, Pod, allocatable, get, kubectl, run
+from tests.e2e.rig import IMAGE, Pod, get, kubectl
 from tests.support.manual import terminal_for
 from tests.support.waiting import eventually
 
-DAEMON_SET = "daemonset/nvdp-nvidia-device-plugin"
 _POLICY_API = "admissionregistration.k8s.io/v1beta1"
 
 
 @pytest.fixture
-def ordinary_pods():
+def ordinary_pods(fleet):
     """This cluster has no pod network and no registry, and the manual's pods should not have to know."""
-    run("ctr", "-n", "k8s.io", "images", "tag", "--force", IMAGE, "docker.io/library/busybox:1")
+    for node in fleet.nodes:
+        node.run("ctr", "-n", "k8s.io", "images", "tag", "--force", IMAGE, "docker.io/library/busybox:1")
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
     patch = {"expression": '[JSONPatch{op: "add", path: "/spec/hostNetwork", value: true}]'}
     specs = {
@@ -34,12 +34,11 @@ def ordinary_pods():
     manifest = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
     kubectl("create", "-f", "-", stdin=manifest)
     eventually(lambda: stored_pod({})["spec"].get("hostNetwork"), True)
-    yield
-    kubectl("delete", "-f", "-", stdin=manifest)
 
 
-def node_status():
-    return kubectl("-n", STOCK_NAMESPACE, "exec", DAEMON_SET, "--", "nvdp", "status")
+def status_on(fleet, node):
+    pod = fleet.plugin_pods()[node.name]["metadata"]["name"]
+    return kubectl("-n", STOCK_NAMESPACE, "exec", pod, "--", "nvdp", "status")
 
 
 def state_and_restarts(namespace, pod):
@@ -52,7 +51,8 @@ def reasons_of(kind, name):
     return {event["reason"] for event in get("events", "-A", selector)["items"]}
 
 
-def test_tutorial_and_the_pages_for_tenants_and_operators(node, ordinary_pods, stock_release, tmp_path):
+def test_tutorial_and_the_pages_for_tenants_and_operators(fleet, ordinary_pods, stock_release, tmp_path):
+    node, others = fleet.t4, (fleet.a100.name, fleet.mixed.name)
     with (
         terminal_for("docs/tutorial.md", tmp_path / "tutorial") as tutorial,
         terminal_for("docs/tenants.md", tmp_path / "tenant") as tenant,
@@ -60,7 +60,9 @@ def test_tutorial_and_the_pages_for_tenants_and_operators(node, ordinary_pods, s
     ):
         tutorial.follow("Before you start")
         tutorial.paste("IMAGE=localhost/nvdp TAG=test")
+        kubectl("cordon", *others)  # the pod could go anywhere, and the pages show it on a T4
         tutorial.follow("1. Run a pod as you do today")
+        kubectl("uncordon", *others)
         tutorial.follow("2. Switch to nvdp")
         tutorial.follow("3. Ask for the model")
         tutorial.follow("4. Give the team a quota")
@@ -68,26 +70,27 @@ def test_tutorial_and_the_pages_for_tenants_and_operators(node, ordinary_pods, s
         assert state_and_restarts("default", "old") == ("running", 0)
 
         tenant.follow("Which GPUs can I ask for?")
+        Pod("rest", {"gpu-t4": 2}).running()
         tenant.follow("Asking for a GPU")
         eventually(lambda: "FailedScheduling" in reasons_of("Pod", "train"))
         tenant.follow("When a pod is Pending")
-        kubectl("delete", "pod/train")
+        kubectl("delete", "pod/train", "pod/rest")
         tutorial.follow("6. Clean up")
 
         # The stock plugin's stand-in picks a card at random, and the operators' page shows who has which.
         eventually(lambda: get("-n", "team-a", "pods")["items"], [], 60)
-        Pod("web", {"gpu": 1}).running()
+        Pod("web", {"gpu-t4": 1}).running()
         Pod("train", {"gpu": 1, "gpu-t4": 1}).running()
-        eventually(lambda: "default/train" in node_status())
+        eventually(lambda: "default/train" in status_on(fleet, node))
         operator.follow("Looking at the fleet and at a node")
         operator.follow("Taking a GPU out of service")
         node.xid(1, 48)
         eventually(lambda: "GpuFault" in reasons_of("Node", "node-1"), True, 30)
         eventually(lambda: "GpuFault" in reasons_of("Pod", "train"))
         eventually(lambda: "XID 48" in str(get("node/node-1")["metadata"]["annotations"]), True, 30)
-        eventually(allocatable, {"gpu": 1, "gpu-t4": 1}, 30)
+        eventually(node.allocatable, {"gpu": 3, "gpu-t4": 3}, 30)
         operator.follow("Health")
         operator.follow("Resetting a GPU")
-        eventually(allocatable, {"gpu": 2, "gpu-t4": 2}, 30)
+        eventually(node.allocatable, {"gpu": 4, "gpu-t4": 4}, 30)
         operator.follow("Removing it after an uninstall")
     assert not tutorial.unused | tenant.unused | operator.unused

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tests import PROJECT
+from tests.support.page_edits import edited
 
 _DONE = "the block is done"
 _PARTS = re.compile(
@@ -29,7 +30,7 @@ class Block(NamedTuple):
 def blocks(page):
     heading = ""
     config = ""
-    for part in _PARTS.finditer((PROJECT / page).read_text()):
+    for part in _PARTS.finditer(edited(page)):
         heading = part["heading"] or heading
         config = part["config"] or config
         if part["commands"]:
@@ -76,6 +77,6 @@ def terminal_for(page, folder):
     folder.mkdir(exist_ok=True)
     (folder / "deployments").symlink_to(PROJECT / "deployments")
     with subprocess.Popen(
-        ["timeout", "400", "bash"], cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ["timeout", "800", "bash"], cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as shell:
         yield Terminal(shell, folder, page)

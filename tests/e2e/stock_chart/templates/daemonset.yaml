@@ -17,12 +17,13 @@ spec:
       containers:
       - name: nvidia-device-plugin-ctr
         image: localhost/nvdp:test
-        command: [python, /plain_plugin.py, /plugins, nvidia-gpu.sock]
-        args: {{ .Values.podAnnotations.deviceIDs | splitList "," | toJson }}
+        command: [sh, -c, "exec python /plain_plugin.py /plugins nvidia-gpu.sock $(busybox cat /driver/device-ids)"]
         securityContext: {runAsUser: 0}
         volumeMounts:
         - {name: plugins, mountPath: /plugins}
         - {name: program, mountPath: /plain_plugin.py}
+        - {name: driver, mountPath: /driver}
       volumes:
+      - {name: driver, hostPath: {path: {{ quote .Values.nvidiaDriverRoot }}}}
       - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins}}
       - {name: program, hostPath: {path: {{ quote .Values.podAnnotations.program }}}}
