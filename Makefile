@@ -5,24 +5,33 @@ REPOSITORY ?= localhost/nvdp
 IMAGE ?= $(REPOSITORY):$(VERSION)
 BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell $(tool) info >/dev/null 2>&1 && echo $(tool))) docker)
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Tests start Python hundreds of times, and without bytecode each start would compile nvdp again.
+unexport PYTHONDONTWRITEBYTECODE
+# Many tests wait for a process or a socket, so a core has room for two.
+WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 
-.PHONY: demo lint lint-workflows test test-cluster bench soak fuzz image dist version static stubs reference
+.PHONY: demo lint lint-workflows test cluster-setup test-cluster bench soak fuzz image dist version static stubs reference
 
 demo: .venv/.installed
 	.venv/bin/nvdp demo
 
 lint: .venv/.developing
-	.venv/bin/tox -e lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
 
 lint-workflows: .tools/actionlint/bin/actionlint
 	PATH=$(CURDIR)/.tools/actionlint/bin:$$PATH actionlint .github/workflows/*.yaml
 
-test: .venv/.developing
-	.venv/bin/tox
+test: lint
+	.venv/bin/pytest -q -n $(WORKERS) --dist worksteal --cov=nvdp --cov-report=term:skip-covered $(ARGS)
 
-test-cluster: .venv/.developing .tools/.installed
-	tests/real_nvml/run .tools/nvml -q
+cluster-setup: .venv/.developing .tools/.installed
 	.venv/bin/python -m tests.e2e.image
+
+test-cluster: cluster-setup
+	tests/real_nvml/run .tools/nvml -q
 	.venv/bin/python -m tests.e2e $(ARGS)
 
 bench: .venv/.developing .tools/.installed
@@ -55,14 +64,16 @@ stubs: .venv/.developing
 reference: .venv/.developing
 	.venv/bin/python -m tools.reference
 
-.venv/.installed: setup.cfg
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: setup.cfg | .venv/bin/python
 	.venv/bin/pip install -q -e .
 	touch $@
 
-.venv/.developing: .venv/.installed
-	.venv/bin/pip install -q -e '.[cluster,test]' tox
-	touch $@
+.venv/.developing: setup.cfg | .venv/bin/python
+	.venv/bin/pip install -q -e '.[cluster,test,lint]'
+	touch .venv/.installed $@
 
 .tools/bin/helm:
 	scripts/install-conda-packages .tools kubernetes-helm

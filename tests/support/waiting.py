@@ -2,10 +2,14 @@ import time
 
 
 def eventually(read, expected=True, seconds=20):
-    deadline = time.monotonic() + seconds
+    """A costly `read`, such as one that runs kubectl, is tried less often, or waiting would take a core."""
+    asked = time.monotonic()
+    deadline = asked + seconds
     while (seen := read()) != expected:
-        assert time.monotonic() < deadline, f"expected {expected}, saw {seen}"
-        time.sleep(0.02)
+        answered = time.monotonic()
+        assert answered < deadline, f"expected {expected}, saw {seen}"
+        time.sleep(min(0.02 + 4 * (answered - asked), 0.4))
+        asked = time.monotonic()
 
 
 def steadily(read, expected=True, seconds=0.6):
