@@ -16,8 +16,8 @@ from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.cluster_access import Document, counted
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
+from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet import quota
-from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
 
@@ -131,7 +131,7 @@ def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> _Off
         nodes.tell(notice for notice in plan.notices if notice.text.code == PROFILES_ASSUMED.code)
         bases |= {name: resource.base for name, resource in plan.resources.items()}
     # With --force, a count may name an alias that only other hardware would offer.
-    declared = ResourceNames(aliases=[f"{alias.name}={alias.of}" for alias in settings.naming.aliases])
+    declared = NameTable.of([settings])
     return _Offered(bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name))
 
 

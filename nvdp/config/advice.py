@@ -1,4 +1,4 @@
-"""An unknown key is nearly always a known one, misspelt or misplaced. This module says which."""
+"""This module says which known key an unknown one was meant to be, or where it belongs."""
 
 from functools import cache
 

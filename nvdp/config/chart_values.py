@@ -1,7 +1,7 @@
-"""Most users keep their settings in chart values: the stock plugin's, the GPU Operator's or nvdp's own.
+"""This module tells chart values from a config, and works out the variables that the chart would set.
 
-This module tells such values from a config, finds them under a subchart's key, and works out the variables
-that the chart would set, so that `nvdp plan` shows what would really run.
+Most users keep their settings in values: the stock plugin's, the GPU Operator's or nvdp's own, perhaps under
+a subchart's key. `nvdp plan` must show what would really run.
 """
 
 import re

@@ -1,12 +1,12 @@
-"""Rules that are each right can still contradict one another, in one config or across a ConfigMap's keys.
+"""This module finds rules that contradict one another, in one config or across a ConfigMap's keys.
 
 These checks need no node. What depends on the hardware is checked when the plan is made.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from nvdp.config.name_table import names_of_known_products
 from nvdp.config.settings import AliasRule, NamingRule, Settings, SharingRule
 from nvdp.support.errors import quoted
 from nvdp.support.reasons import Reason, ReasonType
@@ -46,11 +46,6 @@ ALIAS_HAS_TWO_BASES = ReasonType(
 )
 
 _MOST_WIDE_RULES = 50  # later rules are compared with this many earlier ones, so that the time stays linear
-# What a placeholder gives for NVIDIA's products, as against a word such as "large" or "40gb".
-_PLACEHOLDER_VALUES = {
-    "{model}": r"((rtx(-a|-pro-)?|gtx|g[bh]|[abhklmptv])[0-9]+[a-z]?(-(ti|super|ada))?)",
-    "{profile}": r"[1-9]g\.[0-9]+gb(\.[a-z.]+)?",
-}
 
 
 def unreachable_rules(rules: tuple[NamingRule, ...]) -> Iterator[Reason]:
@@ -88,32 +83,6 @@ def _domain_clashes(settings: Settings) -> Iterator[Reason]:
             taken_names.add(domain.name)
 
 
-def real_names(settings: Settings, config: str) -> dict[str, str]:
-    """The names and templates under which a config delivers devices, each with the place that gives it."""
-    naming = settings.naming
-    places = {rule.name: rule.where for rule in (*naming.gpus, *naming.mig)}
-    places.setdefault(settings.flags.default_gpu_name, f"the default GPU name of {config}")
-    if naming.default_mig or settings.flags.mig_strategy == "mixed":
-        places.setdefault(
-            naming.default_mig or "nvidia.com/mig-{profile}", f"the default MIG name of {config}"
-        )
-    places.setdefault("nvidia.com/gpu", "every node without a config")
-    unshared = list(places)
-    for rule in settings.sharing:
-        if rule.rename:
-            places.setdefault(rule.rename, rule.where)
-        elif rule.rename_by_default and rule.replicas > 1 and "*" not in rule.name:
-            places.setdefault(f"{rule.name}.shared", rule.where)
-    if wide := next((rule for rule in settings.sharing if rule.rename_by_default and "*" in rule.name), None):
-        for name in unshared:
-            places.setdefault(f"{name}.shared", wide.where)
-    for domain in settings.domains:
-        places.setdefault(domain.name, domain.where)
-    for alias in naming.aliases:
-        places.setdefault(alias.of, f'"of" at {alias.where}')
-    return places
-
-
 class AliasClash(NamedTuple):
     reason: Reason
     keys: frozenset[str | None]  # the configs that take part
@@ -137,11 +106,10 @@ def alias_clashes(
         for rule in settings.naming.aliases:
             rules_by_name.setdefault(rule.name, {}).setdefault(key, []).append(rule)
 
+    possible = names_of_known_products(declared)
     for alias, rules_by_key in rules_by_name.items():
         first, *others = (rule for rules in rules_by_key.values() for rule in rules)
-        if rivals := [
-            place for name in (alias, *_templates_giving(alias)) for place in declared.get(name, ())
-        ]:
+        if rivals := [place for name in possible.giving(alias) for place in declared[name]]:
             reason = ALIAS_IS_REAL_NAME(where=first.where, alias=alias, other=rivals[0].where)
             yield AliasClash(reason, frozenset({*rules_by_key, *(place.key for place in rivals)}))
         elif other := next((rule for rule in others if rule.of != first.of), None):
@@ -149,13 +117,3 @@ def alias_clashes(
                 where=other.where, alias=alias, base=other.of, other_base=first.of, other=first.where
             )
             yield AliasClash(reason, frozenset(rules_by_key))
-
-
-def _templates_giving(alias: str) -> set[str]:
-    """`gpu-a100` is what `gpu-{model}` gives on some node, but `gpu-large` is not."""
-    domain, _, part = alias.partition("/")
-    templates = {part}
-    for placeholder, value in _PLACEHOLDER_VALUES.items():
-        whole_word = rf"(?<![a-z0-9]){value}(?![a-z0-9])"
-        templates |= {re.sub(whole_word, placeholder, template, count=1) for template in templates}
-    return {f"{domain}/{template}" for template in templates - {part}}

@@ -1,6 +1,6 @@
-"""A parsed file is a tree of text that remembers its lines, so that every message can name one.
+"""This module holds a parsed file's tree, and the lookups that ask what a file is without judging it.
 
-This module holds that tree, and the lookups that ask what a file is without judging it.
+The tree is of text that remembers its lines, so that every message can name one.
 """
 
 from typing import NamedTuple, TypeAlias

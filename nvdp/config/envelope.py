@@ -1,6 +1,6 @@
-"""Users hand over whatever holds their settings: a config, a ConfigMap or its folder, values or a release.
+"""This module finds the configs in a file or folder, and picks the one that a node uses.
 
-This module finds the configs in any of those, and picks the one that a node uses.
+Users hand over whatever holds their settings: a config, a ConfigMap or its folder, values or a release.
 """
 
 import re

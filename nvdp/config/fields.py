@@ -1,4 +1,4 @@
-"""A field is one value of a document together with its file, line and key.
+"""This module reads a document through fields: each is one value with its file, line and key.
 
 Reading through fields gathers every problem of a config in one pass, so that a user can fix them all at once.
 """

@@ -1,7 +1,7 @@
-"""A config key is declared once, as an annotation on the attribute that holds its value in settings.py.
+"""This module finds the declarations of the config's keys, and reads a mapping by them.
 
-This module finds those declarations and reads a mapping by them. The flags, the JSON Schema, the advice
-on unknown keys and the reference page are made from the same declarations.
+A key is declared once, as an annotation on the attribute that holds its value in settings.py. The flags, the
+JSON Schema, the advice on unknown keys and the reference page are made from the same declarations.
 """
 
 import inspect

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nvdp.config import advice, conflicts, document, envelope
+from nvdp.config import advice, conflicts, document, envelope, name_table
 from nvdp.config.envelope import Choices, Selection
 from nvdp.config.fields import Field, Findings
 from nvdp.config.keys import Key, Values, locate
@@ -71,9 +71,10 @@ def read_all(
             results[key] = error
 
     configs = {key: result for key, result in results.items() if isinstance(result, Settings)}
-    if not any(settings.naming.aliases for settings in configs.values()):
+    aliases = {rule.name for settings in configs.values() for rule in settings.naming.aliases}
+    if not aliases:
         return results
-    real = {key: conflicts.real_names(settings, choices.describe(key)) for key, settings in configs.items()}
+    real = {key: name_table.real_names(settings, choices.describe(key)) for key, settings in configs.items()}
     reserved = frozenset(name for places in real.values() for name in places if "{" not in name)
     clashes: dict[str | None, list[Reason]] = {}
     for clash in conflicts.alias_clashes(configs, real):
@@ -82,8 +83,14 @@ def read_all(
     for key, settings in configs.items():
         if key in clashes:
             results[key] = InputError(*clashes[key])
-        elif settings.naming.aliases:
-            results[key] = replace(settings, naming=settings.naming._replace(reserved=reserved))
+            continue
+        own = {rule.name for rule in settings.naming.aliases}
+        possible = name_table.PossibleNames(real[key])
+        naming = settings.naming._replace(
+            reserved=reserved if own else frozenset(),
+            aliases_elsewhere=frozenset(alias for alias in aliases - own if alias in possible),
+        )
+        results[key] = replace(settings, naming=naming)
     return results
 
 

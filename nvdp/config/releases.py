@@ -1,4 +1,4 @@
-"""GitOps tools keep chart values inside an object of their own. This module takes them out again.
+"""This module takes chart values out of the objects in which GitOps tools keep them.
 
 It knows Flux's HelmRelease, Argo CD's Application and ApplicationSet, the HelmChart of k3s and RKE2, and the
 GPU Operator's ClusterPolicy, and merges their sources of values in the order that each tool does.

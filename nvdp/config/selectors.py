@@ -1,4 +1,4 @@
-"""A config points at hardware in two ways: by a pattern over names, or by a device's own address."""
+"""This module matches hardware for a config: by a pattern over names, or by a device's own address."""
 
 import re
 from dataclasses import dataclass

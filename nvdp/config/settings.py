@@ -1,4 +1,4 @@
-"""Every config key is declared here, on the attribute that holds its value once it is read.
+"""This module declares every config key, on the attribute that holds its value once it is read.
 
 Settings are checked, complete and frozen. A rule's `where` is its place in the file, for messages. After a
 change here, `make reference` writes the JSON Schema and the reference pages again.
@@ -310,6 +310,8 @@ class Naming(NamedTuple):
     # The real names that this config and the other keys of its ConfigMap give without a placeholder.
     # An alias's placeholder never produces one of them. Empty where there is no alias.
     reserved: frozenset[str] = frozenset()
+    # The aliases of the other keys that a placeholder in one of this config's real names could produce.
+    aliases_elsewhere: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""YAML's own typing misreads this format, so nvdp builds its own tree from the parser's events.
+"""This module builds a tree from the YAML parser's events, and bounds a file's size, anchors included.
 
-To YAML the MIG index `1:0` is the number 60, and the pattern `4090` is no string. Here every scalar stays
-text and keeps its line. This is also where the size of a file is bounded, anchors included.
+YAML's own typing misreads this format: to it the MIG index `1:0` is the number 60, and the pattern `4090` is
+no string. Here every scalar stays text and keeps its line.
 """
 
 import codecs

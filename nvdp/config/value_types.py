@@ -1,4 +1,4 @@
-"""The kinds of value that keys take. Each holds its parser beside its JSON Schema, so that the two agree."""
+"""This module defines the kinds of value that keys take, each with its parser beside its JSON Schema."""
 
 import re
 from dataclasses import replace

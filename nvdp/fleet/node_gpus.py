@@ -8,10 +8,11 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from nvdp.config.name_table import SHARED, STOCK_NAME
 from nvdp.fleet import annotation
 from nvdp.fleet.objects import ApiNode
 from nvdp.fleet.published import NodeStatus
-from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
+from nvdp.fleet.resource_names import ResourceNames
 from nvdp.support.reasons import Reason, ReasonType
 
 _PRESENCE_LABELS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present")
@@ -162,7 +163,7 @@ def _labelled_names(labels: dict[str, str]) -> list[str]:
 
 def _labelled_group(name: str, labels: dict[str, str]) -> DeviceGroup:
     # GPU Feature Discovery knows nothing of a name that nvdp has given, nor of `.shared`.
-    prefixes = (name, name.removesuffix(".shared"), STOCK_NAME)
+    prefixes = (name, name.removesuffix(SHARED), STOCK_NAME)
     prefix = next((prefix for prefix in prefixes if f"{prefix}.count" in labels), name)
     count = _number(labels, f"{prefix}.count")
     if not count or count > _MOST_DEVICES:

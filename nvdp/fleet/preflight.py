@@ -13,6 +13,7 @@ import msgspec
 
 from nvdp.config import reader
 from nvdp.config.envelope import Choices, Selection
+from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
 from nvdp.fleet import node_gpus, scheduling
@@ -20,7 +21,7 @@ from nvdp.fleet.forecast import Forecast, forecast
 from nvdp.fleet.node_gpus import Inventory, UnknownHardware
 from nvdp.fleet.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.fleet.quota_audit import Quotas
-from nvdp.fleet.resource_names import STOCK_NAME, ResourceNames
+from nvdp.fleet.resource_names import ResourceNames
 from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType

@@ -1,4 +1,4 @@
-"""Which of a cluster's extended resources are GPUs, and which of those are aliases.
+"""This module learns which of a cluster's extended resources are GPUs, and which of those are aliases.
 
 Kubernetes knows neither. An alias that is taken for a real name counts its GPUs twice and gives a quota
 that blocks every pod, so each source that can tell them apart is asked.
@@ -11,20 +11,16 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from nvdp.config import names
+from nvdp.config.fields import Invalid
+from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet import annotation
 from nvdp.fleet.objects import ApiNode, Container, Object, PodSpec, Quantity, Resources
-from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.errors import InputError, closest, quoted
 from nvdp.support.reasons import Reason, ReasonType
 
-STOCK_NAME = f"{DEFAULT_DOMAIN}gpu"
 POLICY_LABEL = "nvdp.local/aliases"  # also the key of the policy's annotation
 _CLOSES_QUOTAS_LABEL = "nvdp.local/closed-quotas"
 _ADDS_BASE_LABEL = "nvdp.local/adds-base"
-# NVIDIA's Network Operator shares the domain.
-_NETWORK_DEVICES = re.compile(
-    r"rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_|/(bf[0-9]?|ib|cx[0-9])[-_]"
-)
 
 POSSIBLE_ALIAS = ReasonType(
     "PossibleAlias",
@@ -63,10 +59,9 @@ class ResourceNames:
         self.closes_quotas = False  # an admission policy enforces closed quotas
         self.adds_base = False  # an admission policy adds the base to a pod that names an alias alone
         self._patterns = list(patterns)
-        self._given = [_parse_alias(text) for text in aliases]
-        self._from_policies: list[_AliasTemplate] = []
-        self._not_aliases: list[str] = []
-        self._network_devices: list[re.Pattern[str]] = []
+        self._given = NameTable(aliases=map(_parse_alias, aliases))
+        self._policies: list[_PolicyAliases] = []
+        self._table = NameTable()  # the policies' own
         self._bases: dict[str, str | None] = {}  # what nodes say of a name; None for a real one
         self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
         self._problems: list[Reason] = []
@@ -99,29 +94,27 @@ class ResourceNames:
             )
             if listed.version != 1:
                 raise ValueError(f"their format version is {listed.version}")
-            self._network_devices.append(re.compile(listed.network_resources))
+            re.compile(listed.network_resources)
         except (ValueError, RecursionError, re.error) as error:
             self._problems.append(UNREADABLE_ALIAS_POLICY(policy=policy.metadata.name, problem=str(error)))
             return
-        self._from_policies += listed.aliases
-        self._not_aliases += listed.not_aliases
+        self._policies.append(listed)
+        self._table = NameTable(
+            real=(name for each in self._policies for name in each.not_aliases),
+            aliases=((alias.name, alias.of) for each in self._policies for alias in each.aliases),
+            network=(each.network_resources for each in self._policies),
+        )
 
     def is_gpu(self, name: str) -> bool:
         if name in self._bases or any(fnmatchcase(name, pattern) for pattern in self._patterns):
             return True
-        if _NETWORK_DEVICES.search(name) or any(pattern.fullmatch(name) for pattern in self._network_devices):
-            return False
-        return name.startswith(DEFAULT_DOMAIN) or bool(self.base_of(name))
+        return self._table.is_own(name) or bool(self._given.base_of(name))
 
     def base_of(self, name: str) -> str | None:
         """The real resource that an alias stands beside, or None for any other name."""
-        if base := _base_by_template(name, self._given):
+        if base := self._given.base_of(name):
             return base
-        if name in self._bases:
-            return self._bases[name]
-        if any(_fits(name, template) for template in self._not_aliases):
-            return None
-        return _base_by_template(name, self._from_policies)
+        return self._bases[name] if name in self._bases else self._table.base_of(name)
 
     def with_bases(self, spec: PodSpec) -> PodSpec:
         """The pod as the admission policy completes it: each alias with as many of its base."""
@@ -165,24 +158,9 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
     return by_part[guess] if guess else None
 
 
-def _parse_alias(text: str) -> _AliasTemplate:
-    name, _, base = text.partition("=")
-    alias = _AliasTemplate(names.with_domain(name), names.with_domain(base) if base else STOCK_NAME)
-    for written in (re.sub(r"\{\w+\}", "x", alias.name), alias.of):
-        if problem := names.name_problem(written):
-            raise InputError(f"--alias {quoted(text)} is not NAME or NAME=BASE: {problem}")
-    return alias
-
-
-def _base_by_template(name: str, templates: list[_AliasTemplate]) -> str | None:
-    if any(name == template.of for template in templates):
-        return None
-    # A name that is spelt out wins over one that a placeholder would produce.
-    for template in sorted(templates, key=lambda template: "{" in template.name):
-        if _fits(name, template.name) and name.endswith(".shared") == template.name.endswith(".shared"):
-            return template.of
-    return None
-
-
-def _fits(name: str, template: str) -> bool:
-    return fnmatchcase(name, re.sub(r"\{\w+\}", "?*", template))
+def _parse_alias(text: str) -> tuple[str, str]:
+    alias, _, base = (part.strip() for part in text.partition("="))
+    try:
+        return names.template(alias, "product", "model", "profile"), names.template(base or STOCK_NAME)
+    except Invalid as problem:
+        raise InputError(f"--alias {quoted(text)} is not NAME or NAME=BASE: {problem}") from None

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nvdp.config.name_table import SHARED
 from nvdp.config.names import product_name
 from nvdp.fleet import annotation, node_gpus
 from nvdp.fleet.node_gpus import DeviceGroup
@@ -221,7 +222,7 @@ def _unit(name: str, group: DeviceGroup | None, status: NodeStatus | None) -> st
         return "replicas" if group.replicas > 1 else "slices" if group.profile else "cards"
     if node_gpus.is_channel(name, status):
         return "channels"
-    if name.endswith(".shared"):
+    if name.endswith(SHARED):
         return "replicas"
     if "/mig-" in name:
         return "slices"

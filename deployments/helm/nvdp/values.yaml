@@ -77,7 +77,7 @@ cdi:
 
 # The rest is nvdp's own.
 
-aliases: []  # names beside nvidia.com/gpu, such as "gpu-{model}"; they add to each config's
+aliases: []  # names beside nvidia.com/gpu, such as "gpu-{model}", or NAME=BASE; they add to each config's
 defaultGpuName: null  # a name in place of nvidia.com/gpu, such as "gpu-{model}"
 
 fence:  # stops the scheduler before a planned change, so that no pod fails

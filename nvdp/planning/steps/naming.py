@@ -1,4 +1,4 @@
-"""This is the first step of a plan: which units the node has under its MIG strategy, and the name of each.
+"""This module decides which units the node has under its MIG strategy, and the name of each.
 
 Sharing may rename a unit afterwards, and aliases stand beside the result.
 """
@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from nvdp.config import names
+from nvdp.config.name_table import DEFAULT_MIG_NAMES
 from nvdp.config.settings import NamingRule, Settings
 from nvdp.model import Gpu, Node, Offer, Unit
 from nvdp.planning.steps.draft import Draft, left_out
@@ -47,8 +48,13 @@ RULE_GATHERS_MODELS = ReasonType(
     "A pod that asks for this name may get any of these models. Narrow the pattern, or put `{model}` "
     "in the name.",
 )
-
-DEFAULT_MIG_NAMES = {"single": "nvidia.com/gpu", "mixed": "nvidia.com/mig-{profile}"}
+NAME_IS_ALIAS_ELSEWHERE = ReasonType(
+    "NameIsAliasElsewhere",
+    "{unit} would be named {resource}, which is an alias in another config; rename the alias, or name this "
+    "GPU with a rule",
+    "A name is an alias on every node or on none, and a placeholder has made a real name that another key "
+    "of the ConfigMap has as an alias.",
+)
 
 
 def is_ignored(unit: Unit, settings: Settings) -> bool:
@@ -78,6 +84,13 @@ def name_units(
     if settings.flags.mig_strategy == "single":
         staying = [offer for offer in draft.offers if offer.unit.parent not in withdrawn]
         _keep_single_uniform(draft, settings, staying, expected)
+
+
+def refuse_names_of_aliases(draft: Draft, settings: Settings) -> None:
+    """The reader finds this clash for the products that it knows. Only the node can for any other."""
+    for position, offer in enumerate(draft.offers):
+        if offer.resource in settings.naming.aliases_elsewhere:
+            draft.refuse(position, NAME_IS_ALIAS_ELSEWHERE(unit=str(offer.unit), resource=offer.resource))
 
 
 def _units(gpu: Gpu, settings: Settings) -> list[Unit]:

@@ -1,4 +1,4 @@
-"""A pattern must match a whole product name, so "T4" selects no "Tesla T4". This module warns of such slips.
+"""This module warns of patterns that nearly match, such as "T4" where the product is "Tesla T4".
 
 One config serves a fleet, so a pattern for a model that this node lacks is normal, and stays quiet.
 """

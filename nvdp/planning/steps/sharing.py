@@ -1,18 +1,19 @@
-"""Sharing turns one GPU into several replicas. This module decides which units each sharing rule takes.
+"""This module decides which units each sharing rule takes, and turns each into several replicas.
 
 It also gives the names that result, and refuses more replicas than the kubelet can be told of.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable
 
 from nvdp.config import names
+from nvdp.config.name_table import SHARED
+from nvdp.config.name_table import PossibleNames as PossibleNames
+from nvdp.config.name_table import unshared_templates as unshared_templates
 from nvdp.config.selectors import Pattern
 from nvdp.config.settings import Settings, SharingRule
 from nvdp.model import TOKEN_PREFIX, Node, Offer, Sharing, Unit
 from nvdp.planning.steps.draft import Draft
-from nvdp.planning.steps.naming import DEFAULT_MIG_NAMES
+from nvdp.planning.steps.naming import refuse_names_of_aliases
 from nvdp.support.errors import closest
 from nvdp.support.reasons import ReasonType
 
@@ -80,6 +81,7 @@ def share(draft: Draft, settings: Settings, node: Node, expected: list[Offer]) -
             draft.refuse(position, error)
         else:
             draft.offers[position] = shared
+    refuse_names_of_aliases(draft, settings)
     _warn_of_unknown_names(draft, settings)
     return rules
 
@@ -129,7 +131,7 @@ def _shared(offer: Offer, rule: SharingRule) -> Offer:
     if rule.rename and offer.unit.gpu:
         resource = names.render(rule.rename, offer.unit.gpu.product)
     elif rule.rename_by_default and rule.replicas > 1:
-        resource = f"{resource}.shared"
+        resource = f"{resource}{SHARED}"
     if rule.replicas == 1:
         return offer._replace(resource=resource)
     return offer._replace(
@@ -139,42 +141,6 @@ def _shared(offer: Offer, rule: SharingRule) -> Offer:
         one_per_request=rule.one_per_request,
         renamed=resource != offer.resource,
     )
-
-
-def unshared_templates(settings: Settings) -> list[str]:
-    """Every name, or name with placeholders, that this config can give a GPU before it is shared."""
-    naming = settings.naming
-    templates = [rule.name for rule in naming.gpus + naming.mig]
-    templates += [settings.flags.default_gpu_name, naming.default_mig or DEFAULT_MIG_NAMES["mixed"]]
-    if settings.flags.mig_strategy == "single":
-        templates.append(DEFAULT_MIG_NAMES["single"])
-    return templates
-
-
-class PossibleNames:
-    """The names that some templates could give on some node.
-
-    It compares only the text before the first placeholder and after the last, so that a look-up costs
-    the same however many templates there are.
-    """
-
-    def __init__(self, templates: Iterable[str]) -> None:
-        self._literals: set[str] = set()
-        self._endings: dict[str, set[str]] = defaultdict(set)  # by the beginning
-        for template in templates:
-            beginning, *rest = re.split(r"\{\w+\}", template)
-            if rest:
-                self._endings[beginning].add(rest[-1])
-            else:
-                self._literals.add(template)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._literals or any(
-            name[end:] in self._endings[name[:start]]
-            for start in range(len(name))
-            if name[:start] in self._endings
-            for end in range(start, len(name) + 1)
-        )
 
 
 def _warn_of_unknown_names(draft: Draft, settings: Settings) -> None:

@@ -1,5 +1,5 @@
 {{/* The release's resource names, for the admission policies. A name here has its domain, and may have
-placeholders such as {model}. */}}
+placeholders such as {model}. This is the table of nvdp/config/name_table.py, and a test holds it to that. */}}
 
 {{- define "nvdp.withDomain" -}}
 {{- $name := toString . | trim }}
@@ -16,30 +16,68 @@ never ".shared", so neither takes in a replica's name. */}}
   | replace `\{profile\}` `([0-9]+c\.)?[0-9]+g\.[0-9]+gb([.-](me|all|gfx))*` }}
 {{- end }}
 
+{{/* A regular expression for what a name becomes on NVIDIA's products: gpu-a100, but not gpu-large. */}}
+{{- define "nvdp.knownProductsPattern" -}}
+{{- $model := print `titan(-(rtx|v|xp?|z|black))?|gtx-titan(-(x|z|black))?`
+  `|(rtx(-a|-pro-)?|gt[sx]?|mx|g[bhpv]|[abhklmptv])[0-9]+[a-z]{0,2}`
+  `(-(ti|super|ada|d|laptop|max-q|blackwell|server|workstation))*` -}}
+^{{ regexQuoteMeta .
+  | replace `\{model\}` (printf `(%s|\{model\})` $model)
+  | replace `\{profile\}` (printf `(%s|\{profile\})` (include "nvdp.pattern" "{profile}")) }}$
+{{- end }}
+
+{{/* As JSON: the names that one config gives to GPUs. Takes the values, and the config's paths. */}}
+{{- define "nvdp.gpuNames" -}}
+{{- $paths := .paths }}
+{{- $strategy := .values.migStrategy | default (get $paths "flags.migstrategy") | toString | lower }}
+{{- $names := concat (list "gpu")
+  (get $paths "resources.gpus.name" | default list)
+  (get $paths "resources.mig.name" | default list)
+  (list .values.defaultGpuName | compact | default (get $paths "resources.defaultgpuname") | default list)
+  (get $paths "resources.defaultmigname" | default (contains "mixed" $strategy | ternary (list "mig-{profile}") list)) }}
+{{- $unshared := $names }}
+{{- range $section := list "sharing.timeslicing" "sharing.mps" }}
+  {{- $byDefault := get $paths (print $section ".renamebydefault") | toString | regexMatch `(?i)^\[(true|yes|on|y|t|1)\]$` }}
+  {{- $rules := get $paths (print $section ".resources") | default list }}
+  {{- range get $paths (print $section ".replicas") | default list }}{{ $rules = list (dict "name" "*" "replicas" .) }}{{ end }}
+  {{- range $rule := $rules }}
+    {{- if not (kindIs "map" $rule) }}
+    {{- else if $rule.rename }}
+      {{- $names = append $names $rule.rename }}
+    {{- else if and $byDefault (gt (int $rule.replicas) 1) }}
+      {{- range contains "*" (toString $rule.name) | ternary $unshared (list $rule.name) }}
+        {{- $names = append $names (print (toString . | trim) ".shared") }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toJson $names }}
+{{- end }}
+
 {{/* As JSON: `aliases` maps each alias to its base, `real` lists the names of real devices, and `models`
 lists those of them that are GPUs. Fails if one name is both an alias and real. */}}
 {{- define "nvdp.names" -}}
 {{- $v := .Values }}
+{{- $configs := include "nvdp.configs" . | fromJson }}
 {{- $aliasEntries := dict "aliases" $v.aliases "admission.aliases.names" ($v.admission.aliases).names }}
 {{- $modelEntries := dict "defaultGpuName" (list $v.defaultGpuName) "resourceNames" $v.resourceNames }}
+{{- if and (not $configs) (eq (toString $v.migStrategy) "mixed") }}
+  {{- $_ := set $modelEntries "migStrategy" (list "mig-{profile}") }}
+{{- end }}
 {{- $channelEntries := dict }}
-{{- range $key, $paths := include "nvdp.configs" . | fromJson }}
+{{- range $key, $paths := $configs }}
   {{- $source := print "config.map." $key }}
-  {{- $spelledOut := list }}
-  {{- range list "resources.gpus.name" "resources.mig.name" "resources.defaultgpuname" "resources.defaultmigname"
-      "sharing.timeslicing.resources.rename" "sharing.mps.resources.rename" }}
-    {{- $spelledOut = concat $spelledOut (get $paths . | default list) }}
-  {{- end }}
-  {{- $_ := set $modelEntries $source $spelledOut }}
+  {{- $_ := set $modelEntries $source (include "nvdp.gpuNames" (dict "values" $v "paths" $paths) | fromJsonArray) }}
   {{- $_ := set $aliasEntries $source (get $paths "resources.aliases") }}
   {{- $_ := set $channelEntries $source (get $paths "imex.domains.name") }}
 {{- end }}
 
 {{- /* Each real name, with where it comes from. */}}
-{{- $real := dict "nvidia.com/gpu" "every config" }}
+{{- $real := dict }}
 {{- range $source, $entries := $modelEntries }}
   {{- range $entries | default list | compact }}{{ $_ := set $real (include "nvdp.withDomain" .) $source }}{{ end }}
 {{- end }}
+{{- $_ := set $real "nvidia.com/gpu" "every config" }}
 {{- $models := keys $real }}
 {{- range $source, $entries := $channelEntries }}
   {{- range $entries | default list }}{{ $_ := set $real (include "nvdp.withDomain" .) $source }}{{ end }}
@@ -48,8 +86,19 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
 {{- $aliases := dict }}
 {{- $aliasSources := dict }}
 {{- range $source, $entries := $aliasEntries }}
+  {{- /* Text is NAME or NAME=BASE, or several of them with commas between. */}}
+  {{- $rules := list }}
   {{- range $entries | default list }}
-    {{- $entry := kindIs "map" . | ternary . (dict "name" .) }}
+    {{- if kindIs "map" . }}
+      {{- $rules = append $rules . }}
+    {{- else }}
+      {{- range toString . | nospace | splitList "," | compact }}
+        {{- $parts := splitn "=" 2 . }}
+        {{- $rules = append $rules (dict "name" $parts._0 "of" $parts._1) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+  {{- range $entry := $rules }}
     {{- $alias := required (printf "an alias in %s has no name: add one" $source) $entry.name | include "nvdp.withDomain" }}
     {{- $base := $entry.of | default "gpu" | include "nvdp.withDomain" }}
     {{- $earlier := get $aliases $alias | default $base }}
@@ -66,10 +115,13 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
   {{- end }}
 {{- end }}
 
-{{- range $alias, $source := $aliasSources }}
-  {{- if hasKey $real $alias }}
-    {{- fail (printf "%s is an alias in %s and a real name in %s. A name must be an alias on every node or on none: rename one"
-        $alias $source (get $real $alias)) }}
+{{- range $name, $place := $aliases | empty | ternary dict $real }}
+  {{- $pattern := include "nvdp.knownProductsPattern" $name }}
+  {{- range $alias, $source := $aliasSources }}
+    {{- if or (eq $alias $name) (and (contains "{" $name) (regexMatch $pattern $alias)) }}
+      {{- fail (printf "%s is an alias in %s and a real name in %s. A name must be an alias on every node or on none: rename one"
+          $alias $source $place) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- dict "aliases" $aliases "real" (keys $real | sortAlpha) "models" (sortAlpha $models) | toJson }}
@@ -82,9 +134,13 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
 ^({{ join "|" $patterns }})(\.shared)?$
 {{- end }}
 
-{{/* NVIDIA's Network Operator also offers devices under nvidia.com. This matches their usual names. */}}
+{{/* NVIDIA's Network Operator also offers devices under nvidia.com. This matches their usual names, and
+none that starts with "gpu-", "gpu." or "mig-". */}}
 {{- define "nvdp.networkPattern" -}}
-{{- $patterns := list `nvidia\.com/.*(rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband).*` `nvidia\.com/(bf[0-9]?|ib|cx[0-9])[-_].*` }}
+{{- $patterns := list
+  (print `nvidia\.com/(([^gm]|g[^p]|gp[^u]|gpu[^-.]|m[^i]|mi[^g]|mig[^-]).*[-_.])?`
+    `(rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_).*`)
+  `nvidia\.com/(bf[0-9]?|ib|cx[0-9])[-_].*` }}
 {{- range .Values.networkResources }}
   {{- $patterns = append $patterns (include "nvdp.withDomain" . | regexQuoteMeta | replace `\*` ".*") }}
 {{- end -}}
@@ -95,9 +151,11 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
 {{- define "nvdp.cel.isOwnName" -}}
 {{- $names := include "nvdp.names" .root | fromJson }}
 {{- $known := concat $names.real (keys $names.aliases) (.further | default list) | uniq | sortAlpha }}
+{{- $spelledOut := $known }}
+{{- range $known }}{{ $spelledOut = append $spelledOut (print . ".shared") }}{{ end }}
 {{- $network := include "nvdp.networkPattern" .root | toJson -}}
 (name.matches({{ $network }})
-  ? name in {{ toJson $known }}
+  ? name in {{ toJson $spelledOut }}
   : name.startsWith('nvidia.com/') || name.matches({{ include "nvdp.anyOf" $known | toJson }}))
 {{- end }}
 

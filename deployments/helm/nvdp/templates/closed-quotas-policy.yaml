@@ -18,6 +18,7 @@ spec:
   paramKind: {apiVersion: v1, kind: ResourceQuota}
   {{- include "nvdp.matchNewDevicePods" . | nindent 2 }}
   variables:
+  {{- include "nvdp.cel.aliasVariables" . | nindent 2 }}
   {{- include "nvdp.cel.askedVariable" . | nindent 2 }}
   - name: hard
     expression: dyn(params).?spec.?hard.orValue({})
