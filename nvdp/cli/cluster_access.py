@@ -1,4 +1,4 @@
-"""The commands that ask the API server share their connection, their progress line and their output.
+"""This module gives the commands that ask the API server their connection, progress line and output.
 
 The client is an optional extra. It is imported only here and only when a command runs, so that `--help`
 and the offline commands work without it.
@@ -8,8 +8,9 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
+import msgspec
 import yaml
 
 from nvdp.cli import options
@@ -18,7 +19,7 @@ from nvdp.support.errors import one_line
 if TYPE_CHECKING:
     from nvdp.cluster.census import Census
 
-Document = dict[str, Any]
+Document = TypeVar("Document", bound=msgspec.Struct)
 _MOST_NAMES = 3
 
 aliases = options.flag(
@@ -48,14 +49,16 @@ def _show_progress(text: str) -> None:
 
 def show(document: Document, output: str, sections: Callable[[Document], Iterable[str]]) -> None:
     """`sections` gives the text for people, which is drawn from the same document that scripts get."""
-    if output == "json":
-        json.dump(document, sys.stdout, indent=2)  # in pieces, since a large fleet's is many megabytes
-        print()
-    elif output == "yaml":
-        # The trip through JSON leaves only the plain types that YAML can write.
-        print(yaml.safe_dump(json.loads(json.dumps(document)), sort_keys=False), end="")
-    else:
+    if output not in ("json", "yaml"):
         print("\n\n".join(sections(document)))
+        return
+    # msgspec takes no subclass of str or int, which a reason and a quantity are.
+    plain = msgspec.to_builtins(document, enc_hook=lambda v: int(v) if isinstance(v, int) else str(v))
+    if output == "json":
+        json.dump(plain, sys.stdout, indent=2)  # in pieces, since a large fleet's is many megabytes
+        print()
+    else:
+        print(yaml.safe_dump(plain, sort_keys=False), end="")
 
 
 def warn_of(warnings: Iterable[str]) -> None:

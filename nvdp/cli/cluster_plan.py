@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nvdp.cli import cluster_access, options
-from nvdp.cli.cluster_access import Document, counted, some_of
+from nvdp.cli.cluster_access import counted, some_of
 from nvdp.cli.tables import table
 from nvdp.config import reader
+from nvdp.fleet.documents import GroupGpus, NodesReason, PreflightDocument
 from nvdp.fleet.preflight import Candidate, Preflight
 from nvdp.support.errors import InputError, quoted
 
@@ -37,14 +38,14 @@ def show(
     with cluster_access.census(kubeconfig, context, resources) as census:
         document = _describe(census, candidate, selector)
     cluster_access.warn_of(
-        f"{some_of(warning['nodes'])}: {warning['message']}" for warning in document["warningDetails"]
+        f"{some_of(warning.nodes)}: {warning.message}" for warning in document.warning_details
     )
     cluster_access.show(document, output, _sections)
     if strict and (breaks := _breaks(document)):
         raise InputError(f"--strict: {'; '.join(breaks)}")
 
 
-def _describe(census: "Census", candidate: Candidate, selector: str | None) -> Document:
+def _describe(census: "Census", candidate: Candidate, selector: str | None) -> PreflightDocument:
     from nvdp.cluster.api import CONTROLLERS, NODES, PODS
 
     api = census.api
@@ -65,36 +66,36 @@ def _describe(census: "Census", candidate: Candidate, selector: str | None) -> D
             preflight.add_pod(pod)
     with census.if_allowed():
         preflight.add_quotas(census.quotas())
-    return preflight.describe() | {"notSeen": census.hidden}
+    return preflight.describe(not_seen=census.hidden)
 
 
-def _breaks(document: Document) -> list[str]:
+def _breaks(document: PreflightDocument) -> list[str]:
     """What could not be judged counts too, since a pipeline must not pass on what nobody has checked."""
     counts = {
-        "{} would be stranded": (len(document["stranded"]), "workload"),
-        "{} would stop limiting": (len({(q["namespace"], q["name"]) for q in document["quotas"]}), "quota"),
-        "{} would refuse the config": (_node_count(document["refused"]), "node"),
-        "{} could not be judged": (_node_count(document["unjudged"]), "node"),
-        "{} could not be read": (len(document["notSeen"]), "list"),
+        "{} would be stranded": (len(document.stranded), "workload"),
+        "{} would stop limiting": (len({(q.namespace, q.name) for q in document.quotas}), "quota"),
+        "{} would refuse the config": (_node_count(document.refused), "node"),
+        "{} could not be judged": (_node_count(document.unjudged), "node"),
+        "{} could not be read": (len(document.not_seen), "list"),
     }
     breaks = [text.format(counted(count, noun)) for text, (count, noun) in counts.items() if count]
-    has_nodes = document["groups"] or document["refused"] or document["unjudged"]
+    has_nodes = document.groups or document.refused or document.unjudged
     return breaks if has_nodes else [*breaks, "no GPU node was found"]
 
 
-def _node_count(entries: list[Document]) -> int:
-    return len({node for entry in entries for node in entry["nodes"]})
+def _node_count(entries: list[NodesReason]) -> int:
+    return len({node for entry in entries for node in entry.nodes})
 
 
-def _sections(document: Document) -> Iterator[str]:
-    before = document["before"]
-    after = document["resources"]
+def _sections(document: PreflightDocument) -> Iterator[str]:
+    before = document.before
+    after = document.resources
     yield from _section(
         "Nodes:",
         "NODES KEY GPUS BEFORE AFTER",
         [
-            (some_of(g["nodes"]), g["configKey"], _gpus(g["gpus"]), _offers(g["before"]), _offers(g["after"]))
-            for g in document["groups"]
+            (some_of(g.nodes), g.config_key, _gpus(g.gpus), _offers(g.before), _offers(g.after))
+            for g in document.groups
         ],
     )
     yield from _section(
@@ -103,9 +104,9 @@ def _sections(document: Document) -> Iterator[str]:
         [
             (
                 name,
-                before.get(name, {}).get("capacity", 0),
-                after.get(name, {}).get("capacity", 0),
-                after.get(name, {}).get("aliasOf"),
+                before[name].capacity if name in before else 0,
+                after[name].capacity if name in after else 0,
+                (name in after and after[name].alias_of) or None,
             )
             for name in sorted({*before, *after})
         ],
@@ -113,39 +114,39 @@ def _sections(document: Document) -> Iterator[str]:
     yield from _section(
         "Workloads that would be stranded:",
         "NAMESPACE KIND NAME REASON",
-        [
-            (entry["namespace"], entry["kind"], entry["name"], entry["message"])
-            for entry in document["stranded"]
-        ],
+        [(entry.namespace, entry.kind, entry.name, entry.message) for entry in document.stranded],
     )
     yield from _section(
         "Quotas that would stop limiting:",
         "NAMESPACE QUOTA REASON",
-        [(entry["namespace"], entry["name"], entry["message"]) for entry in document["quotas"]],
+        [(entry.namespace, entry.name, entry.message) for entry in document.quotas],
     )
     yield from _section(
         "Running pods that a hand-over would wait for:",
         "NODE NAMESPACE POD HOLDS WAITS",
         [
             (
-                entry["node"],
-                entry["namespace"],
-                entry["pod"],
-                ", ".join(entry["resources"]),
-                "yes" if entry["certain"] else "depends on its device",
+                entry.node,
+                entry.namespace,
+                entry.pod,
+                ", ".join(entry.resources),
+                "yes" if entry.certain else "depends on its device",
             )
-            for entry in document["handovers"]
+            for entry in document.handovers
         ],
     )
-    for key, title in (
-        ("refused", "Nodes that would refuse the config:"),
-        ("unjudged", "Nodes that cannot be judged; run `nvdp capture` on one, for `nvdp plan --node`:"),
-        ("assumptions", "Assumptions:"),
+    for entries, title in (
+        (document.refused, "Nodes that would refuse the config:"),
+        (
+            document.unjudged,
+            "Nodes that cannot be judged; run `nvdp capture` on one, for `nvdp plan --node`:",
+        ),
+        (document.assumptions, "Assumptions:"),
     ):
-        rows = [(some_of(entry["nodes"]), entry["message"]) for entry in document[key]]
+        rows = [(some_of(entry.nodes), entry.message) for entry in entries]
         yield from _section(title, "NODES REASON", rows)
-    if document["notSeen"]:
-        yield "Not checked, because you are:" + "".join(f"\n  {lack}" for lack in document["notSeen"])
+    if document.not_seen:
+        yield "Not checked, because you are:" + "".join(f"\n  {lack}" for lack in document.not_seen)
     breaks = _breaks(document)
     yield f"In all: {'; '.join(breaks)}." if breaks else "Nothing would break."
 
@@ -156,9 +157,9 @@ def _section(title: str, header: str, rows: Sequence[Sequence[object]]) -> Itera
         yield f"{title}\n{table(header, rows[:_MOST_ROWS])}{more}"
 
 
-def _gpus(groups: list[Document]) -> str:
+def _gpus(groups: list[GroupGpus]) -> str:
     return ", ".join(
-        f"{group['count']} x {group['product']}" + (f" MIG {group['profile']}" if group["profile"] else "")
+        f"{group.count} x {group.product}" + (f" MIG {group.profile}" if group.profile else "")
         for group in groups
     )
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from nvdp.cli import cluster_access
-from nvdp.cli.cluster_access import Document, counted, some_of
+from nvdp.cli.cluster_access import counted, some_of
 from nvdp.cli.tables import table
 from nvdp.fleet import annotation, fleet_status
+from nvdp.fleet.documents import FleetDocument, NodeException
 
 _MOST_ROWS = 10  # for each category
 
@@ -28,42 +29,42 @@ def show(
     cluster_access.show(document, output, _sections)
 
 
-def _sections(document: Document) -> Iterator[str]:
-    exceptions = document["exceptions"]
-    summary = document["summary"]
+def _sections(document: FleetDocument) -> Iterator[str]:
+    exceptions = document.exceptions
+    summary = document.summary
     if exceptions:
         rows: list[tuple[str, ...]] = []
-        for category, members in groupby(exceptions, lambda exception: exception["category"]):
+        for category, members in groupby(exceptions, lambda exception: exception.category):
             rows += _rows(category, list(members))
         yield table("PROBLEM NODES GPUS DETAIL", rows)
-    if not summary["nodes"]:
+    if not summary.nodes:
         yield "No node has GPUs, or a label that says so."
         return
     yield (
-        f"{counted(summary['nodes'], 'GPU node')}: {summary['reporting']:,} reporting, "
-        f"{summary['withExceptions']:,} with a problem."
+        f"{counted(summary.nodes, 'GPU node')}: {summary.reporting:,} reporting, "
+        f"{summary.with_exceptions:,} with a problem."
     )
-    if not summary["reporting"]:
-        if any(exception["code"] == annotation.NO_STATUS.code for exception in exceptions):
+    if not summary.reporting:
+        if any(exception.code == annotation.NO_STATUS.code for exception in exceptions):
             yield annotation.NO_STATUS.advice
         return
     yield table(
         "RESOURCE NODES CAPACITY HEALTHY ALIAS-OF",
         (
-            (name, totals["nodes"], totals["capacity"], totals["healthy"], totals.get("aliasOf"))
-            for name, totals in summary["resources"].items()
+            (name, totals.nodes, totals.capacity, totals.healthy, totals.alias_of or None)
+            for name, totals in summary.resources.items()
         ),
     )
-    configs = summary["configs"]
-    text = table("CONFIG KEY NODES", ((c["hash"], c["key"], c["nodes"]) for c in configs[:_MOST_ROWS]))
+    configs = summary.configs
+    text = table("CONFIG KEY NODES", ((c.hash, c.key, c.nodes) for c in configs[:_MOST_ROWS]))
     yield text + (f"\nand {len(configs) - _MOST_ROWS:,} more configs" if configs[_MOST_ROWS:] else "")
-    yield table("VERSION NODES", summary["versions"].items())
+    yield table("VERSION NODES", summary.versions.items())
 
 
-def _rows(category: str, exceptions: list[Document]) -> list[tuple[str, ...]]:
+def _rows(category: str, exceptions: list[NodeException]) -> list[tuple[str, ...]]:
     gpus: dict[tuple[str, str], list[str]] = defaultdict(list)
     for exception in exceptions:
-        gpus[exception["node"], exception["message"]] += filter(None, [exception["gpu"]])
+        gpus[exception.node, exception.message] += filter(None, [exception.gpu])
     nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (node, detail), indices in gpus.items():
         nodes[",".join(indices), detail].append(node)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from nvdp.cli import cluster_access, options
-from nvdp.cli.cluster_access import Document
 from nvdp.fleet import explain
+from nvdp.fleet.documents import ExplainDocument, ExplainedReason
 from nvdp.fleet.objects import CONTROLLER_GROUPS
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.support.errors import InputError, one_line, quoted
@@ -79,7 +79,7 @@ def _parse_target(text: str) -> _Target:
     return _Target("Pod", parts["name"], namespace=prefix)
 
 
-def _describe(census: "Census", target: _Target, namespace: str) -> Document:
+def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocument:
     from nvdp.cluster.api import CONTROLLERS, PODS, NotFound
 
     pod = None
@@ -107,27 +107,27 @@ def _describe(census: "Census", target: _Target, namespace: str) -> Document:
     findings = (
         explain.explain_pod(pod, cluster) if pod else explain.explain_template(namespace, spec, cluster)
     )
-    return {
-        "kind": target.kind,
-        "namespace": namespace,
-        "name": target.name,
-        "phase": pod and pod.status.phase,
-        "requests": requests,
-        "reasons": [finding.reason.as_dict() | {"fix": finding.fix} for finding in findings],
-        "schedulerMessage": pod and explain.scheduler_message(pod),
-        "notSeen": census.hidden,
-    }
+    return ExplainDocument(
+        kind=target.kind,
+        namespace=namespace,
+        name=target.name,
+        phase=pod.status.phase if pod else None,
+        requests=requests,
+        reasons=[ExplainedReason(**finding.reason.as_dict(), fix=finding.fix) for finding in findings],
+        scheduler_message=explain.scheduler_message(pod) if pod else None,
+        not_seen=census.hidden,
+    )
 
 
-def _sections(document: Document) -> Iterator[str]:
-    state = f" is {document['phase']}, and" if document["phase"] else ""
-    asked = " and ".join(f"{count} of {name}" for name, count in document["requests"].items())
-    subject = f"{document['kind']} {document['namespace']}/{document['name']}"
+def _sections(document: ExplainDocument) -> Iterator[str]:
+    state = f" is {document.phase}, and" if document.phase else ""
+    asked = " and ".join(f"{count} of {name}" for name, count in document.requests.items())
+    subject = f"{document.kind} {document.namespace}/{document.name}"
     yield f"{subject}{state} asks for {asked or 'no GPU'}."
-    for reason in document["reasons"]:
-        yield f"{reason['code']}: {one_line(reason['message'])}\n  {reason['fix']}"
-    if document["schedulerMessage"]:
-        yield f"The scheduler says: {one_line(document['schedulerMessage'])}"
-    if document["notSeen"]:
-        lacks = "".join(f"\n  {lack}" for lack in document["notSeen"])
+    for reason in document.reasons:
+        yield f"{reason.code}: {one_line(reason.message)}\n  {reason.fix}"
+    if document.scheduler_message:
+        yield f"The scheduler says: {one_line(document.scheduler_message)}"
+    if document.not_seen:
+        lacks = "".join(f"\n  {lack}" for lack in document.not_seen)
         yield f"The answer may be incomplete, because you are:{lacks}\nThe chart's viewer role grants these."

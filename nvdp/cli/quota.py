@@ -13,11 +13,12 @@ import click
 import yaml
 
 from nvdp.cli import cluster_access, nodes, options
-from nvdp.cli.cluster_access import Document, counted
+from nvdp.cli.cluster_access import counted
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet import quota
+from nvdp.fleet.documents import AuditDocument, WarningDetail
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
 
@@ -151,7 +152,7 @@ def _print_manifests(manifests: list[quota.Manifest], output: str | None) -> Non
         print(yaml.safe_dump_all(manifests, sort_keys=False, width=10_000), end="")
 
 
-def _audit(census: "Census", namespace: str | None, selector: str | None) -> Document:
+def _audit(census: "Census", namespace: str | None, selector: str | None) -> AuditDocument:
     """A namespace that is asked for by name or by label is checked even if it has no quota at all."""
     census.nodes()
     quotas = census.quotas(namespace)
@@ -164,31 +165,28 @@ def _audit(census: "Census", namespace: str | None, selector: str | None) -> Doc
     warnings = names.doubts() + names.unrecognised() + quotas.ineffective_keys()
     if census.has_seen_policies:
         warnings += quotas.unenforced()
-    return {
-        "checked": namespaces,
-        "names": names.on_nodes(),
-        "open": [entry._asdict() for entry in quotas.open_namespaces(namespaces)],
-        "warningDetails": [warning.as_dict() for warning in warnings],
-    }
+    return AuditDocument(
+        checked=namespaces,
+        names=names.on_nodes(),
+        open=quotas.open_namespaces(namespaces),
+        warning_details=[WarningDetail(**warning.as_dict()) for warning in warnings],
+    )
 
 
-def _report_audit(document: Document, output: str | None) -> None:
-    cluster_access.warn_of(warning["message"] for warning in document["warningDetails"])
+def _report_audit(document: AuditDocument, output: str | None) -> None:
+    cluster_access.warn_of(warning.message for warning in document.warning_details)
     cluster_access.show(document, output or "table", _audit_sections)
-    if document["open"]:
+    if document.open:
         raise InputError(
-            f"a GPU name is open in {counted(len(document['open']), 'namespace')}; write each quota with "
+            f"a GPU name is open in {counted(len(document.open), 'namespace')}; write each quota with "
             "`nvdp quota -n NAMESPACE NAME=COUNT ...`, and keep it closed with admission.closedQuotas.enabled"
         )
 
 
-def _audit_sections(document: Document) -> Iterator[str]:
-    if document["open"]:
-        rows = (
-            (entry["namespace"], ", ".join(entry["quotas"]), ", ".join(entry["names"]))
-            for entry in document["open"]
-        )
+def _audit_sections(document: AuditDocument) -> Iterator[str]:
+    if document.open:
+        rows = ((entry.namespace, ", ".join(entry.quotas), ", ".join(entry.names)) for entry in document.open)
         yield table("NAMESPACE QUOTAS OPEN", rows)
     else:
-        names = counted(len(document["names"]), "GPU name")
-        yield f"Checked {names} in {counted(len(document['checked']), 'namespace')}: none is open."
+        names = counted(len(document.names), "GPU name")
+        yield f"Checked {names} in {counted(len(document.checked), 'namespace')}: none is open."

@@ -1,4 +1,4 @@
-"""Every command prints its tables through this module, so that they all look like kubectl's."""
+"""This module lays out every command's tables, so that they all look like kubectl's."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""The commands' view of the API server: typed objects, a page at a time, and errors that say what to do.
+"""This module reads the API server for the commands: typed objects in pages, and errors that say what to do.
 
 nvdp has no credential code. kubectl makes the connection where the user has it, and lightkube otherwise.
 lightkube skips the kubeconfig fields that it does not know, and would so act as another user or bypass a

@@ -1,4 +1,4 @@
-"""Every cluster command starts by learning the GPU nodes and their names, and this module reads them.
+"""This module reads the GPU nodes and their names, with which every cluster command starts.
 
 A tenant may not list everything, so it also keeps a record of what had to be left out.
 """

@@ -1,4 +1,4 @@
-"""Lets the user's own kubectl make the connection, so that any kubeconfig that it takes works for nvdp.
+"""This module connects through the user's own kubectl, so that any kubeconfig that it takes works for nvdp.
 
 One `kubectl proxy` serves the whole command. A kubectl for each page would run an exec plugin's login
 a hundred times on a large cluster.

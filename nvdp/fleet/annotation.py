@@ -1,4 +1,4 @@
-"""Reading the status that a daemon published on its Node, and deciding whether to believe it.
+"""This module reads the status that a daemon published on its Node, and decides whether to believe it.
 
 The annotation is foreign text. It may be broken, come from a newer release, or have outlived its daemon.
 """

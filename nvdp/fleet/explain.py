@@ -1,4 +1,4 @@
-"""Why a pod has no GPU, and what would change that.
+"""This module finds why a pod has no GPU, and what would change that.
 
 The scheduler says only "Insufficient nvidia.com/gpu". This narrows the nodes down as it does, and then asks
 the remaining nodes' published status where their GPUs are. Each finding's advice is its cure.

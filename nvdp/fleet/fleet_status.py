@@ -1,20 +1,28 @@
-"""The state of every GPU node, from the status that each daemon publishes.
+"""This module sums up the state of every GPU node, from the status that each daemon publishes.
 
 On a large fleet nearly every node is fine, so the result lists what is not, and only counts the rest.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nvdp.fleet import annotation, node_gpus
+from nvdp.fleet.documents import (
+    FleetConfig,
+    FleetDocument,
+    FleetNode,
+    FleetNodeResource,
+    FleetResource,
+    FleetSummary,
+    NodeException,
+)
 from nvdp.fleet.objects import ApiNode
 from nvdp.fleet.published import ANNOTATION, NodeStatus, WithheldDevice
 from nvdp.fleet.resource_names import ResourceNames
 from nvdp.model import State
 from nvdp.support.reasons import Reason, ReasonType
 
-Document = dict[str, Any]
 # What needs attention, the most urgent first.
 CATEGORIES = (
     "fault",
@@ -63,19 +71,15 @@ class _Finding(NamedTuple):
     reason: Reason
     device: WithheldDevice | None = None
 
-    def as_dict(self) -> Document:
-        return {
-            "category": self.category,
-            "node": self.node,
-            **self.reason.as_dict(),
-            "gpu": self.device and self.device.index,
-            "uuid": self.device and self.device.uuid,
-            "resource": self.device and self.device.resource,
-            "waitsFor": list(self.device.waits_for) if self.device else [],
-        }
+    def as_exception(self) -> NodeException:
+        entry = NodeException(self.category, self.node, **self.reason.as_dict())
+        if device := self.device:
+            entry.gpu, entry.uuid, entry.resource = device.index, device.uuid, device.resource
+            entry.waits_for = list(device.waits_for)
+        return entry
 
 
-def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> Document:
+def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> FleetDocument:
     publications = {
         node.name: annotation.read(node)
         for node in sorted(nodes, key=lambda node: node.name)
@@ -94,20 +98,18 @@ def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> Document:
     findings.sort(key=lambda finding: CATEGORIES.index(finding.category))
 
     configs = Counter((status.config.key, status.config.hash) for status in current.values())
-    return {
-        "exceptions": [finding.as_dict() for finding in findings],
-        "summary": {
-            "nodes": len(publications),
-            "reporting": len(current),
-            "withExceptions": len({finding.node for finding in findings}),
-            "resources": _resource_totals(current.values()),
-            "configs": [
-                {"key": key, "hash": digest, "nodes": count} for (key, digest), count in configs.most_common()
-            ],
-            "versions": dict(Counter(status.nvdp for status in current.values()).most_common()),
-        },
-        "nodes": {name: _describe_node(publication) for name, publication in publications.items()},
-    }
+    return FleetDocument(
+        exceptions=[finding.as_exception() for finding in findings],
+        summary=FleetSummary(
+            nodes=len(publications),
+            reporting=len(current),
+            with_exceptions=len({finding.node for finding in findings}),
+            resources=_resource_totals(current.values()),
+            configs=[FleetConfig(key, digest, count) for (key, digest), count in configs.most_common()],
+            versions=dict(Counter(status.nvdp for status in current.values()).most_common()),
+        ),
+        nodes={name: _describe_node(publication) for name, publication in publications.items()},
+    )
 
 
 def _reported(node: str, status: NodeStatus) -> Iterator[_Finding]:
@@ -142,26 +144,26 @@ def _most_common(counts: Counter[str]) -> str:
     return max(counts, key=counts.__getitem__)
 
 
-def _resource_totals(statuses: Iterable[NodeStatus]) -> Document:
-    totals: Document = defaultdict(lambda: {"nodes": 0, "capacity": 0, "healthy": 0})
+def _resource_totals(statuses: Iterable[NodeStatus]) -> dict[str, FleetResource]:
+    totals: dict[str, FleetResource] = defaultdict(FleetResource)
     for status in statuses:
         for name, resource in status.resources.items():
-            totals[name]["nodes"] += 1
-            totals[name]["capacity"] += resource.capacity
-            totals[name]["healthy"] += resource.healthy
+            totals[name].nodes += 1
+            totals[name].capacity += resource.capacity
+            totals[name].healthy += resource.healthy
             if resource.base:
-                totals[name]["aliasOf"] = resource.base
+                totals[name].alias_of = resource.base
     return dict(sorted(totals.items()))
 
 
-def _describe_node(publication: annotation.Publication) -> Document:
+def _describe_node(publication: annotation.Publication) -> FleetNode:
     status = publication.status
-    return {
-        "current": publication.current is not None,
-        "version": status and status.nvdp,
-        "config": status and {"key": status.config.key, "hash": status.config.hash},
-        "resources": {
-            name: {"capacity": resource.capacity, "healthy": resource.healthy, "aliasOf": resource.base}
+    return FleetNode(
+        current=publication.current is not None,
+        version=status.nvdp if status else None,
+        config=FleetConfig(status.config.key, status.config.hash) if status else None,
+        resources={
+            name: FleetNodeResource(resource.capacity, resource.healthy, resource.base)
             for name, resource in (status.resources if status else {}).items()
         },
-    }
+    )

@@ -1,4 +1,4 @@
-"""What one config would make of one kind of node, known only by its labels.
+"""This module foresees what one config would make of one kind of node, without asking the node.
 
 The labels are turned into hardware for the daemon's own plan(), so a preflight cannot drift from what the
 daemon does. Whatever the labels leave open is either a stated assumption or a refusal to judge.

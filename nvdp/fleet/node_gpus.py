@@ -1,4 +1,4 @@
-"""A node's GPUs, as far as its labels describe them.
+"""This module works out a node's GPUs from its Node object.
 
 GPU Feature Discovery and nvdp write the same keys, once for each resource. The former names one model even
 where a node has two, so the labels are believed only if they add up to what the node offers.

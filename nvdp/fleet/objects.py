@@ -1,4 +1,4 @@
-"""The fields of Kubernetes objects that the cluster commands read, as typed values.
+"""This module types the fields of Kubernetes objects that the cluster commands read.
 
 Every other field is skipped when an object is decoded, so these classes fit any Kubernetes release.
 """

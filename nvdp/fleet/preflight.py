@@ -1,4 +1,4 @@
-"""What a config would do to a whole fleet: its names, its workloads, its quotas and its running pods.
+"""This module finds what a config would do to a fleet's names, workloads, quotas and running pods.
 
 Equal nodes are planned once. Pods and controllers are judged as they are read, and only those that the
 change touches are kept.
@@ -7,7 +7,7 @@ change touches are kept.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,6 +17,17 @@ from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
 from nvdp.fleet import node_gpus, scheduling
+from nvdp.fleet.documents import (
+    AwaitedPod,
+    EqualNodes,
+    ForecastResource,
+    GroupGpus,
+    NodesReason,
+    OpenedQuota,
+    PreflightDocument,
+    PresentResource,
+    StrandedWorkload,
+)
 from nvdp.fleet.forecast import Forecast, forecast
 from nvdp.fleet.node_gpus import Inventory, UnknownHardware
 from nvdp.fleet.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
@@ -26,7 +37,6 @@ from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
 
-Document = dict[str, Any]
 _DEFAULT_GPU_LABEL = "nvidia.com/default-gpu"
 
 CONFIG_WOULD_BE_REFUSED = ReasonType(
@@ -141,8 +151,8 @@ class Preflight:
         self._usable: dict[bytes, list[tuple[_Offering, int]]] = {}
         self._stranded: dict[tuple[str, str, str], Reason] = {}  # by namespace, kind and name
         self._assumptions: set[Reason] = set()
-        self._waits: list[Document] = []
-        self._quotas: list[Document] = []
+        self._waits: list[AwaitedPod] = []
+        self._quotas: list[OpenedQuota] = []
 
     def _unchanged(self, node: ApiNode) -> _Offering:
         offered = node_gpus.offered(node, self._names)
@@ -218,15 +228,9 @@ class Preflight:
             self._judge(pod.metadata.namespace, "Pod", pod.metadata.name, pod.spec, wanted=1)
         offering = self._offerings.get(pod.spec.node_name or "")
         if offering and (held := sorted(pod.spec.requests().keys() & offering.waits.keys())):
-            self._waits.append(
-                {
-                    "node": pod.spec.node_name,
-                    "namespace": pod.metadata.namespace,
-                    "pod": pod.metadata.name,
-                    "resources": held,
-                    "certain": any(offering.waits[name] for name in held),
-                }
-            )
+            certain = any(offering.waits[name] for name in held)
+            place = pod.metadata
+            self._waits.append(AwaitedPod(offering.node.name, place.namespace, place.name, held, certain))
 
     def add_quotas(self, quotas: Quotas) -> None:
         for quota in quotas:
@@ -237,8 +241,8 @@ class Preflight:
                 unlimited = [new for new in successors if quotas.limit(quota.metadata.namespace, new) is None]
                 if unlimited:
                     reason = QUOTA_WOULD_NOT_LIMIT(name=name, successors=sorted(unlimited))
-                    place = {"namespace": quota.metadata.namespace, "name": quota.metadata.name}
-                    self._quotas.append(place | reason.as_dict())
+                    place = quota.metadata
+                    self._quotas.append(OpenedQuota(place.namespace, place.name, **reason.as_dict()))
 
     def _judge(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
         """`wanted` is how many pods it runs, or None for one on every node."""
@@ -301,52 +305,46 @@ class Preflight:
             self._usable[key] = [(members[0], len(members)) for members in alike.values()]
         return self._usable[key]
 
-    def describe(self) -> Document:
+    def describe(self, not_seen: list[str]) -> PreflightDocument:
         groups = [group for group in self._groups.values() if group.nodes]
         before: Counter[str] = Counter()
-        resources: Document = defaultdict(lambda: {"capacity": 0, "healthy": 0, "devices": []})
+        resources: dict[str, ForecastResource] = defaultdict(ForecastResource)
         for group in groups:
             for node in group.nodes:
                 before.update(self._offerings[node.name].before)
             for name, resource in group.forecast.plan.resources.items():
                 entry = resources[name]
-                entry["capacity"] += resource.capacity * len(group.nodes)
-                entry["healthy"] += resource.healthy * len(group.nodes)
-                # Labels give no UUIDs, so a device goes by its node and index.
-                entry["devices"] += [f"{n.name}/{o.unit.index}" for n in group.nodes for o in resource.offers]
+                entry.capacity += resource.capacity * len(group.nodes)
+                entry.healthy += resource.healthy * len(group.nodes)
+                entry.devices += [f"{n.name}/{o.unit.index}" for n in group.nodes for o in resource.offers]
                 if resource.base:
-                    entry["aliasOf"] = resource.base
-        stranded = [
-            {"namespace": namespace, "kind": kind, "name": name, **reason.as_dict()}
-            for (namespace, kind, name), reason in sorted(self._stranded.items())
-        ]
-        return {
-            "resources": dict(sorted(resources.items())),
-            "before": {name: {"capacity": count} for name, count in sorted(before.items())},
-            "groups": [self._describe_group(group) for group in sorted(groups, key=lambda g: -len(g.nodes))],
-            "stranded": stranded,
-            "quotas": self._quotas,
-            "handovers": self._waits,
-            "refused": [{"nodes": nodes, **reason.as_dict()} for reason, nodes in self._refused.items()],
-            "unjudged": [{"nodes": nodes, **reason.as_dict()} for reason, nodes in self._unjudged.items()],
-            "assumptions": _by_reason(groups, lambda group: group.forecast.assumptions)
-            + [{"nodes": [], **reason.as_dict()} for reason in sorted(self._assumptions)],
-            "warningDetails": (warnings := _by_reason(groups, _warnings)),
-            "warnings": [warning["message"] for warning in warnings],
-        }
+                    entry.alias_of = resource.base
+        warnings = _by_reason(groups, _warnings)
+        return PreflightDocument(
+            resources=dict(sorted(resources.items())),
+            before={name: PresentResource(count) for name, count in sorted(before.items())},
+            groups=[self._describe_group(group) for group in sorted(groups, key=lambda g: -len(g.nodes))],
+            stranded=[StrandedWorkload(*key, **why.as_dict()) for key, why in sorted(self._stranded.items())],
+            quotas=self._quotas,
+            handovers=self._waits,
+            refused=[NodesReason(nodes, **reason.as_dict()) for reason, nodes in self._refused.items()],
+            unjudged=[NodesReason(nodes, **reason.as_dict()) for reason, nodes in self._unjudged.items()],
+            assumptions=_by_reason(groups, lambda group: group.forecast.assumptions)
+            + [NodesReason([], **reason.as_dict()) for reason in sorted(self._assumptions)],
+            warning_details=warnings,
+            warnings=[warning.message for warning in warnings],
+            not_seen=not_seen,
+        )
 
-    def _describe_group(self, group: _NodeGroup) -> Document:
+    def _describe_group(self, group: _NodeGroup) -> EqualNodes:
         offering = self._offerings[group.nodes[0].name]
-        return {
-            "nodes": [node.name for node in group.nodes],
-            "configKey": group.key or None,
-            "gpus": [
-                {"product": devices.product, "profile": devices.profile, "count": devices.devices}
-                for devices in group.inventory.groups
-            ],
-            "before": offering.before,
-            "after": offering.after,
-        }
+        return EqualNodes(
+            nodes=[node.name for node in group.nodes],
+            config_key=group.key or None,
+            gpus=[GroupGpus(each.product, each.profile, each.devices) for each in group.inventory.groups],
+            before=offering.before,
+            after=offering.after,
+        )
 
 
 def _may_use(spec: PodSpec, node: ApiNode, requests: dict[str, int]) -> bool:
@@ -367,9 +365,11 @@ def _warnings(group: _NodeGroup) -> list[Reason]:
     return [notice.text for notice in group.forecast.plan.notices if notice.level == "warning"]
 
 
-def _by_reason(groups: list[_NodeGroup], reasons_of: Callable[[_NodeGroup], list[Reason]]) -> list[Document]:
+def _by_reason(
+    groups: list[_NodeGroup], reasons_of: Callable[[_NodeGroup], list[Reason]]
+) -> list[NodesReason]:
     nodes: dict[Reason, list[str]] = defaultdict(list)
     for group in groups:
         for reason in reasons_of(group):
             nodes[reason] += [node.name for node in group.nodes]
-    return [{"nodes": sorted(names), **reason.as_dict()} for reason, names in nodes.items()]
+    return [NodesReason(sorted(names), **reason.as_dict()) for reason, names in nodes.items()]

@@ -1,4 +1,4 @@
-"""Each daemon publishes its state in a Node annotation, and this module holds the format.
+"""This module holds the format in which each daemon publishes its state, in a Node annotation.
 
 The daemon writes it and the cluster commands read it, and the two may be of different releases. So a field
 that is absent takes its default, and one that is unknown is skipped.

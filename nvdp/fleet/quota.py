@@ -1,4 +1,4 @@
-"""One set of GPU limits for a namespace, as manifests for Kubernetes, Kueue or YuniKorn.
+"""This module writes a namespace's GPU limits as manifests for Kubernetes, Kueue or YuniKorn.
 
 Each of the three treats a name that is left out in its own way, so every name is written, most with 0.
 """

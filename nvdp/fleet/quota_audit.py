@@ -1,4 +1,4 @@
-"""What the quotas that a cluster already has really limit.
+"""This module finds what a cluster's quotas really limit.
 
 A quota can look strict and limit nothing: it leaves a name out, binds only some pods, or uses a key that
 Kubernetes accepts and never counts.
@@ -7,9 +7,9 @@ Kubernetes accepts and never counts.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from nvdp.fleet import scheduling
+from nvdp.fleet.documents import OpenNamespace
 from nvdp.fleet.objects import PodSpec, Requirement, ResourceQuota
 from nvdp.fleet.quota import BASE_ALONE_ADMITTED, CLOSED_LABEL, ONLY_WITH_ALIAS
 from nvdp.fleet.resource_names import ResourceNames
@@ -20,12 +20,6 @@ INEFFECTIVE_QUOTA_KEY = ReasonType(
     "the quota {quota} has the key {key}, which counts nothing; write {instead}",
     "Kubernetes counts an extended resource only under `requests.` and its name. Change the key.",
 )
-
-
-class OpenNamespace(NamedTuple):
-    namespace: str
-    quotas: list[str]
-    names: list[str]  # the GPU names that are not limited for all its pods
 
 
 class Quotas:

@@ -1,4 +1,4 @@
-"""The scheduler's rules for selectors and taints, so that a command can say which nodes a pod may use.
+"""This module says which nodes a pod may use, by the scheduler's rules for selectors and taints.
 
 Affinity between pods, topology spread and volumes are left to the scheduler.
 """

@@ -1,4 +1,4 @@
-"""Counting a cluster's GPUs by resource, model, node and namespace.
+"""This module counts a cluster's GPUs by resource, model, node and namespace.
 
 A resource's count may mean cards, replicas, slices or an alias's tokens, so cards are counted apart from
 the names that they stand behind. Pods leave only sums behind, so memory does not grow with them.
@@ -8,18 +8,27 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+
+from msgspec import UNSET, UnsetType
 
 from nvdp.config.name_table import SHARED
 from nvdp.config.names import product_name
 from nvdp.fleet import annotation, node_gpus
+from nvdp.fleet.documents import (
+    ModelResourceUse,
+    ModelUse,
+    NamespaceShare,
+    NodeResourceUse,
+    NodeUse,
+    ResourceUse,
+    ScopedShare,
+)
 from nvdp.fleet.node_gpus import DeviceGroup
 from nvdp.fleet.objects import ApiNode, Pod
 from nvdp.fleet.published import NodeStatus
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import ResourceNames
 
-Document = dict[str, Any]
 _UNKNOWN_MODEL = "unknown"
 _SEVERAL_MODELS = "mixed"
 
@@ -70,21 +79,21 @@ class Usage:
             if node and name in node.supplies:
                 node.supplies[name].requested += count
 
-    def by_resource(self) -> Document:
+    def by_resource(self) -> dict[str, ResourceUse]:
         totals: dict[str, Counter[str]] = defaultdict(Counter)
         for node in self._nodes.values():
             for name in node.supplies:
                 totals[name].update(self._counts(node, name), nodes=1)
         return {
-            name: {
-                "nodes": totals[name]["nodes"],
-                "capacity": totals[name]["capacity"],
-                "healthy": totals[name]["healthy"],
-                "requested": self._requested[name],
-                "free": totals[name]["free"],
-                "pending": self._pending[name],
-                **self._alias_field(name),
-            }
+            name: ResourceUse(
+                nodes=totals[name]["nodes"],
+                capacity=totals[name]["capacity"],
+                healthy=totals[name]["healthy"],
+                requested=self._requested[name],
+                free=totals[name]["free"],
+                pending=self._pending[name],
+                alias_of=self._alias_of(name),
+            )
             for name in sorted({*totals, *self._requested, *self._pending})
         }
 
@@ -96,41 +105,37 @@ class Usage:
                 units[name].add(supply.unit)
         return {name: sorted(units[name]) for name in sorted(units)}
 
-    def by_node(self) -> Document:
+    def by_node(self) -> dict[str, NodeUse]:
+        def use(node: _NodeUsage, name: str) -> NodeResourceUse:
+            supply = node.supplies[name]
+            counts = self._counts(node, name)
+            return NodeResourceUse(supply.model, supply.unit, **counts, alias_of=self._alias_of(name))
+
         return {
-            node_name: {
-                "cards": node.cards,
-                "schedulable": node.takes_pods,
-                "resources": {
-                    name: {"model": supply.model, "unit": supply.unit}
-                    | self._counts(node, name)
-                    | self._alias_field(name)
-                    for name, supply in node.supplies.items()
-                },
-            }
+            node_name: NodeUse(node.cards, node.takes_pods, {name: use(node, name) for name in node.supplies})
             for node_name, node in sorted(self._nodes.items())
             if node.supplies
         }
 
-    def by_model(self) -> Document:
-        """`cards` leaves out the `uncountedNodes`, on which nothing says how many cards there are."""
-        models: Document = defaultdict(lambda: {"nodes": 0, "cards": 0, "uncountedNodes": 0, "resources": []})
+    def by_model(self) -> dict[str, ModelUse]:
+        models: dict[str, ModelUse] = defaultdict(ModelUse)
         totals: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
         for node in self._nodes.values():
             for model, cards in node.cards.items():
-                models[model]["nodes"] += 1
-                models[model]["cards"] += cards or 0
-                models[model]["uncountedNodes"] += cards is None
+                models[model].nodes += 1
+                models[model].cards += cards or 0
+                models[model].uncounted_nodes += cards is None
             for name, supply in node.supplies.items():
                 totals[supply.model, name, supply.unit].update(self._counts(node, name))
         for (model, name, unit), counts in sorted(totals.items()):
-            models[model]["resources"].append(
-                {"name": name, "unit": unit, **counts, **self._alias_field(name)}
+            models[model].resources.append(
+                ModelResourceUse(name, unit, **counts, alias_of=self._alias_of(name))
             )
         return dict(sorted(models.items()))
 
-    def by_namespace(self, quotas: Quotas, only: Iterable[str] | None = None) -> Document:
-        """`used` counts pending pods too, as a quota does. A `quota` of None limits nothing."""
+    def by_namespace(
+        self, quotas: Quotas, only: Iterable[str] | None = None
+    ) -> dict[str, dict[str, NamespaceShare]]:
         own = defaultdict(set, {namespace: set(used) for namespace, used in self._used.items()})
         for quota in quotas:
             for name in quotas.gpu_limits(quota):
@@ -143,7 +148,7 @@ class Usage:
             for namespace in sorted(own if only is None else only)
         }
 
-    def _share(self, namespace: str, name: str, quotas: Quotas) -> Document:
+    def _share(self, namespace: str, name: str, quotas: Quotas) -> NamespaceShare:
         used = self._used.get(namespace, Counter())
         # Each of an alias takes one of its base too, so the base's quota also bounds what is left.
         remainders = [
@@ -151,26 +156,26 @@ class Usage:
             for bound in (name, self._names.base_of(name))
             if bound and (limit := quotas.limit(namespace, bound)) is not None
         ]
-        share: Document = {
-            "quota": quotas.limit(namespace, name),
-            "used": used[name],
-            "left": min(remainders, default=None),
-            **self._alias_field(name),
-        }
         scoped = [
-            {
-                "name": quota.metadata.name,
-                "scope": quota.scope,
-                "quota": quota.limits[name],
-                "used": quota.used(name),
-                "left": max(quota.limits[name] - quota.used(name), 0),
-            }
+            ScopedShare(
+                name=quota.metadata.name,
+                scope=quota.scope,
+                quota=quota.limits[name],
+                used=quota.used(name),
+                left=max(quota.limits[name] - quota.used(name), 0),
+            )
             for quota in quotas.of(namespace)
             if quota.scope and name in quota.limits
         ]
-        return share | {"scoped": scoped} if scoped else share
+        return NamespaceShare(
+            quota=quotas.limit(namespace, name),
+            used=used[name],
+            left=min(remainders, default=None),
+            alias_of=self._alias_of(name),
+            scoped=scoped or UNSET,
+        )
 
-    def _counts(self, node: _NodeUsage, name: str) -> Document:
+    def _counts(self, node: _NodeUsage, name: str) -> dict[str, int]:
         supply = node.supplies[name]
         free = supply.healthy - supply.requested if node.takes_pods else 0
         # A pod that asks for the base alone takes a GPU and leaves the alias's token unused.
@@ -183,9 +188,8 @@ class Usage:
             "free": max(free, 0),
         }
 
-    def _alias_field(self, name: str) -> Document:
-        base = self._names.base_of(name)
-        return {"aliasOf": base} if base else {}
+    def _alias_of(self, name: str) -> str | UnsetType:
+        return self._names.base_of(name) or UNSET
 
 
 def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:

@@ -1,0 +1,263 @@
+"""This module types what the cluster commands print with `-o json`, and their tables are drawn from the same.
+
+Scripts read these, so a field that was released keeps its name and meaning. One that is UNSET is left out.
+A reason stands as `code`, `message` and `facts`.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+ReasonFacts = dict[str, Any]
+
+
+class _Output(msgspec.Struct, rename="camel"):
+    pass
+
+
+class WarningDetail(_Output):
+    code: str
+    message: str
+    facts: ReasonFacts
+
+
+# nvdp usage
+
+
+class ResourceUse(_Output):
+    nodes: int
+    capacity: int
+    healthy: int
+    requested: int
+    free: int
+    pending: int
+    alias_of: str | UnsetType = UNSET
+
+
+class ModelResourceUse(_Output):
+    name: str
+    unit: str
+    capacity: int
+    healthy: int
+    requested: int
+    free: int
+    alias_of: str | UnsetType = UNSET
+
+
+class ModelUse(_Output):
+    nodes: int = 0
+    cards: int = 0  # without the uncounted nodes
+    uncounted_nodes: int = 0  # those on which nothing says how many cards there are
+    resources: list[ModelResourceUse] = []
+
+
+class NodeResourceUse(_Output):
+    model: str
+    unit: str
+    capacity: int
+    healthy: int
+    requested: int
+    free: int
+    alias_of: str | UnsetType = UNSET
+
+
+class NodeUse(_Output):
+    cards: dict[str, int | None]  # by model; None where nothing says
+    schedulable: bool
+    resources: dict[str, NodeResourceUse]
+
+
+class ScopedShare(_Output):
+    name: str
+    scope: str
+    quota: int
+    used: int
+    left: int
+
+
+class NamespaceShare(_Output):
+    quota: int | None  # None limits nothing
+    used: int  # pending pods too, as a quota counts
+    left: int | None
+    alias_of: str | UnsetType = UNSET
+    scoped: list[ScopedShare] | UnsetType = UNSET
+
+
+class UsageDocument(_Output):
+    """The cluster's totals are None for someone who may read one namespace alone."""
+
+    resources: dict[str, ResourceUse] | None
+    units: dict[str, list[str]] | None
+    models: dict[str, ModelUse] | None
+    nodes: dict[str, NodeUse] | None
+    namespaces: dict[str, dict[str, NamespaceShare]]
+    warning_details: list[WarningDetail]
+
+
+# nvdp status --cluster
+
+
+class NodeException(_Output):
+    category: str
+    node: str
+    code: str
+    message: str
+    facts: ReasonFacts
+    gpu: str | None = None
+    uuid: str | None = None
+    resource: str | None = None
+    waits_for: list[str] = []
+
+
+class FleetResource(_Output):
+    nodes: int = 0
+    capacity: int = 0
+    healthy: int = 0
+    alias_of: str | UnsetType = UNSET
+
+
+class FleetConfig(_Output):
+    key: str | None
+    hash: str
+    nodes: int | UnsetType = UNSET
+
+
+class FleetSummary(_Output):
+    nodes: int
+    reporting: int
+    with_exceptions: int
+    resources: dict[str, FleetResource]
+    configs: list[FleetConfig]
+    versions: dict[str, int]
+
+
+class FleetNodeResource(_Output):
+    capacity: int
+    healthy: int
+    alias_of: str | None
+
+
+class FleetNode(_Output):
+    current: bool
+    version: str | None
+    config: FleetConfig | None
+    resources: dict[str, FleetNodeResource]
+
+
+class FleetDocument(_Output):
+    exceptions: list[NodeException]
+    summary: FleetSummary
+    nodes: dict[str, FleetNode]
+
+
+# nvdp plan --cluster
+
+
+class ForecastResource(_Output):
+    capacity: int = 0
+    healthy: int = 0
+    devices: list[str] = []  # as "node/index", since no UUID is known
+    alias_of: str | UnsetType = UNSET
+
+
+class PresentResource(_Output):
+    capacity: int
+
+
+class GroupGpus(_Output):
+    product: str
+    profile: str | None
+    count: int
+
+
+class EqualNodes(_Output):
+    nodes: list[str]
+    config_key: str | None
+    gpus: list[GroupGpus]
+    before: dict[str, int]
+    after: dict[str, int]
+
+
+class StrandedWorkload(_Output):
+    namespace: str
+    kind: str
+    name: str
+    code: str
+    message: str
+    facts: ReasonFacts
+
+
+class OpenedQuota(_Output):
+    namespace: str
+    name: str
+    code: str
+    message: str
+    facts: ReasonFacts
+
+
+class AwaitedPod(_Output):
+    node: str
+    namespace: str
+    pod: str
+    resources: list[str]
+    certain: bool
+
+
+class NodesReason(_Output):
+    nodes: list[str]
+    code: str
+    message: str
+    facts: ReasonFacts
+
+
+class PreflightDocument(_Output):
+    resources: dict[str, ForecastResource]
+    before: dict[str, PresentResource]
+    groups: list[EqualNodes]
+    stranded: list[StrandedWorkload]
+    quotas: list[OpenedQuota]
+    handovers: list[AwaitedPod]
+    refused: list[NodesReason]
+    unjudged: list[NodesReason]
+    assumptions: list[NodesReason]
+    warning_details: list[NodesReason]
+    warnings: list[str]
+    not_seen: list[str]
+
+
+# nvdp explain
+
+
+class ExplainedReason(_Output):
+    code: str
+    message: str
+    facts: ReasonFacts
+    fix: str
+
+
+class ExplainDocument(_Output):
+    kind: str
+    namespace: str
+    name: str
+    phase: str | None
+    requests: dict[str, int]
+    reasons: list[ExplainedReason]
+    scheduler_message: str | None
+    not_seen: list[str]
+
+
+# nvdp quota --check
+
+
+class OpenNamespace(_Output):
+    namespace: str
+    quotas: list[str]
+    names: list[str]  # the GPU names that are not limited for all its pods
+
+
+class AuditDocument(_Output):
+    checked: list[str]
+    names: list[str]
+    open: list[OpenNamespace]
+    warning_details: list[WarningDetail]
