@@ -14,6 +14,7 @@ import msgspec
 import yaml
 
 from nvdp.cli import options
+from nvdp.fleet import documents
 from nvdp.support.errors import one_line
 
 if TYPE_CHECKING:
@@ -52,8 +53,7 @@ def show(document: Document, output: str, sections: Callable[[Document], Iterabl
     if output not in ("json", "yaml"):
         print("\n\n".join(sections(document)))
         return
-    # msgspec takes no subclass of str or int, which a reason and a quantity are.
-    plain = msgspec.to_builtins(document, enc_hook=lambda v: int(v) if isinstance(v, int) else str(v))
+    plain = documents.as_builtins(document)
     if output == "json":
         json.dump(plain, sys.stdout, indent=2)  # in pieces, since a large fleet's is many megabytes
         print()

@@ -16,6 +16,11 @@ class _Output(msgspec.Struct, rename="camel"):
     pass
 
 
+def as_builtins(document: object) -> Any:
+    # msgspec takes no subclass of str or int, which a reason and a quantity are.
+    return msgspec.to_builtins(document, enc_hook=lambda v: int(v) if isinstance(v, int) else str(v))
+
+
 class WarningDetail(_Output):
     code: str
     message: str

@@ -305,7 +305,7 @@ class Preflight:
             self._usable[key] = [(members[0], len(members)) for members in alike.values()]
         return self._usable[key]
 
-    def describe(self, not_seen: list[str]) -> PreflightDocument:
+    def describe(self, not_seen: Iterable[str] = ()) -> PreflightDocument:
         groups = [group for group in self._groups.values() if group.nodes]
         before: Counter[str] = Counter()
         resources: dict[str, ForecastResource] = defaultdict(ForecastResource)
@@ -333,7 +333,7 @@ class Preflight:
             + [NodesReason([], **reason.as_dict()) for reason in sorted(self._assumptions)],
             warning_details=warnings,
             warnings=[warning.message for warning in warnings],
-            not_seen=not_seen,
+            not_seen=list(not_seen),
         )
 
     def _describe_group(self, group: _NodeGroup) -> EqualNodes:
