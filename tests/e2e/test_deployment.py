@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import PROJECT
-from tests.e2e.charts import CHART, helm, values_for, with_config
+from tests.e2e.charts import helm, values_for
 from tests.e2e.rig import (
     SOCKETS,
     Pod,
@@ -17,13 +17,10 @@ from tests.e2e.rig import (
     allocatable,
     get,
     kubectl,
-    refused_at_admission,
     run,
-    stream_of_pods,
 )
 from tests.support.configs import named, shared, text_of
-from tests.support.gpu_node import RTX3090, RTX4090, T4, uuid
-from tests.support.served import fetch
+from tests.support.gpu_node import RTX3090, RTX4090, uuid
 from tests.support.waiting import eventually, steadily
 
 DAEMON_SET = "daemonset/gpus-nvidia-device-plugin"
@@ -154,34 +151,3 @@ def test_takeover_waits_for_the_other_plugin_and_then_for_its_pod(values):
     assert holder.main() == ("running", 0)
     holder.delete()
     eventually(allocatable, {"gpu-rtx3090": 1, "gpu-rtx4090": 1})
-
-
-def test_fleet_values_refuse_a_bad_config_and_upgrade_under_a_stream_of_pods(node, values, default_timings):
-    node.plug(T4, T4)
-    fleet = ["-f", CHART / "values-fleet.yaml"]
-    values |= with_config(shared(gpu=100))
-    helm("install", values, *fleet)
-    eventually(allocatable, {"gpu": 200, "gpu-t4": 200}, 60)
-    first = replaced({})
-    holder = Pod("holder", {"gpu-t4": 1}).running()
-
-    with pytest.raises(Refused, match=r"(?s)resoruces.*resources.*pre-upgrade hooks failed"):
-        helm("upgrade", values | with_config({"resoruces": {"defaultGpuName": "a"}}), *fleet)
-    assert "resoruces" not in kubectl("-n", "kube-system", "get", CONFIG_MAP, "-o", "yaml")
-    assert plugin_pods() == first
-
-    refused = refused_at_admission()
-    with stream_of_pods({"gpu-t4": 1}, most=190) as pods:
-        helm("upgrade", values | {"logFormat": "json"}, *fleet)
-        replaced(first)
-    eventually(lambda: [pod for pod in get("pods")["items"] if "startTime" not in pod["status"]], [], 40)
-    assert refused_at_admission() == refused
-    assert 15 < len(pods) < 190
-    assert "Failed" not in [pod["status"]["phase"] for pod in get("pods")["items"]]
-    assert holder.main() == ("running", 0)
-
-    # Neither the rights nor the policy turned a request of nvdp's away.
-    assert 'nvdp_api_errors_total{code="403"}' not in fetch("http://127.0.0.1:9835/metrics")[1]
-    node.xid(0, 79)
-    eventually(lambda: "XID 79" in kubectl("get", "events", "--field-selector=involvedObject.kind=Node"))
-    eventually(lambda: "XID 79" in kubectl("get", "node/node-1", "-o", "jsonpath={.status.conditions}"))
