@@ -3,6 +3,7 @@
 import errno
 import os
 import queue
+import random
 import signal
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from nvdp.hardware.driver.child_state import HANG_SECONDS
 from nvdp.hardware.driver.client import read_inventory
 from nvdp.hardware.driver.messages import Asking, Poll
 from nvdp.hardware.driver.supervision_state import Ended
-from nvdp.model import Event, Layout, MigChange
+from nvdp.model import Event, Layout, MigChange, Reading
 from nvdp.support.errors import MachineError
 from nvdp.support.workers import Workers
 from tests.hardware.running_client import OnRealChildren, OnSimulatedChildren
@@ -370,3 +371,20 @@ def test_gpu_that_falls_sick_before_its_change_fails_it_and_no_other(gpus, runni
     running.until(lambda: list(running.snapshot().mig_failures), [uuid(0)])
     running.expect(1)
     assert not running.snapshot().changing
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gpu_that_stays_well_is_never_blamed_and_loses_no_xid_whatever_the_others_do(gpus, running, seed):
+    choose = random.Random(seed).choice
+    running.start().expect(0, 1, 2)
+    sent = []
+    for turn in range(20):
+        gpus.gpus[choose((0, 2))].lost = choose((0, 0, 1, HANGS))
+        running.client.configure(Flags(numa_scope=choose(("node", "socket"))))
+        sent.append(Event(uuid(1), 1000 + turn))
+        gpus.xid(1, sent[-1].xid)
+        running.steadily(lambda: running.inventory().readings.get(uuid(1), Reading()).lost, False, choose((0.1, 0.3, 1, 4, 12)))
+    gpus.gpus[0].lost = gpus.gpus[2].lost = 0
+    running.expect(0, 1, 2)
+    running.until(lambda: len(running.living()), 1)
+    assert running.events() == sent
