@@ -7,19 +7,17 @@ import pytest
 
 from nvdp.daemon import daemon
 from nvdp.support import state_file
+from tests.support import skipping_time
 from tests.support.configs import partitioned, shared
 from tests.support.gpu_node import A100, NO_DRIVER, RESET_REQUIRED, T4, UNOPENABLE, uuid
 from tests.support.served import free_address
-from tests.support.skipping_time import SkippingWorkers
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """The daemon's. A skip of a second brings on the next probe of a GPU that does not answer."""
-    workers = SkippingWorkers()
-    monkeypatch.setattr("tests.support.served.Workers", lambda: workers)
-    return workers
+    return skipping_time.for_served(monkeypatch)
 
 
 def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):

@@ -50,8 +50,10 @@ class _Running:
     def until(self, read, expected=True, seconds=300):
         """`seconds` are on the client's clock."""
         deadline = self.workers.clock() + seconds
+        real_deadline = time.monotonic() + 60
         while (seen := read()) != expected:
-            assert self.workers.clock() < deadline, f"expected {expected}, saw {seen}"
+            is_in_time = self.workers.clock() < deadline and time.monotonic() < real_deadline
+            assert is_in_time, f"expected {expected}, saw {seen}"
             self.tick()
 
     def steadily(self, read, expected, seconds):
@@ -120,16 +122,23 @@ class OnRealChildren(_Running):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.workers = SkippingWorkers()
+        self._rested_until = None
 
     def _new_child(self, workers, deliver):
         return ChildProcess(workers, deliver)
 
     def tick(self):
+        """It skips only if nothing has happened since the last tick, so the test has seen all that did."""
+        if (due_at := self._rests_until()) and due_at == self._rested_until:
+            self.workers.skip(max(min(due_at - self.workers.clock(), 1), 0))
         time.sleep(0.005)
+        self._rested_until = self._rests_until()
+
+    def _rests_until(self):
         job = self.workers.job("driver")
         due_at = job.due_at
-        if all(map(self._is_at_rest, self.supervision().children)) and job.due_at == due_at:
-            self.workers.skip(max(min(due_at - self.workers.clock(), 1), 0))
+        is_at_rest = all(map(self._is_at_rest, self.supervision().children))
+        return due_at if is_at_rest and job.due_at == due_at > 0 else None
 
     def blocking(self, call, *arguments):
         return call(*arguments)

@@ -17,6 +17,7 @@ from nvdp.hardware.runtime import HostRuntimeFiles
 from nvdp.model import Gpu, Node, Reading, Slice
 from nvdp.planning.facts import Cdi
 from nvdp.support.errors import MachineError
+from tests.support import skipping_time
 from tests.support.configs import partitioned
 from tests.support.gpu_node import A100, T4, uuid
 from tests.support.programs import install
@@ -304,7 +305,8 @@ def test_operators_roots_are_awaited_and_outlive_its_file(tmp_path, monkeypatch,
     assert gpu_operator.apply_driver_ready(flags) == expected
 
 
-def test_daemon_waits_for_the_operator_and_then_serves_from_its_root(served, gpus, toolkit):
+def test_daemon_waits_for_the_operator_and_then_serves_from_its_root(served, gpus, toolkit, monkeypatch):
+    clock = skipping_time.for_served(monkeypatch)
     ready = served.folder / "driver-ready"
     plugin = {"deviceListStrategy": "cdi-cri"}
     served.start(
@@ -313,6 +315,7 @@ def test_daemon_waits_for_the_operator_and_then_serves_from_its_root(served, gpu
     eventually(lambda: [warning.code for warning in served.daemon.view().warnings], ["GpuOperatorNotReady"])
     assert served.offered() == {}
     ready.write_text(f"NVIDIA_DRIVER_ROOT={gpus.root}\nNVIDIA_DEV_ROOT=/\n")
+    clock.skip(5)
     served.expect(gpu=2)
     assert written_spec(served.folder)["containerEdits"]["mounts"][0]["hostPath"].startswith(
         f"{gpus.root}/usr/"

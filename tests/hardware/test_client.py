@@ -340,6 +340,7 @@ def test_change_of_mig_mode_leaves_the_gpu_watched(gpus, running):
 @REAL
 def test_one_child_makes_the_upcoming_changes_and_one_that_never_comes_is_not_made(gpus, running):
     gpus.plug(A100, A100, A100)
+    running.workers.freeze()  # a child waits only a second for the next change
     running.start().expect(0, 1, 2)
     changes = [MigChange(gpu, Layout(count=2)) for gpu in running.inventory().node.gpus]
     for first in (0, 1):
@@ -378,12 +379,16 @@ def test_gpu_that_stays_well_is_never_blamed_and_loses_no_xid_whatever_the_other
     choose = random.Random(seed).choice
     running.start().expect(0, 1, 2)
     sent = []
+
+    def is_blamed():
+        return running.inventory().readings.get(uuid(1), Reading()).lost
+
     for turn in range(20):
         gpus.gpus[choose((0, 2))].lost = choose((0, 0, 1, HANGS))
         running.client.configure(Flags(numa_scope=choose(("node", "socket"))))
         sent.append(Event(uuid(1), 1000 + turn))
         gpus.xid(1, sent[-1].xid)
-        running.steadily(lambda: running.inventory().readings.get(uuid(1), Reading()).lost, False, choose((0.1, 0.3, 1, 4, 12)))
+        running.steadily(is_blamed, False, choose((0.1, 0.3, 1, 4, 12)))
     gpus.gpus[0].lost = gpus.gpus[2].lost = 0
     running.expect(0, 1, 2)
     running.until(lambda: len(running.living()), 1)

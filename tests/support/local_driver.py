@@ -6,7 +6,7 @@ from nvdp.hardware.child.event_listener import EventListener
 from nvdp.hardware.child.session import Session
 from nvdp.hardware.driver import nvml
 from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
-from nvdp.hardware.driver.messages import Poll, Repartition
+from nvdp.hardware.driver.messages import Poll
 from nvdp.hardware.driver.snapshots import mig_failure
 
 
@@ -34,13 +34,10 @@ class LocalDriver:
             nvml.stop()
 
     def repartition(self, change, around=lambda run: run()):
-        """`around` gets the change alone, without the polls before and after it."""
-        poll = Poll((), numa_by_socket=False, about_to_reset=(change.gpu.uuid,))
-        request = Repartition(change)
+        """`around` gets the change alone, without the poll after it."""
+        nvml.start()
         try:
-            session = Session(poll, _discard)
-            session.poll(poll)
-            outcome = around(lambda: session.repartition(request))
+            outcome = around(lambda: repartition.change_layout(change.gpu.index, change))
         finally:
             nvml.stop()
         if outcome.profiles:
