@@ -302,6 +302,8 @@ class Resource:
     contested: bool = False  # another plugin serves this name
     base: str | None = None  # set for an alias, which has tokens and no offers
     tokens: Tokens = field(default_factory=Tokens)
+    carriers: frozenset[str] = frozenset()  # for a partial alias, the UUIDs of the base's units that it fits
+    is_steered: bool = False  # it has a partial alias, so it gives no NUMA node: a hint could force a choice
 
     @property
     def capacity(self) -> int:
@@ -316,6 +318,14 @@ class Resource:
     def by_uuid(self) -> dict[str, Offer]:
         return {offer.unit.uuid: offer for offer in self.offers}
 
+    def fits(self, unit: Unit) -> bool:
+        """Whether this unit of an alias's base carries the alias."""
+        return not self.carriers or unit.uuid in self.carriers
+
+    def offers_now(self, device_id: str) -> bool:
+        offer = self.by_uuid.get(uuid_of(device_id))
+        return bool(offer and offer.state is State.OFFERED and offer.has(device_id))
+
     @cached_property
     def listing(self) -> object:
         """Equal for two resources exactly when their device lists are, and far cheaper to compare."""
@@ -323,15 +333,15 @@ class Resource:
             (offer.unit.uuid, offer.replicas, offer.state is State.OFFERED, offer.unit.numa)
             for offer in self.offers
         ]
-        return forms, self.readmitted, self.tokens
+        return forms, self.readmitted, self.tokens, self.is_steered
 
     def devices(self) -> Iterator[Device]:
-        yield from self.readmitted
+        yield from (device._replace(numa=()) if self.is_steered else device for device in self.readmitted)
         yield from self.tokens.devices()
         readmitted = {device.id for device in self.readmitted}
         for offer in self.offers:
             healthy = offer.state is State.OFFERED
-            numa = offer.unit.numa
+            numa = () if self.is_steered else offer.unit.numa
             for device_id in map(offer.device_id, range(offer.replicas)):
                 if device_id not in readmitted:
                     yield Device(device_id, healthy, numa)
@@ -413,3 +423,9 @@ class Plan(NamedTuple):
     unoffered_aliases: tuple[Reason, ...] = ()
     cordons: dict[str, str] = EMPTY  # the operator's text, by GPU UUID
     skipped: dict[str, Reason] = EMPTY  # `Node.skipped`, with codes
+    taken: tuple[Claim, ...] = ()  # on devices of a partial alias that their pods did not ask for
+
+    def partial_aliases(self, base: str) -> dict[str, frozenset[str]]:
+        """The carriers of each alias that fits only some devices of this base."""
+        aliases = (alias for alias in self.resources.values() if alias.base == base)
+        return {alias.name: alias.carriers for alias in aliases if alias.carriers}

@@ -44,6 +44,7 @@ def plan_tables(document: PlanDocument) -> str:
     return _paragraphs(
         table("RESOURCE CAPACITY DEVICES", resources),
         table("ALIAS OF CAPACITY", aliases) if aliases else "",
+        _partial_aliases(document),
         _unoffered_aliases(document),
         table("GPU PRODUCT RESOURCE REPLICAS STATE REASON", devices),
     )
@@ -63,6 +64,7 @@ def status_tables(document: StatusDocument) -> str:
         "\n".join(_headlines(document)),
         table("RESOURCE CAPACITY HEALTHY REGISTERED", resources),
         table("ALIAS OF CAPACITY HEALTHY REGISTERED", aliases) if aliases else "",
+        _partial_aliases(document),
         _unoffered_aliases(document),
         table("GPU PRODUCT RESOURCE REPLICAS HEALTH STATE HOLDERS REASON", devices),
         table("CORDONED UUID REASON", cordons) if cordons else "",
@@ -134,6 +136,19 @@ def _aliases(document: PlanDocument) -> dict[str, ResourceEntry]:
 
 def _counts(resource: ResourceEntry) -> tuple[int, int, str]:
     return resource.capacity, resource.healthy, "yes" if resource.registered else "no"
+
+
+def _partial_aliases(document: PlanDocument) -> str:
+    partial = {name: alias for name, alias in _aliases(document).items() if alias.carriers}
+    lines = []
+    for name, alias in partial.items():
+        indices = [device.index for device in document.devices if device.uuid in (alias.carriers or ())]
+        lines.append(f"{name} fits only GPU {', '.join(indices)}.")
+    for base in dict.fromkeys(alias.alias_of for alias in partial.values()):
+        lines.append(
+            f"nvdp chooses each card of {base}, so that name gives the Topology Manager no NUMA nodes."
+        )
+    return "\n".join(lines)
 
 
 def _unoffered_aliases(document: PlanDocument) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from nvdp.cli import nodes, options
+from nvdp.config import reader
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.serve_options import FENCE_SECONDS, NODE_LABEL, Options
 from nvdp.hardware import catalog
@@ -62,6 +63,8 @@ def command(
 ) -> None:
     if (fence or publish_status) and not node_name:
         raise click.UsageError(f"{'--fence' if fence else '--publish-status'} needs --node-name")
+    if reader.read_text("", config.overrides).flags.mixed_aliases and not fence:
+        raise click.UsageError("--mixed-aliases needs --fence")
     logs.set_up(log_format, log_level)
     daemon_options = Options(
         kubelet=kubelet,

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from nvdp.cluster.own_node import ApiFailure, Feature
 from nvdp.cluster.watches import Watches
@@ -43,6 +43,7 @@ class NodeFence:
         self._workers = workers
         self._changed = threading.Condition()
         self._is_writing = False
+        self._is_steering = False
         self._outcomes: Counter[str] = Counter()
         self._writer = workers.side_job("fence-writer", self._write, _BACKOFF)
         self._confirmer = workers.side_job("fence-proof", self._confirm, _BACKOFF)
@@ -73,7 +74,17 @@ class NodeFence:
         return bool(verdict) or not losing
 
     def follow(self, serving: Serving) -> None:
+        was_steering = self._is_steering
+        self._is_steering = any(resource.is_steered for resource in serving.plan.resources.values())
         self._step(lambda state: state.serving(serving))
+        if self._is_steering and not was_steering:
+            self._workers.wake("the node's pods")
+
+    def bound_pods(self) -> tuple[Pod, ...] | None:
+        return self.state.pods
+
+    def is_stopped(self, paused: frozenset[str]) -> bool | None:
+        return self.state.is_stopped(paused, self._workers.clock())
 
     def flush(self, seconds: float) -> None:
         """Wait that long at most for the Node to have the counts."""
@@ -100,8 +111,10 @@ class NodeFence:
     def _on_node(self, node: ApiNode, is_news: bool) -> None:
         self._step(lambda state: state.seeing_node(_reading(node, is_news=is_news), self._workers.clock()))
 
-    def _on_pods(self, pods: Iterable[Pod] | None) -> None:
-        self._step(lambda state: state.seeing_pods(pods or ()))
+    def _on_pods(self, pods: tuple[Pod, ...] | None) -> None:
+        self._step(lambda state: state.seeing_pods(pods))
+        if self._is_steering:
+            self._workers.wake("the node's pods")
 
     def _write(self, _now: float) -> float:
         with self._changed:

@@ -203,6 +203,11 @@ class Flags(NamedTuple):
         "leave gfd.timestamp out of the labels file",
         flag="--no-timestamp", variable="GFD_NO_TIMESTAMP", chart="noTimestamp gfd.noTimestamp",
     )] = False
+    mixed_aliases: Annotated[bool, Key(
+        "", BOOLEAN,
+        "offer an alias also where it fits only some devices of its base; the daemon needs --fence for it",
+        flag="--mixed-aliases", variable="MIXED_ALIASES", chart="mixedAliases.enabled",
+    )] = False
 
     @property
     def host_dev_root(self) -> str:

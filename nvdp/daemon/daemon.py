@@ -18,6 +18,7 @@ from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
 from nvdp.daemon.state import HistoryFiles
+from nvdp.daemon.steering import Scheduler, Steering
 from nvdp.hardware.cdi.resolver import CdiResolver
 from nvdp.hardware.driver.client import DriverClient
 from nvdp.hardware.driver.interface import Driver
@@ -25,6 +26,7 @@ from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
 from nvdp.kubelet.connection import KubeletConnection
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.servicer import ServicerParts
+from nvdp.kubelet.watcher import KubeletReader
 from nvdp.mps.shared_files import REPORT
 from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
@@ -48,12 +50,14 @@ class Daemon:
         workers: Workers,
         driver: Driver | None = None,
         runtime: RuntimeFiles | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
-        """`driver` and `runtime` are the real node's unless given."""
+        """`driver`, `runtime` and `scheduler` are the real node's unless given."""
         self._options = options
         self._workers = workers
         self._driver = driver or DriverClient(workers, options.state_dir, options.poll_seconds)
         self._runtime = runtime or HostRuntimeFiles(options.cdi_dir)
+        self._scheduler = scheduler
         self._calls = Calls()
         self._view = View(waiting_for="another nvdp to end")
         self._publishing_failures: list[Reason] = []
@@ -140,7 +144,13 @@ class Daemon:
         history_files = HistoryFiles(options.state_dir, boot, options.kubelet.socket)
         history, admitted_pods = history_files.load()
         plans = PlanStore(history, self._workers.clock)
-        servicer_parts = ServicerParts(plans, options.kubelet.checkpoint, self._calls.record)
+        steering = None
+        if scheduler := self._scheduler or api.fence:
+            reader = KubeletReader(options.kubelet)
+            stack.callback(reader.close)
+            steering = Steering(plans, scheduler, reader.read_holders, self._workers)
+        steer = steering.steer if steering else None
+        servicer_parts = ServicerParts(plans, options.kubelet.checkpoint, self._calls.record, steer)
         kubelet = KubeletConnection(options.kubelet, servicer_parts, self._workers, admitted_pods)
         stack.callback(kubelet.stop, _STOP_SECONDS)
         kubelet_watch = FolderWatch(kubelet.on_file_event)
@@ -160,6 +170,7 @@ class Daemon:
             runtime=self._runtime,
             cdi_names=cdi.names,
             fence=api.fence,
+            steering=steering,
             clock=self._workers.clock,
             other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures, *cdi.warnings()],
         )

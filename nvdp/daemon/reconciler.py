@@ -18,6 +18,7 @@ from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.state import HistoryFiles
+from nvdp.daemon.steering import Steering
 from nvdp.fence.state import Serving
 from nvdp.fence.withdrawals import Gate
 from nvdp.hardware.driver.interface import Driver, DriverSnapshot, GpuInventory
@@ -25,9 +26,9 @@ from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.connection import Kubelet
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
-from nvdp.model import Event, Node, Notice, Plan, State
+from nvdp.model import Event, Notice, Plan, State
 from nvdp.mps import shared_files as mps_files
-from nvdp.planning.facts import Cdi, Facts, Mps
+from nvdp.planning.facts import Cdi, Facts, Mps, PodWatch
 from nvdp.planning.holders import allocation_state, processes
 from nvdp.planning.holders.allocation_state import AllocationState
 from nvdp.planning.holders.processes import ProcessListing
@@ -82,6 +83,7 @@ class Parts:
     runtime: RuntimeFiles
     cdi_names: Callable[[Flags, DriverSnapshot], Cdi | None]
     fence: "NodeFence | None" = None
+    steering: Steering | None = None
     other_warnings: Callable[[], list[Reason]] = list  # those of the jobs that run beside the reconciler
     clock: Callable[[], float] = time.monotonic
 
@@ -135,16 +137,18 @@ class Reconciler:
 
         faults = parts.health.update(settings, inventory, self._unjudged_events, parts.clock())
         self._unjudged_events = []
+        pod_watch = parts.steering.observe(state) if parts.steering else PodWatch(is_blind=True)
+        known = Facts(settings, inventory.node, faults, pod_watch=pod_watch)
         try:
-            facts = self._plan(self._facts(settings, snapshot, inventory.node, faults), inventory, state)
+            facts = self._plan(self._facts(known, snapshot), inventory, state)
         except Exception as error:
             if (earlier := parts.config.reject_unplannable(error)) is None:
                 raise
-            facts = self._plan(self._facts(earlier, snapshot, inventory.node, faults), inventory, state)
+            facts = self._plan(self._facts(known._replace(settings=earlier), snapshot), inventory, state)
         if not self._is_stopping:
             parts.config.keep()
         plan = parts.plans.plan
-        self._apply(plan, facts.settings.flags, snapshot, state)
+        self._apply(plan, facts, snapshot, state)
         if snapshot.released_until is None and processes.awaits_listing(
             parts.plans.history.uses, inventory.polled_at
         ):
@@ -177,17 +181,13 @@ class Reconciler:
         self._settings = facts.settings
         return facts
 
-    def _facts(
-        self, settings: Settings, snapshot: DriverSnapshot, node: Node, faults: dict[str, str]
-    ) -> Facts:
+    def _facts(self, known: Facts, snapshot: DriverSnapshot) -> Facts:
+        settings = known.settings
         cdi = Cdi() if settings.flags.uses_cdi else None
         with self._side_job("cdi"):
             cdi = self._parts.cdi_names(settings.flags, snapshot)
         missing_channels, mps = self._host_facts(settings)
-        return Facts(
-            settings,
-            node,
-            faults=faults,
+        return known._replace(
             changing=snapshot.changing,
             setbacks=snapshot.mig_failures,
             missing_channels=missing_channels,
@@ -215,13 +215,16 @@ class Reconciler:
             mps = replace(mps_files.read_report(mps_files.root(settings.flags), self._parts.clock()), at=0.0)
         return missing_channels, mps
 
-    def _apply(self, plan: Plan, flags: Flags, snapshot: DriverSnapshot, state: AllocationState) -> None:
+    def _apply(self, plan: Plan, facts: Facts, snapshot: DriverSnapshot, state: AllocationState) -> None:
         parts = self._parts
+        flags = facts.settings.flags
         # First, so that a crash cannot leave the kubelet with devices that no record shows.
         with self._side_job("state"):
             self._warnings += parts.history.save(parts.plans.history, state.admitted)
         with self._side_job("registration"):
             parts.kubelet.serve(plan.resources)
+        if parts.steering:
+            parts.steering.follow(facts.pod_watch, parts.kubelet.delivered())
         if parts.fence:
             with self._side_job("fence"):
                 serving = Serving(
@@ -231,6 +234,7 @@ class Reconciler:
                     claims=parts.plans.holders.claims,
                     kubelet_run=state.snapshot.kubelet,
                     is_ending=self.may_exit,
+                    paused=frozenset(facts.pod_watch.awaited),
                 )
                 parts.fence.follow(serving)
         with self._side_job("driver"):
@@ -239,18 +243,18 @@ class Reconciler:
                 parts.driver.repartition(*plan.mig_changes)
         with self._side_job("outputs"):
             self._warnings += parts.outputs.write(plan, flags)
-        self._follow_holders(plan, state)
+        self._follow_holders(plan, state, is_fenced=bool(parts.plans.losing or facts.pod_watch.awaited))
 
-    def _follow_holders(self, plan: Plan, state: AllocationState) -> None:
+    def _follow_holders(self, plan: Plan, state: AllocationState, *, is_fenced: bool) -> None:
         parts = self._parts
-        is_fenced = bool(parts.plans.losing)
-        is_waiting = bool(plan.old_claims) or any(offer.state is State.WAITING for offer in plan.offers)
-        wants_rewrite = allocation_state.wants_rewrite(plan, state)
+        awaited = [*plan.old_claims, *(parts.steering.unbacked_claims() if parts.steering else ())]
+        is_waiting = bool(awaited) or any(offer.state is State.WAITING for offer in plan.offers)
+        wants_rewrite = allocation_state.wants_rewrite(awaited, state)
         parts.kubelet.poll_fast(is_waiting or is_fenced or wants_rewrite)
         # Only a reading since the last time can have made the kubelet forget a pod.
         if state.snapshot.at < self._rewritten_at + _REWRITE_SECONDS:
             return
-        waits_for_processes = any(claim in parts.plans.holders.processes for claim in plan.old_claims)
+        waits_for_processes = any(claim in parts.plans.holders.processes for claim in awaited)
         if waits_for_processes:
             parts.driver.poll_now()
         if (wants_rewrite and parts.kubelet.rewrite_checkpoint()) or waits_for_processes:
@@ -276,6 +280,9 @@ class Reconciler:
         warnings = (*self._outages(snapshot, inventory, state), *self._warnings, *filter(None, unsaved))
         notices = [Notice("warning", warning) for warning in (*warnings, *parts.other_warnings())]
         notices += inventory.notices
+        notices += (
+            [Notice("warning", warning) for warning in parts.steering.warnings()] if parts.steering else []
+        )
         self._log.say(*notices, *logs.notices_of(plan))
         if log.isEnabledFor(logging.DEBUG) and plan is not self.view.plan:
             for change in logs.changes_between(self.view.plan or Plan(), plan):

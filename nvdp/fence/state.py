@@ -8,6 +8,9 @@ The closed names are drained once the Node has said 0 for SCHEDULER_SECONDS with
 that is bound after that time has been admitted. Each status update of the kubelet restores the count for a
 moment. Pods that are sent then do no harm before the withdrawal, but fail if the two coincide, so the
 withdrawal also keeps clear of the kubelet's next update.
+
+A paused name is at 0 for an admission that is about to take one of its cards. That needs only the first
+part of the proof, since the kubelet admits no other pod meanwhile.
 """
 
 from collections.abc import Iterable, Mapping
@@ -57,6 +60,7 @@ class Serving(NamedTuple):
     claims: tuple[Claim, ...]
     kubelet_run: str | None
     is_ending: bool = False  # the daemon is about to exit
+    paused: frozenset[str] = frozenset()  # the aliases for whose count an admission waits
 
 
 class NodeReading(NamedTuple):
@@ -69,17 +73,22 @@ class _Name(NamedTuple):
     served: Count = Count()  # the true count
     closed_at: float | None = None
     is_reopening: bool = False  # it was drained, and stays at 0 until the kubelet has its new list
+    is_paused: bool = False  # an admission waits until the scheduler has stopped counting on it
     is_unwritten: bool = False
     mend_until: float = inf  # infinite until the Node has had the count
-    zero_since: float | None = None  # while it is closed and the Node says 0
+    zero_since: float | None = None  # while it is closed or paused, and the Node says 0
 
     @property
     def is_closed(self) -> bool:
         return self.closed_at is not None
 
     @property
+    def is_timed(self) -> bool:
+        return self.is_closed or self.is_paused
+
+    @property
     def wanted(self) -> Count:
-        return Count(self.served.capacity) if self.is_closed or self.is_reopening else self.served
+        return Count(self.served.capacity) if self.is_timed or self.is_reopening else self.served
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ class FenceState:
     heartbeat_at: float | None = None
     kubelet_run: str | None = None
     claims: tuple[Claim, ...] = ()
-    pods: tuple[Pod, ...] = ()  # as the watch shows them; none while there is no watch
+    pods: tuple[Pod, ...] | None = None  # as the watch shows them; None while there is no watch
     confirm_after: float = -inf
     is_drained: bool = False
     write_failures: int = 0
@@ -127,9 +136,16 @@ class FenceState:
             return Verdict.UNREACHABLE
         return Verdict.TIMEOUT if now >= self.deadline else None
 
+    def is_stopped(self, paused: frozenset[str], now: float) -> bool | None:
+        """Whether the scheduler has stopped sending pods for these names. None if it cannot be told to."""
+        times = (self.names.get(name, _Name()).zero_since for name in paused)
+        if all(since is not None and now >= since + SCHEDULER_SECONDS for since in times):
+            return True
+        return None if self.cannot_write else False
+
     def confirm_at(self, now: float) -> float:
         """When to read the pods and the Node afresh, since a watch may lag, be broken or be forbidden."""
-        if self.is_drained or self._awaits(self.pods):
+        if self.is_drained or self._awaits(self.pods or ()):
             return inf
         return max(self._settled_at(), self._clear_at(now), self.confirm_after)
 
@@ -139,10 +155,10 @@ class FenceState:
             return self
         names = dict(self.names)
         for name in self.closed - losing:
-            names[name] = names[name]._replace(closed_at=None, zero_since=None)
+            names[name] = names[name]._replace(closed_at=None)
         for name in losing - self.closed:
             entry = names.get(name, _Name())
-            names[name] = entry._replace(closed_at=now, is_reopening=False, is_unwritten=True)
+            names[name] = entry._replace(closed_at=now, is_reopening=False)
         state = self._wanting(names)
         if losing <= self.closed:
             return replace(state, is_drained=self.is_drained and bool(losing))
@@ -151,10 +167,9 @@ class FenceState:
     def passed(self) -> Self:
         """The change has gone ahead."""
         reopening = {
-            name: self.names[name]._replace(closed_at=None, zero_since=None, is_reopening=True)
-            for name in self.closed
+            name: self.names[name]._replace(closed_at=None, is_reopening=True) for name in self.closed
         }
-        return replace(self, names={**self.names, **reopening}, is_drained=False)
+        return replace(self._wanting({**self.names, **reopening}), is_drained=False)
 
     def serving(self, serving: Serving) -> Self:
         """A count falls as soon as the plan says so, but rises only once the kubelet has the devices."""
@@ -175,7 +190,9 @@ class FenceState:
             is_delivered = resource is None or (known is not None and known.listing == resource.listing)
             entry = self.names.get(name, _Name())
             is_reopening = entry.is_reopening and (serving.is_ending or not is_delivered)
-            names[name] = entry._replace(served=count, is_reopening=is_reopening)
+            names[name] = entry._replace(
+                served=count, is_reopening=is_reopening, is_paused=name in serving.paused
+            )
         # A kubelet that comes back without its checkpoint never clears a retired name's count.
         kubelet_run = serving.kubelet_run or self.kubelet_run
         state = self._wanting(names, again=self.kubelet_run not in (None, kubelet_run))
@@ -191,7 +208,7 @@ class FenceState:
         for name in names.keys() & written:
             entry = names[name]
             if not entry.is_unwritten:
-                is_newly_zero = entry.is_closed and entry.zero_since is None
+                is_newly_zero = entry.is_timed and entry.zero_since is None
                 names[name] = _on_node(entry, now)._replace(
                     zero_since=now if is_newly_zero else entry.zero_since
                 )
@@ -207,8 +224,8 @@ class FenceState:
     def read_failed(self, *, is_busy: bool) -> Self:
         return replace(self, read_failures=self.read_failures + (not is_busy))
 
-    def seeing_pods(self, pods: Iterable[Pod]) -> Self:
-        return replace(self, pods=tuple(pods))
+    def seeing_pods(self, pods: tuple[Pod, ...] | None) -> Self:
+        return replace(self, pods=pods)
 
     def seeing_node(self, node: NodeReading, now: float) -> Self:
         """What the kubelet has overwritten is written again, and the wait of a closed name starts anew."""
@@ -217,7 +234,7 @@ class FenceState:
         for name, entry in self.names.items():
             if node.counts.get(name, Count()) == entry.wanted:
                 names[name] = _on_node(entry, now)
-            elif entry.is_closed or entry.is_reopening or now < entry.mend_until:
+            elif entry.is_timed or entry.is_reopening or now < entry.mend_until:
                 names[name] = entry._replace(is_unwritten=True, zero_since=None)
                 is_drained = is_drained and not entry.is_closed
         # The heartbeat is dated by this clock, because the wall clock can jump.
@@ -243,10 +260,15 @@ class FenceState:
 
     def _wanting(self, names: dict[str, _Name], *, again: bool = False) -> Self:
         for name, entry in names.items():
-            if again or name not in self.names or entry.wanted != self.names[name].wanted:
+            before = self.names.get(name)
+            if again or before is None or entry.wanted != before.wanted:
                 is_absent = entry.wanted == Count() == self.on_node.get(name, Count())
-                is_unwritten = entry.is_unwritten or not is_absent
-                names[name] = entry._replace(is_unwritten=is_unwritten, mend_until=inf)
+                entry = entry._replace(is_unwritten=entry.is_unwritten or not is_absent, mend_until=inf)
+            if not entry.is_timed:
+                entry = entry._replace(zero_since=None)
+            elif before is None or not before.is_timed:
+                entry = entry._replace(is_unwritten=True)  # the write starts the wait
+            names[name] = entry
         return replace(self, names=names)
 
     def _awaits(self, pods: Iterable[Pod]) -> bool:

@@ -6,7 +6,7 @@ faulty or would be booked twice, goes without the fence.
 
 from typing import NamedTuple
 
-from nvdp.model import Offer, Plan, Resource, State
+from nvdp.model import Plan, Resource, State
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import kept, plan
 
@@ -42,10 +42,10 @@ def losing_devices(before: Plan, after: Plan) -> frozenset[str]:
 
 
 def _is_covered(before: Resource, after: Resource) -> bool:
-    def stays(offer: Offer) -> bool:
-        later = after.by_uuid.get(offer.unit.uuid)
-        return bool(later and later.state is State.OFFERED and later.has(offer.device_id(offer.replicas - 1)))
-
+    last_ids = (
+        offer.device_id(offer.replicas - 1) for offer in before.offers if offer.state is State.OFFERED
+    )
     # Any token serves any pod, so only their number matters.
-    has_tokens = before.base == after.base and before.tokens.healthy <= after.tokens.healthy
-    return has_tokens and all(stays(offer) for offer in before.offers if offer.state is State.OFFERED)
+    is_same_alias = before.base == after.base and (before.carriers <= after.carriers or not after.carriers)
+    has_tokens = is_same_alias and before.tokens.healthy <= after.tokens.healthy
+    return has_tokens and all(map(after.offers_now, last_ids))

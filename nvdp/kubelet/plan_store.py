@@ -7,6 +7,7 @@ plan, and a device that a plan has just withdrawn is refused by the next Allocat
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from nvdp.planning.holders.allocation_state import AllocationState, PendingAlloc
 from nvdp.planning.holders.processes import DeviceUse, ProcessListing
 from nvdp.planning.preference import Chooser
 from nvdp.planning.steps import handover
+from nvdp.planning.tokens import covered_devices
 
 _NO_LISTING = ProcessListing()
 
@@ -31,6 +33,8 @@ class History:
     uses: dict[str, DeviceUse] = field(default_factory=dict)
     overridden: frozenset[Claim] = frozenset()  # claims that an operator has said not to wait for
     names: frozenset[str] = frozenset()  # every resource that has been served in this boot
+    # As in Holders, for the steered bases. It is not stored, since the claims tell it once admission is over.
+    covered: dict[tuple[str, str], frozenset[str]] = field(default_factory=dict)
 
 
 class _Proposal(NamedTuple):
@@ -65,6 +69,16 @@ class PlanStore:
             for answer in answers:
                 self._just_allocated.update(dict.fromkeys(answer.claims, now))
         return answers
+
+    def book(self, base: str, covered: dict[str, frozenset[str]]) -> None:
+        """Count these devices as allocated from the moment of their choice, each with its pod's tokens."""
+        with self._lock:
+            for device_id in covered:
+                with suppress(allocation.BadRequest, allocation.Withheld):  # Allocate will say so
+                    claims = allocation.allocate(self.plan, base, [device_id]).claims
+                    self._just_allocated.update(dict.fromkeys(claims, self._clock()))
+            chosen = {(base, device_id): aliases for device_id, aliases in covered.items()}
+            self.history = replace(self.history, covered=self.history.covered | chosen)
 
     def replan(
         self,
@@ -121,6 +135,12 @@ class PlanStore:
             uses = processes.track(uses, claims, listing, self._clock())
         lingering = processes.lingering(uses)
         holders = holders._replace(claims=(*claims, *lingering), processes=lingering)
+        if facts.settings.flags.mixed_aliases:
+            # The claims mislead while a pod has only its device or only its token, so what is known stands.
+            surveyed = covered_devices(holders.claims).items()
+            holders = holders._replace(
+                covered={key: history.covered.get(key, found) for key, found in surveyed}
+            )
 
         facts = facts._replace(holders=holders)
         decision = Decision(self.plan, self.losing)
@@ -133,7 +153,11 @@ class PlanStore:
         names = history.names.union(
             name for name, own in decision.plan.resources.items() if not own.contested
         )
-        return _Proposal(decision, holders, History(served, uses, overridden, names), pending, inputs)
+        steered = {name for name, resource in decision.plan.resources.items() if resource.is_steered}
+        covered = {key: aliases for key, aliases in holders.covered.items() if key[0] in steered}
+        return _Proposal(
+            decision, holders, History(served, uses, overridden, names, covered), pending, inputs
+        )
 
     def override(self, gpus: set[str]) -> tuple[list[Claim], list[Claim]]:
         """Stop waiting for what holds these GPUs, unless the kubelet lists it as running.

@@ -7,7 +7,8 @@ for the driver.
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -19,10 +20,14 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
 from nvdp.planning.allocation import Allocation, BadRequest, Withheld
-from nvdp.planning.tokens import count_mismatch
+from nvdp.planning.matching import Choose, NoCardFits
+from nvdp.planning.tokens import mismatch
 
 log = logging.getLogger(__name__)
 RecordCall = Callable[[str, str, str, float], None]  # resource, method, status code, seconds
+# It takes the base and the request, yields while it waits, and returns the answer.
+Steer = Callable[[str, Sequence[str], Sequence[str], int], Generator[None, None, list[str]]]
+_STEER_POLL_SECONDS = 0.01
 _MOST_STREAMS = transport.THREADS // 2  # the kubelet opens one, and Allocate needs a thread too
 
 
@@ -32,6 +37,7 @@ class ServicerParts(NamedTuple):
     plans: PlanStore
     checkpoint: Path
     record_call: RecordCall
+    steer: Steer | None = None
 
 
 def options_for(resource: Resource) -> api.DevicePluginOptions:
@@ -77,15 +83,24 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         self, request: api.PreferredAllocationRequest, context: grpc.ServicerContext
     ) -> api.PreferredAllocationResponse:
         began = time.perf_counter()
-        choose = self._parts.plans.chooser(self._name).choose
-        chosen = [
-            choose(
-                container.available_deviceIDs[:],
-                container.must_include_deviceIDs[:],
-                container.allocation_size,
+        steer = self._parts.steer
+        choose: Choose = self._parts.plans.chooser(self._name).choose
+        if steer and self._planned().is_steered:
+            choose = partial(self._steered, steer)
+        try:
+            chosen = [
+                choose(
+                    container.available_deviceIDs[:],
+                    container.must_include_deviceIDs[:],
+                    container.allocation_size,
+                )
+                for container in request.container_requests
+            ]
+        except NoCardFits as refusal:
+            log.warning("refused a pod: %s", refusal)
+            self._refuse(
+                "GetPreferredAllocation", began, context, grpc.StatusCode.FAILED_PRECONDITION, str(refusal)
             )
-            for container in request.container_requests
-        ]
         response = api.PreferredAllocationResponse()
         for device_ids in chosen:
             response.container_responses.add(deviceIDs=device_ids)
@@ -114,12 +129,14 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         """Without a readable checkpoint the container starts: a restart must never fail for nvdp's doubts."""
         began = time.perf_counter()
         record = checkpoint.read(self._parts.checkpoint) if self.options.pre_start_required else None
-        if record and (mismatch := count_mismatch(record.claims or (), self._name, request.devices_ids)):
-            log.warning("kept a container from starting: %s", mismatch)
+        if record and (
+            problem := mismatch(record.claims or (), self._name, request.devices_ids, self._misfits())
+        ):
+            log.warning("kept a container from starting: %s", problem)
             # An older write may have landed last. A list makes the kubelet write again, before it retries.
             with self._changed:
                 self.send(self._resource)
-            self._refuse("PreStartContainer", began, context, grpc.StatusCode.FAILED_PRECONDITION, mismatch)
+            self._refuse("PreStartContainer", began, context, grpc.StatusCode.FAILED_PRECONDITION, problem)
         self._record("PreStartContainer", began, request.devices_ids)
         return api.PreStartContainerResponse()
 
@@ -159,6 +176,25 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
             if self.delivered is not resource:
                 self.delivered = resource
                 self._on_stream_change()
+
+    def _steered(
+        self, steer: Steer, available: Sequence[str], required: Sequence[str], size: int
+    ) -> list[str]:
+        call = steer(self._name, available, required, size)
+        try:
+            while True:
+                next(call)
+                time.sleep(_STEER_POLL_SECONDS)
+        except StopIteration as end:
+            return list(end.value)
+
+    def _planned(self) -> Resource:
+        return self._parts.plans.plan.resources.get(self._name) or Resource(self._name)
+
+    def _misfits(self) -> set[str]:
+        alias = self._planned()
+        base = self._parts.plans.plan.resources.get(alias.base or "")
+        return base.by_uuid.keys() - alias.carriers if base and alias.carriers else set()
 
     def _record(self, method: str, began: float, devices: object = "", code: str = "OK") -> None:
         self._parts.record_call(self._name, method, code, time.perf_counter() - began)

@@ -40,6 +40,9 @@ class KubeletReader:
         self._connection: tuple[grpc.Channel, PodResourcesListerStub] | None = None
 
     def read(self, before: KubeletSnapshot | None = None) -> KubeletSnapshot:
+        return self.read_holders(before)._replace(others=self._other_plugins())
+
+    def read_holders(self, before: KubeletSnapshot | None = None) -> KubeletSnapshot:
         kubelet_run = self._paths.kubelet_run()
         listing = None
         blind_spot = ""
@@ -52,10 +55,9 @@ class KubeletReader:
             if not os.path.exists(socket):
                 blind_spot = f"nvdp cannot see pods end: mount the kubelet's pod-resources at {socket.parent}"
         if kubelet_run and self._paths.socket_identity() != kubelet_run:
-            return self.read(before)  # an empty listing from a new kubelet must not pass for the old one's
-        others = self._other_plugins()
+            return self.read_holders(before)  # a new kubelet's empty listing must not pass for the old one's
         recorded = checkpoint.read(self._paths.checkpoint, before.checkpoint if before else None)
-        return KubeletSnapshot(self._clock(), kubelet_run, recorded, listing, blind_spot, others)
+        return KubeletSnapshot(self._clock(), kubelet_run, recorded, listing, blind_spot)
 
     def close(self) -> None:
         if self._connection:

@@ -37,6 +37,16 @@ class Holders(NamedTuple):
     readmitting: frozenset[tuple[str, str]] = frozenset()  # the devices that a restarted kubelet checks again
     others: OtherPlugins = OtherPlugins()
     processes: dict[Claim, frozenset[int]] = EMPTY  # for claims that only running processes still stand for
+    covered: dict[tuple[str, str], frozenset[str]] = (
+        EMPTY  # by device: the aliases that its pod has a token of
+    )
+
+
+class PodWatch(NamedTuple):
+    """What the node's pods mean for the tokens of partial aliases."""
+
+    is_blind: bool = False  # nvdp cannot tell which pod is being admitted
+    awaited: dict[str, int] = EMPTY  # for each paused alias, the free tokens that bound pods need
 
 
 class Outcome(StrEnum):
@@ -86,3 +96,4 @@ class Facts(NamedTuple):
     mps: Mps | None = None
     now: float = 0.0
     cordons: dict[str, str] = EMPTY  # the operator's reason, by GPU UUID
+    pod_watch: PodWatch = PodWatch()

@@ -140,6 +140,7 @@ def _completed(
         notices=tuple(dict.fromkeys(draft.notices)),
         errors=tuple(dict.fromkeys(draft.errors)),
         token_claims=aliased.claims,
+        taken=aliased.taken,
         unoffered_aliases=chosen.unoffered,
         cordons=facts.cordons,
         skipped={

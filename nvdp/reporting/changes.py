@@ -61,8 +61,11 @@ def _summary(offers: list[Offer]) -> str:
 
 
 def _aliases(offers: list[Offer], plan: Plan) -> list[str]:
-    bases = {offer.resource for offer in offers if offer.resource}
-    return [name for name, resource in plan.resources.items() if resource.base in bases]
+    return [
+        name
+        for name, alias in plan.resources.items()
+        if alias.base and any(offer.resource == alias.base and alias.fits(offer.unit) for offer in offers)
+    ]
 
 
 def describe_layouts(before: Node, after: Node) -> list[LayoutEntry]:

@@ -40,6 +40,8 @@ class ResourceEntry(JsonObject):
     healthy: int
     devices: list[str]  # UUIDs; an alias lists none, so that no total counts a GPU twice
     alias_of: str | UnsetType = UNSET
+    # The UUIDs that a partial alias fits. Its base then gives the kubelet no NUMA nodes.
+    carriers: list[str] | UnsetType = UNSET
     registered: bool | UnsetType = UNSET  # only in a status
 
 

@@ -91,7 +91,8 @@ def _alias_labels(plan: Plan) -> Labels:
             if max(len(domain), len(domain_key.partition("/")[2])) > _LONGEST:
                 continue
             values[domain_key] = domain
-        values[f"{name}.alias-of"] = base
+        # A selector on `alias-of` must pick only nodes on which every device carries the alias.
+        values[f"{name}.partial-alias-of" if resource.carriers else f"{name}.alias-of"] = base
     return values
 
 

@@ -14,7 +14,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from nvdp import __version__
-from nvdp.model import Claim, Offer, Plan, State
+from nvdp.model import Claim, Offer, Plan, State, uuid_of
 from nvdp.reporting.calls import BUCKETS, Calls
 from nvdp.reporting.status_document import warnings_of
 from nvdp.reporting.view import View
@@ -92,7 +92,7 @@ def _alias_metrics(plan: Plan) -> Iterator[Metric]:
     )
     yield _family(
         "alias_capacity",
-        "Tokens of this alias: one for each device of its base.",
+        "Tokens of this alias: one for each device of its base that it fits.",
         "alias base",
         (([alias.name, alias.base], alias.capacity) for alias in aliases),
     )
@@ -103,6 +103,14 @@ def _alias_metrics(plan: Plan) -> Iterator[Metric]:
         (([alias.name, alias.base], alias.healthy) for alias in aliases),
     )
     yield _family("alias_allocated", "Tokens that pods hold.", "alias base namespace", allocated.items())
+    taken = {
+        (alias.name, alias.base): sum(uuid_of(claim.device_id) in alias.carriers for claim in plan.taken)
+        for alias in aliases
+        if alias.carriers
+    }
+    yield _family(
+        "alias_taken", "Devices of a partial alias that pods hold without it.", "alias base", taken.items()
+    )
     yield _family("alias_offered", "0 if this node does not offer the alias.", "alias base", offered.items())
 
 

@@ -82,7 +82,8 @@ def index_of(unit: Unit) -> str:
 
 def _describe_resource(resource: Resource) -> ResourceEntry:
     uuids = [offer.unit.uuid for offer in resource.offers]
-    return ResourceEntry(resource.capacity, resource.healthy, uuids, alias_of=resource.base or UNSET)
+    carriers = sorted(resource.carriers) or UNSET
+    return ResourceEntry(resource.capacity, resource.healthy, uuids, resource.base or UNSET, carriers)
 
 
 def _describe_skipped(index: str, text: str) -> DeviceEntry:

@@ -10,12 +10,12 @@ makes the kubelet forget it, and the next device list makes the kubelet write th
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
-from nvdp.model import Claim, Plan
+from nvdp.model import Claim
 from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 
 PENDING_SECONDS = 10.0
@@ -344,15 +344,15 @@ def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
     return frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
 
 
-def wants_rewrite(plan: Plan, state: AllocationState) -> bool:
+def wants_rewrite(awaited: Sequence[Claim], state: AllocationState) -> bool:
     """Whether a fresh checkpoint could mend a damaged one, or drop a dead pod that something waits for."""
     snapshot = state.snapshot
     if snapshot.listing is None:
         return False
     if snapshot.recorded is None:
-        return bool(plan.old_claims) or not state.complete
+        return bool(awaited) or not state.complete
     if state.restart and _awaits_holders(state.admitted, snapshot):
         return True
     recorded = {claim.key for claim in snapshot.recorded}
     # A pending allocation has no UID, and it too ends only with a newer checkpoint.
-    return any(not claim.listed and (claim.key in recorded or not claim.pod_uid) for claim in plan.old_claims)
+    return any(not claim.listed and (claim.key in recorded or not claim.pod_uid) for claim in awaited)

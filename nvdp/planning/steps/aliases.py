@@ -3,6 +3,7 @@
 Two real names for one GPU would let the scheduler book it twice. So an alias only counts: it lists one token
 for each device of the base, a container asks for both in equal numbers, and the base alone delivers the GPU.
 The kubelet may pick any device of the base, so a node offers an alias only if it is true of all of them.
+With `--mixed-aliases` nvdp steers that pick, and a partial alias has a token for each device that it fits.
 """
 
 from collections import defaultdict
@@ -11,7 +12,20 @@ from typing import NamedTuple
 
 from nvdp.config import names
 from nvdp.config.settings import AliasRule, Settings
-from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Notice, Plan, Resource, Tokens, Unit, token_number
+from nvdp.model import (
+    DEFAULT_DOMAIN,
+    EMPTY,
+    Claim,
+    Device,
+    Notice,
+    Plan,
+    Resource,
+    State,
+    Tokens,
+    Unit,
+    token_number,
+    uuid_of,
+)
 from nvdp.planning.facts import Facts
 from nvdp.planning.steps import sharing
 from nvdp.planning.steps.draft import Draft
@@ -20,9 +34,9 @@ from nvdp.support.reasons import Reason, ReasonType
 ALIAS_NOT_OFFERED = ReasonType(
     "AliasNotOffered",
     "the alias {alias} is not offered: {why}",
-    "A node offers an alias only if every device of its base carries it, because the kubelet may pick any "
-    "of them. That is normal on a node of another model. Where one node has two models, give one of them a "
-    "name of its own under `resources.gpus`.",
+    "A node offers an alias only if it is true of the card that a pod gets. Its absence is normal on a node "
+    "of another model. A node with two models needs `--mixed-aliases` (chart: `mixedAliases.enabled`), and "
+    "there each card can carry only one alias that does not fit them all.",
 )
 ALIAS_CLASH = ReasonType(
     "AliasClash",
@@ -34,12 +48,14 @@ ALIAS_CLASH = ReasonType(
 class ChosenAliases(NamedTuple):
     bases: dict[str, str]  # of each alias that this node offers
     unoffered: tuple[Reason, ...]  # why it does not offer the others
+    carriers: dict[str, frozenset[str]] = EMPTY  # of the partial ones
 
 
 class Aliased(NamedTuple):
     resources: dict[str, Resource]  # the real ones and the aliases
     claims: tuple[Claim, ...]  # on tokens
     old_claims: tuple[Claim, ...]  # those on aliases that are no longer offered
+    taken: tuple[Claim, ...]  # on devices of a partial alias that their pods did not ask for
 
 
 class _Candidate(NamedTuple):
@@ -59,25 +75,50 @@ def add_tokens(chosen: ChosenAliases, real: dict[str, Resource], facts: Facts) -
             held[claim.resource].setdefault(number, claim)
 
     resources = dict(real)
+    taken: list[Claim] = []
     for alias, base in bases.items():
+        numbers = set(held.get(alias, ()))
+        capacity, healthy = real[base].capacity, real[base].healthy
+        if carriers := chosen.carriers.get(alias, frozenset()):
+            resources[base] = replace(real[base], is_steered=True)
+            taken += (by_others := _taken(alias, real[base], carriers, facts))
+            offers = [offer for offer in real[base].offers if offer.unit.uuid in carriers]
+            capacity = sum(offer.replicas for offer in offers)
+            healthy = sum(offer.replicas for offer in offers if offer.state is State.OFFERED) - len(by_others)
+            most_free = 0 if facts.pod_watch.is_blind else facts.pod_watch.awaited.get(alias, capacity)
+            healthy = min(healthy, len(numbers) + most_free)
         # Pods may still hold GPUs under this name, from when it was a real one.
         resource = real.get(alias, Resource(alias))
-        resources[alias] = replace(resource, base=base, tokens=_tokens(real[base], set(held.get(alias, ()))))
+        resources[alias] = replace(
+            resource, base=base, tokens=_tokens(capacity, healthy, numbers), carriers=carriers
+        )
     old_claims: list[Claim] = []
     for name, claims in held.items():
         if name not in bases:
             old_claims += claims.values()
             resources[name] = _retired(real.get(name, Resource(name)), list(claims.values()), facts)
     token_claims = tuple(claim for claims in held.values() for claim in claims.values())
-    return Aliased(resources, token_claims, tuple(old_claims))
+    return Aliased(resources, token_claims, tuple(old_claims), tuple(taken))
 
 
-def _tokens(base: Resource, held: set[int]) -> Tokens:
-    """As many are healthy as the base has healthy devices, and the held ones always are.
+def _taken(alias: str, base: Resource, carriers: frozenset[str], facts: Facts) -> list[Claim]:
+    """One claim for each device on offer that the alias fits, and that a pod holds without its token."""
+    claims = {
+        claim.device_id: claim
+        for claim in facts.holders.claims
+        if claim.resource == base.name
+        and uuid_of(claim.device_id) in carriers
+        and base.offers_now(claim.device_id)
+    }
+    return [claim for claim in claims.values() if alias not in facts.holders.covered.get(claim.key, ())]
+
+
+def _tokens(capacity: int, wanted_healthy: int, held: set[int]) -> Tokens:
+    """The held ones are always among the healthy.
 
     A restarted kubelet fails a pod whose token is unhealthy, and a token says nothing of the pod's GPU.
     """
-    healthy = max(base.healthy, len(held))
+    healthy = max(wanted_healthy, len(held))
     healthy_below = healthy
     healthy_above = set()
     for number in sorted(held, reverse=True):
@@ -89,7 +130,7 @@ def _tokens(base: Resource, held: set[int]) -> Tokens:
     while healthy_below in healthy_above:
         healthy_above.remove(healthy_below)
         healthy_below += 1
-    return Tokens(max(base.capacity, healthy), healthy_below, frozenset(healthy_above))
+    return Tokens(max(capacity, healthy), healthy_below, frozenset(healthy_above))
 
 
 def _retired(resource: Resource, claims: list[Claim], facts: Facts) -> Resource:
@@ -104,9 +145,12 @@ def _retired(resource: Resource, claims: list[Claim], facts: Facts) -> Resource:
 
 
 def of_plan(in_force: Plan, real: dict[str, Resource]) -> ChosenAliases:
-    resources = in_force.resources.values()
-    bases = {alias.name: alias.base for alias in resources if alias.base in real and alias.tokens.capacity}
-    return ChosenAliases({name: base for name, base in bases.items() if base}, in_force.unoffered_aliases)
+    offered = [alias for alias in in_force.resources.values() if alias.base in real and alias.tokens.capacity]
+    return ChosenAliases(
+        bases={alias.name: alias.base for alias in offered if alias.base},
+        unoffered=in_force.unoffered_aliases,
+        carriers={alias.name: alias.carriers for alias in offered if alias.carriers},
+    )
 
 
 def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> ChosenAliases:
@@ -115,6 +159,7 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
         return ChosenAliases({}, ())
     spelled_out = _spelled_out_names(settings)
     bases: dict[str, str] = {}
+    carriers: dict[str, frozenset[str]] = {}
     unoffered: list[Reason] = []
 
     def decline(alias: str, rule: AliasRule, level: str, cause: str, why: str) -> None:
@@ -141,6 +186,7 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
     for (alias, base), candidate in _candidates(rules, kinds).items():
         rule = candidate.rule
         lacking = [unit for unit in candidate.kinds if unit.uuid not in candidate.carriers]
+        fitted = _fitted(real[base], candidate)
         if not candidate.carriers:
             decline(alias, rule, "info", "no-match", f"no device of {base} meets its conditions")
         elif alias in spelled_out and (alias, base) not in spelled_aliases:
@@ -149,17 +195,31 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
         elif alias in real and real[alias].offers:
             other = "the name of a resource of this node"
             draft.errors.append(ALIAS_CLASH(where=rule.where, alias=alias, other=other))
-        elif lacking:
+        elif lacking and not settings.flags.mixed_aliases:
             why = (
-                f"a pod that asks for {base} may get {lacking[0]}, which does not carry it; "
-                "to tell two kinds of device on one node apart, name them with a rule under "
-                + ("resources.mig" if lacking[0].slice else "resources.gpus")
+                f"a pod that asks for {base} may get {lacking[0]}, which does not carry it; to offer it on "
+                "the devices that it fits, set --mixed-aliases (chart: mixedAliases.enabled), or name them "
+                "with a rule under " + ("resources.mig" if lacking[0].slice else "resources.gpus")
             )
             decline(alias, rule, "warning", "mixed", why)
+        elif lacking and (rival := next((name for name in carriers if carriers[name] & fitted), None)):
+            why = f"it shares devices with {rival}, which is declared first and also fits only some"
+            decline(alias, rule, "warning", "overlap", why)
         elif bases.setdefault(alias, base) != base:
             other = f"an alias of {bases[alias]}"
             draft.errors.append(ALIAS_CLASH(where=rule.where, alias=alias, other=other))
-    return ChosenAliases(bases, tuple(dict.fromkeys(unoffered)))
+        elif lacking:
+            carriers[alias] = fitted
+    return ChosenAliases(bases, tuple(dict.fromkeys(unoffered)), carriers)
+
+
+def _fitted(base: Resource, candidate: _Candidate) -> frozenset[str]:
+    kinds = {_kind(unit) for unit in candidate.kinds if unit.uuid in candidate.carriers}
+    return frozenset(offer.unit.uuid for offer in base.offers if _kind(offer.unit) in kinds)
+
+
+def _kind(unit: Unit) -> tuple[str, int | None]:
+    return unit.product, unit.memory_mib
 
 
 def _kinds(base: Resource | None, outgoing: frozenset[str]) -> list[Unit]:
@@ -172,7 +232,7 @@ def _kinds(base: Resource | None, outgoing: frozenset[str]) -> list[Unit]:
     staying = [unit for unit in units if unit.parent not in outgoing]
     kinds: dict[tuple[str, int | None], Unit] = {}
     for unit in staying or units:
-        kinds.setdefault((unit.product, unit.memory_mib), unit)
+        kinds.setdefault(_kind(unit), unit)
     return list(kinds.values())
 
 
