@@ -63,7 +63,8 @@ def command(
 ) -> None:
     if (fence or publish_status) and not node_name:
         raise click.UsageError(f"{'--fence' if fence else '--publish-status'} needs --node-name")
-    if reader.read_text("", config.overrides).flags.mixed_aliases and not fence:
+    switch = {name: given for name, given in config.overrides.items() if name == "mixed_aliases"}
+    if reader.read_text("", switch).flags.mixed_aliases and not fence:
         raise click.UsageError("--mixed-aliases needs --fence")
     logs.set_up(log_format, log_level)
     daemon_options = Options(

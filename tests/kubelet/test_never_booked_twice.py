@@ -4,6 +4,7 @@ The reconciler, the plan store and the fence are the real ones. The kubelet, the
 `nvdp mps-daemon` are models.
 """
 
+import logging
 import shutil
 import tempfile
 from contextlib import suppress
@@ -23,14 +24,16 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from nvdp.daemon import steering
 from nvdp.fence import withdrawals
 from nvdp.hardware import catalog
 from nvdp.model import Event, Reading, State, Unit, token_number, uuid_of
 from nvdp.planning.allocation import BadRequest, Withheld
 from nvdp.planning.holders import allocation_state
+from nvdp.planning.matching import NoCardFits
 from nvdp.planning.steps import handover
 from tests.support.api_model import bound_pod, container
-from tests.support.configs import named, partitioned, shared
+from tests.support.configs import MIXED_ALIASES, named, partitioned, shared
 from tests.support.kubelet_model import Booking
 from tests.support.reconciled import ManualDriver, ModelledKubelet, Reconciled
 
@@ -38,6 +41,7 @@ FULL = catalog.load("a100-t4")
 NODE = replace(FULL, gpus=FULL.gpus[1:3])
 MIXED = {"flags": {"migStrategy": "mixed"}}
 ALIASED = {"resources": {"aliases": ["any"]}}
+BY_MODEL = {"resources": {"aliases": ["{model}"]}}
 T4_APART = {"gpus": [{"pattern": "*T4", "name": "t4"}]}
 CONFIGS = [
     MIXED | config
@@ -53,12 +57,15 @@ CONFIGS = [
         shared("mps", gpu=2),
         shared("mps", gpu=3),
         ALIASED,
-        {"resources": {"aliases": ["{model}"]}} | partitioned(2, key="*A100*"),
-        {"resources": {"aliases": ["{model}"]}} | partitioned("none", key="*A100*"),
+        BY_MODEL,
+        BY_MODEL | shared(gpu=2),
+        BY_MODEL | partitioned(2, key="*A100*"),
+        BY_MODEL | partitioned("none", key="*A100*"),
         ALIASED | shared(gpu=2),
         {"resources": T4_APART | {"aliases": ["{model}", {"name": "any", "of": "t4"}]}},
     )
 ]
+MODELS = {"nvidia.com/a100": NODE.gpus[0].uuid, "nvidia.com/t4": NODE.gpus[1].uuid}
 configs = st.sampled_from(CONFIGS)
 gpus = st.sampled_from([gpu.uuid for gpu in NODE.gpus])
 numbers = st.integers(0, 20)
@@ -113,10 +120,13 @@ class BusyNode(RuleBasedStateMachine):
         self.parents = {}  # of every GPU and slice that there has been
 
     @initialize(
-        config=configs, pod_resources=st.booleans(), is_old_kubelet=st.booleans(), fence=st.booleans()
+        config=configs, pod_resources=st.booleans(), is_old_kubelet=st.booleans(), switches=st.integers(0, 2)
     )
-    def begin(self, config, pod_resources, is_old_kubelet, fence):
-        node = self.node = Reconciled(self.folder, NODE, fence=fence, fence_seconds=10**6)
+    def begin(self, config, pod_resources, is_old_kubelet, switches):
+        fence, mixed = switches >= 1, switches >= 2
+        node = self.node = Reconciled(
+            self.folder, NODE, fence=fence, fence_seconds=10**6, overrides=MIXED_ALIASES if mixed else {}
+        )
         self.driver = node.driver = LaggingDriver(NODE, node.clock)
         self.kubelet = node.kubelet = node.mps.kubelet = LaggingKubelet(node.clock)
         self.kubelet.pod_resources = pod_resources
@@ -185,7 +195,10 @@ class BusyNode(RuleBasedStateMachine):
             stay = {each for offer in now_offered for each in ids_of(offer)}
             lost = [offer for offer in resource.offers if not ids_of(offer) <= stay and not is_faulty(offer)]
             devices = before.resources[resource.base].offers if resource.tokens.healthy else ()
-            tokens = sum(len(ids_of(offer)) for offer in devices if not is_faulty(offer))
+            # A partial alias also gives up tokens while an admission waits, which test_steering.py covers.
+            tokens = sum(
+                len(ids_of(offer)) for offer in devices if not (is_faulty(offer) or resource.carriers)
+            )
             if lost or tokens > (after.resources[name].tokens.healthy if name in after.resources else 0):
                 is_drained = (
                     zero_since.get(name, float("inf")) <= self.node.clock() - 1 and name not in awaited
@@ -237,7 +250,14 @@ class BusyNode(RuleBasedStateMachine):
         resource, device_id = devices[pick % len(devices)]
         aliases = {name for name, alias in self.plans.plan.resources.items() if alias.base == resource}
         tokens = [key for key in free if with_alias and key[0] in aliases and key not in devices]
-        booking = Booking(resource, device_id, init_only, tokens[pick % len(tokens)] if tokens else None)
+        token = tokens[pick % len(tokens)] if tokens else None
+        if resource in self.plans.plan.resources and self.plans.plan.resources[resource].is_steered:
+            device_id = self.steer(
+                resource, [each for name, each in devices if name == resource], token, init_only
+            )
+            if device_id is None:
+                return
+        booking = Booking(resource, device_id, init_only, token)
         self.node.workers.advance(0.01)
         with suppress(BadRequest, Withheld):
             answers = [self.plans.allocate(name, [[wanted]])[0] for name, wanted in booking.keys]
@@ -246,12 +266,56 @@ class BusyNode(RuleBasedStateMachine):
             assert gpu not in self.faulty, "a sick GPU was handed out"
             is_cordoned = gpu in self.node.parts.cordons.reasons and not self.plans.losing
             assert not is_cordoned, "a cordoned GPU was handed out"
+            if token and self.would_start(booking):
+                assert gpu == MODELS.get(token[0], gpu), "a container started on a card that lacks its alias"
             is_mps = "CUDA_MPS_PIPE_DIRECTORY" in answers[0].envs
             daemons = [name for name, daemon in self.node.mps.running.items() if gpu in daemon.gpus]
             assert daemons == ([resource] if is_mps else []), "the GPU is not in the MPS daemon that it needs"
             self.in_flight = booking._replace(mps=is_mps)
         if recorded:
             self.record()
+
+    @precondition(lambda self: self.kubelet.has_pods and not self.in_flight)
+    @rule(config=configs, pick=numbers, with_alias=st.booleans())
+    def edit_between_two_admissions(self, config, pick, with_alias):
+        """Single rules would seldom fall into this order, in which nvdp has not read the kubelet."""
+        self.admit(pick, init_only=False, with_alias=with_alias, recorded=True)
+        self.edit(config, heard=True, drained=True)
+        self.admit(pick, init_only=False, with_alias=with_alias, recorded=True)
+
+    def would_start(self, booking):
+        """With the pod in sight the choice itself must be right. Otherwise PreStartContainer may stop it."""
+        alias = self.plans.plan.resources[booking.token[0]]
+        if alias.carriers and (
+            self.node.parts.steering.observe(self.kubelet.allocation_state()).is_blind
+            or not self.kubelet.pod_resources
+        ):
+            return uuid_of(booking.device_id) in alias.carriers
+        return alias.tokens.capacity > 0
+
+    def steer(self, base, available, token, init_only):
+        """The kubelet's call for a preference, during which nvdp's other threads go on."""
+        names = [base, *(token[:1] if token else ())]
+        asked = container(**{name.removeprefix("nvidia.com/"): 1 for name in names})
+        pod = bound_pod(
+            f"pod-{self.pods + 1}", *([] if init_only else [asked]), init=[asked] if init_only else []
+        )
+        self.kubelet.other_pods.add(pod.metadata.path)
+        self.node.api.bind(*self.node.api.pods, pod)
+        call = self.node.parts.steering.steer(base, available, [], 1)
+        try:
+            while True:
+                next(call)
+                self.node.workers.advance(0.6)
+                self.replan()
+                self.send_lists()
+        except StopIteration as answer:
+            return answer.value[0]
+        except NoCardFits:
+            return None
+        finally:
+            self.kubelet.other_pods.remove(pod.metadata.path)
+            self.node.api.bind(*self.node.api.pods[:-1])
 
     @rule()
     def record(self):
@@ -379,6 +443,11 @@ class BusyNode(RuleBasedStateMachine):
         assert {unit.uuid for gpu in idle for unit in Unit.slices(gpu) or [Unit.whole(gpu)]} <= offered
 
 
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "nvdp")
+
+
 def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
     run_state_machine_as_test(BusyNode, settings=settings(max_examples=300, stateful_step_count=40))
 
@@ -389,12 +458,15 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
         (handover, "wait_for_holders", lambda *_: None),
         (allocation_state, "still_pending", lambda *_: {}),
         (withdrawals, "losing_devices", lambda *_: frozenset()),
+        (steering, "match", lambda cards, need, *_: cards.free[: need.size] or [None]),
     ],
-    ids=["no hand-over", "no pending allocations", "no fence"],
+    ids=["no hand-over", "no pending allocations", "no fence", "no matching"],
 )
 def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken):
     monkeypatch.setattr(module, name, broken)
     monkeypatch.setattr(BusyNode, "check_that_every_idle_gpu_is_offered_in_the_end", lambda _: None)
-    quick = settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
-    with pytest.raises(AssertionError, match=r"booked twice|was repartitioned|withdrawn unfenced"):
+    quick = settings(max_examples=500, phases=[Phase.generate], report_multiple_bugs=False)
+    with pytest.raises(
+        AssertionError, match=r"booked twice|was repartitioned|withdrawn unfenced|lacks its alias"
+    ):
         run_state_machine_as_test(BusyNode, settings=quick)

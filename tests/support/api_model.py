@@ -56,6 +56,10 @@ class ApiModel:
         if self._watches and self.watches_pods:
             self._watches.show_pods(pods)
 
+    def break_pod_watch(self):
+        self.watches_pods = False
+        self._watches.show_pods(None)
+
     def kubelet_writes(self, counts, heartbeat_age=0):
         self._beats += 1
         self._heartbeat = datetime.fromtimestamp(time.time() - heartbeat_age + self._beats / 1e4, UTC)

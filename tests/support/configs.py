@@ -13,6 +13,7 @@ from nvdp.planning.mig import geometry, placement
 from nvdp.planning.plan import plan
 
 ALL_KEYS = sorted({name for path, _ in keys.walk(KEYS) for name in path.replace("[]", "").split(".")})
+MIXED_ALIASES = {"mixed_aliases": reader.Override("--mixed-aliases", "true")}
 
 
 def named(**patterns):

@@ -11,6 +11,7 @@ from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
 from nvdp.daemon.state import HistoryFiles
+from nvdp.daemon.steering import Steering
 from nvdp.hardware import catalog
 from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.kubelet.paths import KubeletPaths
@@ -147,19 +148,22 @@ class Reconciled:
         history_files = HistoryFiles(options.state_dir, self.boot, options.kubelet.socket)
         history, admitted = history_files.load()
         self.kubelet.reconnect(admitted)
+        plans = PlanStore(history, self.clock)
+        fence = self.api and NodeFence(self.api.connect(), self.workers, options.fence_seconds)
         self.parts = Parts(
             driver=self.driver,
             kubelet=self.kubelet,
             kubelet_paths=options.kubelet,
             config=ConfigStore(options, lambda: self.source, lambda: NO_LABEL),
-            plans=PlanStore(history, self.clock),
+            plans=plans,
             health=HealthTracker(options.state_dir, self.boot, options.hold_down_seconds),
             cordons=CordonStore(options.kubelet.durable_dir),
             history=history_files,
             outputs=Outputs(options),
             runtime=self.driver,
             cdi_names=lambda flags, snapshot: None,
-            fence=self.api and NodeFence(self.api.connect(), self.workers, options.fence_seconds),
+            fence=fence,
+            steering=fence and Steering(plans, fence, lambda: self.kubelet.read(self.clock()), self.workers),
             clock=self.clock,
         )
         self.reconciler = Reconciler(self.parts)
