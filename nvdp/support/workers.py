@@ -30,8 +30,6 @@ SIDE_JOB_FAILED = ReasonType(
 NEVER = inf  # a step that returns this runs again only when it is woken
 _BACKOFF = Backoff(first_seconds=0.5, longest_seconds=30.0)
 _RECOVERED_SECONDS = 5.0
-_FIRST_RETRY_SECONDS = 0.5
-_LONGEST_RETRY_SECONDS = 30.0
 
 Clock = Callable[[], float]
 Step = Callable[[float], float]
@@ -117,7 +115,7 @@ class Workers:
         self._fatal: BaseException | None = None
         self._failures: dict[str, tuple[Reason, float]] = {}  # with the time until which each is shown
         self._jobs: list[Job] = []
-        self._stopped = threading.Event()
+        self._lock = threading.Lock()
         self.is_stopped = False
 
     def essential_job(self, name: str, step: Step) -> Job:
@@ -138,7 +136,9 @@ class Workers:
         return self.side_job(name, step)
 
     def _start(self, job: Job) -> Job:
-        self._jobs = [*(other for other in self._jobs if not other.is_stopped), job]
+        with self._lock:
+            self._jobs = [*(other for other in self._jobs if not other.is_stopped), job]
+            job.is_stopped = self.is_stopped
         self._spawn(job)
         return job
 
@@ -158,41 +158,6 @@ class Workers:
     def show_failure(self, job: str, error: Exception, *, until: float) -> None:
         self._failures[job] = side_job_failure(job, error), until
         self.wake(job)
-
-    def start(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        """Run work that the daemon cannot do without. `wait` raises what it raises."""
-
-        def run() -> None:
-            try:
-                work()
-            except BaseException as failure:
-                self._fatal = failure
-                self.wake(name)
-
-        # A daemon thread, so that one which is stuck cannot block the exit.
-        thread = threading.Thread(target=run, name=name, daemon=True)
-        thread.start()
-        return thread
-
-    def start_side_job(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        """Run `work` again after each failure, until it returns or `stop` is called."""
-
-        def retry() -> None:
-            delay = _FIRST_RETRY_SECONDS
-            while not self._stopped.is_set():
-                try:
-                    work()
-                    return
-                except Exception as error:
-                    if self._failures.get(name, (None, 0.0))[1] < time.monotonic():
-                        delay = _FIRST_RETRY_SECONDS
-                    shown_until = time.monotonic() + delay + _RECOVERED_SECONDS
-                    self._failures[name] = side_job_failure(name, error), shown_until
-                self.wake(name)
-                self._stopped.wait(delay)
-                delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
-
-        return self.start(name, retry)
 
     def failures(self) -> list[Reason]:
         """The side jobs that have failed and have not run for a few seconds since."""
@@ -215,12 +180,7 @@ class Workers:
         return causes
 
     def stop(self) -> None:
-        self._stopped.set()
-        self.is_stopped = True
+        with self._lock:
+            self.is_stopped = True
         for job in self._jobs:
             job.stop()
-
-
-def pause(woken: threading.Event, seconds: float) -> None:
-    if woken.wait(max(seconds, 0)):
-        woken.clear()
