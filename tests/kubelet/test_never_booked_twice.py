@@ -110,6 +110,8 @@ class LaggingDriver(ManualDriver):
 
 
 class BusyNode(RuleBasedStateMachine):
+    start_with = None  # a config and the switches, in place of drawn ones
+
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
@@ -123,6 +125,7 @@ class BusyNode(RuleBasedStateMachine):
         config=configs, pod_resources=st.booleans(), is_old_kubelet=st.booleans(), switches=st.integers(0, 2)
     )
     def begin(self, config, pod_resources, is_old_kubelet, switches):
+        config, switches = self.start_with or (config, switches)
         fence, mixed = switches >= 1, switches >= 2
         node = self.node = Reconciled(
             self.folder, NODE, fence=fence, fence_seconds=10**6, overrides=MIXED_ALIASES if mixed else {}
@@ -453,16 +456,17 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "broken"),
+    ("module", "name", "broken", "start_with"),
     [
-        (handover, "wait_for_holders", lambda *_: None),
-        (allocation_state, "still_pending", lambda *_: {}),
-        (withdrawals, "losing_devices", lambda *_: frozenset()),
-        (steering, "match", lambda cards, need, *_: cards.free[: need.size] or [None]),
+        (handover, "wait_for_holders", lambda *_: None, ({}, 0)),
+        (allocation_state, "still_pending", lambda *_: {}, ({}, 0)),
+        (withdrawals, "losing_devices", lambda *_: frozenset(), ({}, 1)),
+        (steering, "match", lambda cards, need, *_: cards.free[: need.size] or [None], (BY_MODEL, 2)),
     ],
     ids=["no hand-over", "no pending allocations", "no fence", "no matching"],
 )
-def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken):
+def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken, start_with):
+    monkeypatch.setattr(BusyNode, "start_with", start_with)
     monkeypatch.setattr(module, name, broken)
     monkeypatch.setattr(BusyNode, "check_that_every_idle_gpu_is_offered_in_the_end", lambda _: None)
     quick = settings(max_examples=500, phases=[Phase.generate], report_multiple_bugs=False)
