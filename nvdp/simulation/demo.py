@@ -9,6 +9,7 @@ from pathlib import Path
 
 import grpc
 
+from nvdp.config.reader import Override
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.serve_options import Options
 from nvdp.hardware import catalog
@@ -18,6 +19,7 @@ from nvdp.reporting import status_document
 from nvdp.reporting.json_formats import DeviceEntry, StatusDocument
 from nvdp.simulation.kubelet import EmbeddedKubelet
 from nvdp.simulation.node import SimulatedNode
+from nvdp.simulation.scheduler import SimulatedScheduler
 from nvdp.support.errors import MachineError
 from nvdp.support.files import replace_file
 from nvdp.support.workers import NEVER, Workers
@@ -28,6 +30,7 @@ version: v1
 resources:
   aliases: ["gpu-{model}", {name: gpu-40gb, minMemory: 40GB}]
 """
+_BY_MODEL = 'version: v1\nresources: {aliases: ["gpu-{model}"]}\n'
 _NAMING_RULE = """\
 version: v1
 resources:
@@ -46,7 +49,11 @@ def run(render_status: RenderStatus) -> None:
     _say("1. A node of a fleet has eight A100s and no config. Its workloads all say nvidia.com/gpu.")
     with _running("8xa100", "version: v1", render_status) as node:
         _add_aliases(node)
-    _say("5. A workstation has an RTX 3090 and an RTX 4090. A naming rule tells the two apart:")
+    _say("5. A workstation has an RTX 3090 and an RTX 4090. With --mixed-aliases it keeps nvidia.com/gpu.")
+    _show(_BY_MODEL)
+    with _running("workstation", _BY_MODEL, render_status) as node:
+        _name_one_card(node)
+    _say("7. A naming rule replaces nvidia.com/gpu instead, here with each card shared in its own way:")
     _show(_NAMING_RULE.replace("NAME", "rtx4090"))
     with _running("workstation", _NAMING_RULE.replace("NAME", "rtx4090"), render_status) as node:
         _rename_under_a_pod(node)
@@ -68,14 +75,22 @@ def _add_aliases(node: "_DemoNode") -> None:
     node.start_pod("forgetful", "gpu-a100")
 
 
+def _name_one_card(node: "_DemoNode") -> None:
+    node.expect({"gpu": 2, "gpu-rtx3090": 1, "gpu-rtx4090": 1})
+    _say("6. One pod gets the 4090 by name. An unchanged one takes what is left, and the 3090's token goes.")
+    node.start_pod("render", "gpu", "gpu-rtx4090")
+    node.start_pod("old-job", "gpu")
+    node.expect({"gpu": 2, "gpu-rtx4090": 1})
+
+
 def _rename_under_a_pod(node: "_DemoNode") -> None:
     node.expect({"gpu": 20, "rtx4090": 10})
     node.start_pod("train", "rtx4090")
-    _say("6. The config renames the 4090 to gpu-ada while train still has it. The new name waits.")
+    _say("8. The config renames the 4090 to gpu-ada while train still has it. The new name waits.")
     node.configure(_NAMING_RULE.replace("NAME", "gpu-ada"))
     node.expect({"gpu": 20})
     node.show_status(lambda device: "default/train" in (device.holders or ()) and device.code == "HeldByPod")
-    _say("7. train ends, and the GPU is handed over.")
+    _say("9. train ends, and the GPU is handed over.")
     node.kubelet.end("train")
     node.expect({"gpu": 20, "gpu-ada": 10})
     node.start_pod("infer", "gpu-ada")
@@ -83,12 +98,12 @@ def _rename_under_a_pod(node: "_DemoNode") -> None:
 
 def _fail_and_recover(node: "_DemoNode") -> None:
     uuid = node.hardware.node.gpus[0].uuid
-    _say("8. The 3090 falls off the bus (XID 79). All its replicas go; the 4090 serves on.")
+    _say("10. The 3090 falls off the bus (XID 79). All its replicas go; the 4090 serves on.")
     node.hardware.readings = {uuid: Reading(lost=True)}
     node.hardware.raise_event(Event(uuid, 79))
     node.expect({"gpu-ada": 10})
     node.show_status(lambda device: device.code == "GpuFault")
-    _say("9. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
+    _say("11. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
     node.hardware.readings = {}
     node.expect({"gpu": 20, "gpu-ada": 10})
 
@@ -117,8 +132,12 @@ class _DemoNode:
         self.workers = Workers()
         self.hardware = SimulatedNode(catalog.load(name), daemon_workers.wake)
         self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
-        options = Options(self.kubelet.paths, folder / "state", self._config, hold_down_seconds=1.0)
-        self.daemon = Daemon(options, daemon_workers, self.hardware, self.hardware)
+        self._scheduler = SimulatedScheduler()
+        switch = {"mixed_aliases": Override("--mixed-aliases", "true")}
+        options = Options(
+            self.kubelet.paths, folder / "state", self._config, overrides=switch, hold_down_seconds=1.0
+        )
+        self.daemon = Daemon(options, daemon_workers, self.hardware, self.hardware, self._scheduler)
 
     def run_daemon(self, _now: float) -> float:
         self.daemon.run()
@@ -130,6 +149,7 @@ class _DemoNode:
 
     def start_pod(self, pod: str, *names: str) -> None:
         envs: dict[str, str] = {}
+        self._scheduler.bind(pod, [DEFAULT_DOMAIN + name for name in names])
         for name in names:
             response = self.kubelet.admit(pod, DEFAULT_DOMAIN + name)
             if response is None:

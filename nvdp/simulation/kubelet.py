@@ -85,6 +85,8 @@ class EmbeddedKubelet(api_grpc.RegistrationServicer, pods_grpc.PodResourcesListe
             free = [device_id for device_id in self._healthy.get(resource, ()) if device_id not in held]
         if len(free) < count:
             return None
+        with self._lock:
+            self._pods.setdefault(pod, [])  # PodResources lists a pod while it is being admitted
         plugin = self.plugin(resource)
         chosen = free[:count]
         if self._options[resource].get_preferred_allocation_available:
@@ -96,7 +98,7 @@ class EmbeddedKubelet(api_grpc.RegistrationServicer, pods_grpc.PodResourcesListe
         request = api.AllocateRequest(container_requests=[api.ContainerAllocateRequest(devices_ids=chosen)])
         response = plugin.Allocate(request, timeout=_CALL_SECONDS).container_responses[0]
         with self._lock:
-            self._pods.setdefault(pod, []).append(PodDevices(resource, chosen, response))
+            self._pods[pod].append(PodDevices(resource, chosen, response))
             self._write_checkpoint()
         return response
 

@@ -101,6 +101,8 @@ def test_demo_shows_aliases_a_rename_that_waits_and_a_recovery():
     assert "The kubelet has nvidia.com/gpu: 8, nvidia.com/gpu-40gb: 8, nvidia.com/gpu-a100: 8" in done.stdout
     assert "The pod new-job (gpu + gpu-a100) runs on GPU" in done.stdout
     assert "The pod forgetful does not start" in done.stdout
+    assert "The pod render (gpu + gpu-rtx4090) runs on GPU 1 (NVIDIA GeForce RTX 4090)" in done.stdout
+    assert "The kubelet has nvidia.com/gpu: 2, nvidia.com/gpu-rtx4090: 1" in done.stdout
     assert "held by default/train as nvidia.com/rtx4090" in done.stdout
     assert done.stdout.count("The kubelet has nvidia.com/gpu: 20, nvidia.com/gpu-ada: 10") == 2
 

@@ -148,6 +148,7 @@ def test_stock_values_reach_the_daemon_as_it_reads_them():
         (with_config("flags: ["), "config.map.only is not a config"),
         (with_config("v\0e\0r\0"), "save the file as UTF-8"),
         ({"fence": {"enabled": True}, "serviceAccount": {"create": False}}, "set serviceAccount.name"),
+        ({"mixedAliases": {"enabled": True}}, "set fence.enabled=true"),
         ({"config": {"name": "a"}, "admission": {"aliases": {"enabled": True}}}, "admission.aliases.names"),
         ({"aliases": ["gpu"]}, "nvidia.com/gpu is an alias in aliases and a real name"),
         ({"aliases": ["gpu-{model}"], "defaultGpuName": "gpu-{Model}"}, "a real name in defaultGpuName"),
@@ -220,10 +221,10 @@ def test_users_account_gets_the_rights_and_users_volumes_are_mounted():
     ("values", "rights"),
     [
         ({"config": {"name": "a"}}, {"nodes": "get watch"}),
-        ({"fence": {"enabled": True}}, {"nodes": "get watch", "nodes/status": "patch", "pods": "list"}),
+        ({"fence": {"enabled": True}}, {"nodes": "get watch", "nodes/status": "patch", "pods": "list watch"}),
         (
             {"status": {"enabled": True}},
-            {"nodes": "get", "nodes/status": "patch", "pods": "list", "events": "create patch"},
+            {"nodes": "get", "nodes/status": "patch", "pods": "list watch", "events": "create patch"},
         ),
     ],
 )

@@ -21,6 +21,7 @@ PARTS = {
     "planning": footprint.planning,
     "alias": pods.alias,
     "fence": pods.fence,
+    "mixed": pods.mixed,
     "usage": large_cluster.usage,
     "fleet": fleet_commands.fleet,
 }

@@ -1,16 +1,20 @@
 """This module measures what pods see: what an alias adds to their start, and what the fence spares them."""
 
+import json
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
 from nvdp.kubelet.stubs import podresources_pb2 as api
 from tests.e2e.rig import (
+    CHECKPOINT,
     Pod,
     allocatable,
     cluster_file,
     container,
+    get,
     kubectl,
     pod_resources,
     refused_at_admission,
@@ -18,7 +22,7 @@ from tests.e2e.rig import (
     stream_of_pods,
 )
 from tests.support.configs import named, shared
-from tests.support.gpu_node import T4
+from tests.support.gpu_node import A100, T4
 from tests.support.waiting import eventually
 from tools.bench.gauges import FENCED, NVDP, serving
 from tools.bench.rows import row
@@ -93,14 +97,51 @@ def _hand_over_seconds(node, rounds):
     return median(times)
 
 
-def fence(bench):
-    """At the kubelet's default timings, under which it updates the Node only every 10 s."""
+def _admission_seconds(name, limits):
+    """From the binding, which the benchmark makes itself, until the kubelet's checkpoint has the pod."""
+    pod = Pod(name, limits, schedulerName="none")
+    uid = get(*pod.ref)["metadata"]["uid"]
+    target = {"apiVersion": "v1", "kind": "Node", "name": "node-1"}
+    binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": target}
+    kubectl("create", "-f", "-", stdin=json.dumps(binding))
+    began = time.time()
+    eventually(lambda: uid in CHECKPOINT.read_text())
+    elapsed = time.time() - began
+    pod.running().delete()
+    return elapsed
+
+
+def mixed(bench):
+    """At the kubelet's default timings, since each of its updates starts a wait again."""
+    bench.node.plug(A100, T4)
+    counts = {"gpu": 2, "gpu-a100": 1, "gpu-t4": 1}
+    kinds = {"names its model": ({"gpu": 1, "gpu-t4": 1}, 0.3), "names none": ({"gpu": 1}, 1.5)}
+    command = [*FENCED, "--mixed-aliases", "--alias=gpu-{model}"]
+    with _default_timings(), serving(bench.node, command, {}, counts):
+        for kind, (limits, most) in kinds.items():
+            times = []
+            for turn in range(3 * bench.rounds):
+                eventually(allocatable, counts)
+                times.append(_admission_seconds(f"p{turn}", limits))
+            yield row(
+                f"A pod that {kind} is admitted on two models (s)", median(times), most=most, is_ratio=False
+            )
+
+
+@contextmanager
+def _default_timings():
     quick = cluster_file("kubelet.yaml").read_text()
     default = quick.replace("nodeStatusUpdateFrequency: 1s\n", "")
     assert default != quick
     restart_kubelet_with(default)
-    seconds = _hand_over_seconds(bench.node, bench.rounds)
-    failed, pods = _failed_pods(bench.node)
+    yield
     restart_kubelet_with(quick)
+
+
+def fence(bench):
+    """At the kubelet's default timings, under which it updates the Node only every 10 s."""
+    with _default_timings():
+        seconds = _hand_over_seconds(bench.node, bench.rounds)
+        failed, pods = _failed_pods(bench.node)
     yield row(f"Pods failed by a fenced edit and a restart, of {pods}", failed, most=0, is_ratio=False)
     yield row("A freed GPU reaches the scheduler, fenced (s)", seconds, most=1.5, is_ratio=False)

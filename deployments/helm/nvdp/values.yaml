@@ -83,6 +83,8 @@ defaultGpuName: null  # a name in place of nvidia.com/gpu, such as "gpu-{model}"
 fence:  # stops the scheduler before a planned change, so that no pod fails
   enabled: false
   timeoutSeconds: 15  # then the change goes ahead; the pod's grace period is 15 s longer
+mixedAliases:  # aliases also on a node with two models; needs fence.enabled
+  enabled: false
 status:  # Node conditions, Events, and the annotation that `nvdp status --cluster` reads
   enabled: false
 preflight:  # a hook that checks every config before Helm changes anything

@@ -48,6 +48,7 @@ serviceAccount: {{ quote . }}
   "GDS_ENABLED" $v.gdsEnabled
   "GFD_NO_TIMESTAMP" (kindIs "bool" $v.gfd.noTimestamp | ternary $v.gfd.noTimestamp $v.noTimestamp)
   "MIG_STRATEGY" $v.migStrategy
+  "MIXED_ALIASES" (($v.mixedAliases).enabled | default nil)
   "MOFED_ENABLED" $v.mofedEnabled
   "MPS_ROOT" $v.mps.root
   "NVDP_ALIAS" $v.aliases

@@ -69,6 +69,9 @@
 {{- if and $needs.api $v.devicePlugin.enabled (eq (include "nvdp.serviceAccount" . | fromJson).name "default") }}
   {{- fail "these values need rights on the API server, which the namespace's default account must not get: set serviceAccount.name, or serviceAccount.create=true" }}
 {{- end }}
+{{- if and ($v.mixedAliases).enabled (not $needs.fence) }}
+  {{- fail "mixedAliases.enabled needs the fence, which keeps the scheduler from a card that is being taken: set fence.enabled=true" }}
+{{- end }}
 {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
   {{- $seen := printf "Helm sees %s; `helm template` takes yours from --kube-version" .Capabilities.KubeVersion.Version }}
   {{- if and (or $needs.fence $needs.status) (ne (toString ($v.admission.ownNode).enabled) "false") }}
