@@ -36,7 +36,7 @@ updateStrategy:
 podAnnotations: {}
 podSecurityContext: {}
 securityContext: {}  # replaces the one that the chart works out
-resources: {}  # empty: requests of 10m CPU and 96Mi
+resources: {}  # empty: requests of 10m CPU and 128Mi
 priorityClassName: system-node-critical
 runtimeClassName: null
 nodeSelector: {}
