@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pynvml
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from nvdp.cli import main
 from nvdp.hardware import host
@@ -20,6 +20,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["GRPC_VERBOSITY"] = "NONE"
+
+
+def pytest_collection_modifyitems(items):
+    """Property tests take most of the CPU, so they go first, and run without coverage's costly tracer."""
+
+    def is_state_machine(item):
+        return hasattr(item.module, "run_state_machine_as_test")
+
+    for item in items:
+        if is_state_machine(item) or is_hypothesis_test(item.obj):
+            item.add_marker(pytest.mark.no_cover)
+    items.sort(key=lambda item: (not is_state_machine(item), not item.get_closest_marker("no_cover")))
 
 
 @pytest.fixture(scope="session")
