@@ -86,7 +86,7 @@ spec:
         resources:
           requests:
             cpu: 10m
-            memory: 96Mi
+            memory: 128Mi
         securityContext:
           runAsUser: 0  # the kubelet's folders are root's
           readOnlyRootFilesystem: true

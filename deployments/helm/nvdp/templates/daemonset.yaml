@@ -140,7 +140,7 @@ spec:
           periodSeconds: 5
           timeoutSeconds: 5
         resources:
-          {{- toYaml ($v.resources | default (dict "requests" (dict "cpu" "10m" "memory" "96Mi"))) | nindent 10 }}
+          {{- toYaml ($v.resources | default (dict "requests" (dict "cpu" "10m" "memory" "128Mi"))) | nindent 10 }}
         securityContext:
           {{- if $v.securityContext }}
           {{- toYaml $v.securityContext | nindent 10 }}
