@@ -64,7 +64,6 @@ class ConfigStore:
         self._options = options
         self._read = read
         self._read_label = read_label
-        # The state folder's copy comes first: it is of this boot, and an older nvdp may have written it last.
         self._files = (
             StateFile(options.state_dir / "config.json", SavedConfig),
             StateFile(options.kubelet.durable_dir / "config.json", SavedConfig, durable=True),
@@ -192,8 +191,8 @@ class ConfigStore:
         return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Findings()).value))
 
     def _load_last_good(self) -> _Config | None:
-        for file in self._files:
-            saved = file.load()
+        # The copies differ if one could not be written, or if an older nvdp, which keeps only one, ran last.
+        for saved in [file.load() for file in sorted(self._files, key=lambda file: -file.written_at)]:
             if saved and saved.source.path == str(self._options.config_path):
                 try:
                     return self._parse(saved, lenient=True)

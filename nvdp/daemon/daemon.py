@@ -32,7 +32,7 @@ from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
-from nvdp.support.state_file import boot_id
+from nvdp.support.state_file import boot_id, kept_files
 from nvdp.support.workers import NEVER, Workers, side_job_failure
 
 log = logging.getLogger(__name__)
@@ -144,13 +144,14 @@ class Daemon:
         history_files = HistoryFiles(options.state_dir, boot, options.kubelet.socket)
         history, admitted_pods = history_files.load()
         plans = PlanStore(history, self._workers.clock)
-        steering = None
-        if scheduler := self._scheduler or api.fence:
-            reader = KubeletReader(options.kubelet)
-            stack.callback(reader.close)
-            steering = Steering(plans, scheduler, reader.read_holders, self._workers)
+        reader = KubeletReader(options.kubelet)  # for the kubelet's own calls, which come one at a time
+        stack.callback(reader.close)
+        scheduler = self._scheduler or api.fence
+        steering = Steering(plans, scheduler, reader.read_holders, self._workers) if scheduler else None
         steer = steering.steer if steering else None
-        servicer_parts = ServicerParts(plans, options.kubelet.checkpoint, self._calls.record, steer)
+        servicer_parts = ServicerParts(
+            plans, options.kubelet.checkpoint, self._calls.record, reader.read_holders, steer
+        )
         kubelet = KubeletConnection(options.kubelet, servicer_parts, self._workers, admitted_pods)
         stack.callback(kubelet.stop, _STOP_SECONDS)
         kubelet_watch = FolderWatch(kubelet.on_file_event)
@@ -172,7 +173,12 @@ class Daemon:
             fence=api.fence,
             steering=steering,
             clock=self._workers.clock,
-            other_warnings=lambda: [*self._workers.failures(), *self._publishing_failures, *cdi.warnings()],
+            other_warnings=lambda: [
+                *self._workers.failures(),
+                *self._publishing_failures,
+                *cdi.warnings(),
+                *kept_files(options.state_dir, options.kubelet.durable_dir),
+            ],
         )
         return parts, kubelet_watch
 

@@ -53,6 +53,9 @@ class KubeletPaths(NamedTuple):
         version = identity(self.socket)
         return None if version is None else "-".join(map(str, version))
 
+    def has_stock_plugin(self, resource: str) -> bool:
+        return is_listening(self.folder / f"nvidia-{resource.rpartition('/')[2]}.sock")
+
     def fresh_socket(self, resource: str) -> Path:
         # The kubelet never redials, and newer ones refuse a path they have seen.
         ending = f"-{os.urandom(4).hex()}.sock"

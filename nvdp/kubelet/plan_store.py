@@ -6,7 +6,7 @@ plan, and a device that a plan has just withdrawn is refused by the next Allocat
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -55,6 +55,9 @@ class PlanStore:
         self._lock = threading.Lock()
         self._pending: PendingAllocations = {}
         self._just_allocated: PendingAllocations = {}  # since the last plan began
+        self._last_allocated: list[Claim] = []
+        self._state: AllocationState | None = None
+        self._held: dict[tuple[str, str], Claim] = {}
         self._planned_from: object = None
         self._choosers: dict[str, Chooser] = {}
 
@@ -68,7 +71,20 @@ class PlanStore:
             now = self._clock()
             for answer in answers:
                 self._just_allocated.update(dict.fromkeys(answer.claims, now))
+                self._last_allocated = answer.claims
         return answers
+
+    def claims_on(self, resource: str, device_ids: Collection[str]) -> list[Claim]:
+        """What nvdp believes to hold these devices. It takes no lock."""
+        claims = [claim for device_id in device_ids if (claim := self._held.get((resource, device_id)))]
+        # The kubelet's record of any earlier allocation has been read by the time of the next but one.
+        return claims + [
+            claim
+            for claim in self._last_allocated
+            if claim.resource == resource
+            and claim.device_id in device_ids
+            and (claim in self._just_allocated or claim in self._pending)
+        ]
 
     def book(self, base: str, covered: dict[str, frozenset[str]]) -> None:
         """Count these devices as allocated from the moment of their choice, each with its pod's tokens."""
@@ -110,7 +126,11 @@ class PlanStore:
             self.history = proposal.history
             self._pending = proposal.pending
             self._planned_from = proposal.inputs
+            self._state = state
         if self.plan is not before:
+            lingering = self.holders.processes
+            recorded = (claim for claim in self.holders.claims if claim.listed or claim.pod_uid)
+            self._held = {claim.key: claim for claim in recorded if lingering.get(claim, True)}
             packed = self.plan.delivery.packed
             resources = self.plan.resources.values()
             self._choosers = {resource.name: Chooser(resource, packed=packed) for resource in resources}
@@ -160,7 +180,7 @@ class PlanStore:
         )
 
     def override(self, gpus: set[str]) -> tuple[list[Claim], list[Claim]]:
-        """Stop waiting for what holds these GPUs, unless the kubelet lists it as running.
+        """Stop waiting for what holds these GPUs, unless the kubelet may still list its pod.
 
         Gives the claims that no longer count, and those that still do.
         """
@@ -174,7 +194,12 @@ class PlanStore:
                 {claim for offer in waiting for claim in offer.holders}, key=lambda claim: claim.key
             )
             pending = self._pending | self._just_allocated
-            running = [claim for claim in claims if claim.listed or claim in pending]
+            state = self._state
+            running = [
+                claim
+                for claim in claims
+                if claim in pending or (state and allocation_state.may_be_listed(claim, state))
+            ]
             dropped = [claim for claim in claims if claim not in running]
             uuids = {unit.uuid for unit in self.plan.node.units() if unit.parent in gpus} if dropped else ()
             uses = {uuid: use for uuid, use in self.history.uses.items() if uuid not in uuids}

@@ -5,6 +5,7 @@ Each step of its job checks the binding that it has, and makes a new one if that
 
 import logging
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,8 +82,7 @@ class PluginServer:
                 before.contested and not resource.contested
             ):
                 self._must_register_again = True
-            # While another plugin has the name, any list of ours would overwrite that plugin's.
-            elif self._servicer and not resource.contested and resource.listing != before.listing:
+            elif self._servicer and (resource.contested or resource.listing != before.listing):
                 self._servicer.send(resource)
         if self._must_register_again or before.contested != resource.contested or not self._is_bound():
             self.wake()
@@ -98,10 +98,12 @@ class PluginServer:
         """An empty list takes a retired name to 0 at once; a closed stream alone takes five minutes."""
         with self._lock:
             self._closing = True
+            # The stock plugin may have started since the last plan, as it does when a rollout replaces nvdp.
+            is_taken = self._resource.contested or self._paths.has_stock_plugin(self._resource.name)
             if retire:
                 self._resource = Resource(self._resource.name)
             if self._servicer:
-                self._servicer.send(self._resource, last=True)
+                self._servicer.send(replace(self._resource, contested=is_taken), last=True)
         self.job.wake(skip_backoff=True)
 
     def wake(self) -> None:

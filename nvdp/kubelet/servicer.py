@@ -20,6 +20,7 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
 from nvdp.model import Resource
 from nvdp.planning.allocation import Allocation, BadRequest, Withheld
+from nvdp.planning.holders.allocation_state import KubeletSnapshot, still_held
 from nvdp.planning.matching import Choose, NoCardFits
 from nvdp.planning.tokens import mismatch
 
@@ -37,6 +38,7 @@ class ServicerParts(NamedTuple):
     plans: PlanStore
     checkpoint: Path
     record_call: RecordCall
+    read_holders: Callable[[], KubeletSnapshot]
     steer: Steer | None = None
 
 
@@ -67,6 +69,7 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         self._is_last = False
 
     def send(self, resource: Resource, *, last: bool = False) -> None:
+        """Nothing is sent for a name that another plugin has, since it would overwrite that one's list."""
         with self._changed:
             self._resource = resource
             self._is_last = self._is_last or last
@@ -84,7 +87,7 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
     ) -> api.PreferredAllocationResponse:
         began = time.perf_counter()
         steer = self._parts.steer
-        choose: Choose = self._parts.plans.chooser(self._name).choose
+        choose: Choose = self._choose
         if steer and self._planned().is_steered:
             choose = partial(self._steered, steer)
         try:
@@ -172,10 +175,28 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
                 was_last = self._is_last
             if has_ended:
                 return
+            if resource.contested:
+                continue
             yield _device_list(resource)
             if self.delivered is not resource:
                 self.delivered = resource
                 self._on_stream_change()
+
+    def _choose(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """The kubelet can list a held device as available, if PodResources was asked during its Allocate."""
+        plans = self._parts.plans
+        choose = plans.chooser(self._name).choose
+        chosen = choose(available, required, size)
+        if not plans.claims_on(self._name, set(chosen).difference(required)):
+            return chosen
+        # More often its pod has just ended, and nvdp has yet to notice.
+        claims = plans.claims_on(self._name, set(available).difference(required))
+        listing = self._parts.read_holders().listing if any(claim.listed for claim in claims) else None
+        held = still_held(claims, listing)
+        if held.isdisjoint(chosen):
+            return chosen
+        free = [device_id for device_id in available if device_id not in held]
+        return choose(free, required, size) if len({*free, *required}) >= size else chosen
 
     def _steered(
         self, steer: Steer, available: Sequence[str], required: Sequence[str], size: int

@@ -97,7 +97,10 @@ def _completed(
     handover.attach_holders(draft, held)
     draft.withhold(State.UNHEALTHY, lambda offer: _fault_of(offer.unit, facts))
     draft.withhold(State.CORDONED, lambda offer: _cordon_of(offer.unit, facts))
-    draft.withhold(State.WAITING, lambda offer: conflicts.gpus.get(offer.unit.parent))
+    draft.withhold(
+        State.WAITING,
+        lambda offer: conflicts.gpus.get(offer.unit.uuid) or conflicts.gpus.get(offer.unit.parent),
+    )
     draft.withhold(
         State.WAITING,
         lambda offer: (

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from nvdp.config.settings import Flags
-from nvdp.model import DEFAULT_DOMAIN, Node, Offer, Plan, Sharing
+from nvdp.model import DEFAULT_DOMAIN, Node, Offer, Plan, Sharing, Unit
 from nvdp.support.files import read_text, replace_file
 
 Labels = dict[str, object]
@@ -40,6 +40,8 @@ def labels(plan: Plan, flags: Flags) -> dict[str, str]:
     values |= _alias_labels(plan)
     for name, offers in _offers_by_name(plan).items():
         values |= {f"{name}.{key}": value for key, value in _common_labels(offers).items()}
+    if flags.mig_strategy == "mixed":
+        values |= _cut_gpu_labels(plan, values)
     return {
         key: text
         for key, value in sorted(values.items())
@@ -76,6 +78,20 @@ def _offers_by_name(plan: Plan) -> dict[str, list[Offer]]:
     ]:
         by_name.setdefault(f"{DEFAULT_DOMAIN}gpu", whole)
     return by_name
+
+
+def _cut_gpu_labels(plan: Plan, values: Labels) -> Labels:
+    """Under `mixed`, GPU Feature Discovery also describes and counts the GPUs that are cut, as `gpu`."""
+    name = f"{DEFAULT_DOMAIN}gpu"
+    gpus = {offer.unit.parent: offer.unit.gpu for offer in plan.offers if offer.resource and offer.unit.slice}
+    cut = [Offer(Unit.whole(gpu), None, replicas=0) for gpu in gpus.values() if gpu]
+    if not cut:
+        return {}
+    if f"{name}.count" not in values:
+        return {f"{name}.{key}": value for key, value in _common_labels(cut).items()}
+    product = str(values.get(f"{name}.product")).removesuffix("-SHARED")
+    alike = sum(_offer_labels(offer)["product"] == product for offer in cut)
+    return {f"{name}.count": int(str(values[f"{name}.count"])) + alike}
 
 
 def _alias_labels(plan: Plan) -> Labels:

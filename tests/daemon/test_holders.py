@@ -130,3 +130,17 @@ def test_retired_name_stays_for_a_pod_that_a_slow_api_server_has_not_given_back(
     assert node.run().run(300).kubelet.healthy["nvidia.com/gpu"] == {uuid}
     node.kubelet.has_pods = True
     assert node.run().run().offered() == WAITING
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_operators_hand_over_spares_a_listed_pod_whose_init_container_has_the_gpu(node, is_forgotten):
+    node.run(10).admit("a/job", init_only=True)
+    if is_forgotten:
+        node.kubelet.stop()
+        node.kubelet.lose_checkpoint()
+        node.kubelet.start()
+        node.kubelet.has_pods = True
+    dropped, running = (
+        node.edit(RENAMED).run(120).parts.plans.override({gpu.uuid for gpu in node.driver.node.gpus})
+    )
+    assert (dropped, len(running), node.run().offered()) == ([], 1, WAITING)

@@ -1,6 +1,7 @@
 """The reconciler alone, pass by pass."""
 
 import logging
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from nvdp.fence import withdrawals
 from nvdp.model import Event
 from nvdp.planning import plan as plan_module
 from nvdp.support.errors import InputError, MachineError
+from nvdp.support.state_file import kept_files
 from tests.support.configs import named, partitioned, shared
 from tests.support.reconciled import Reconciled
 
@@ -97,6 +99,36 @@ def test_either_copy_of_the_last_good_config_is_enough(node, tmp_path, lost):
     node.start(shared(gpu=2))
     shutil.rmtree(tmp_path / lost)
     assert node.start("sharing: [oops").offered() == {"gpu": 4}
+
+
+@pytest.mark.parametrize("folder", ["state", "plugins/nvdp"])
+def test_newer_copy_of_the_last_good_config_wins_when_the_other_could_not_be_written(node, tmp_path, folder):
+    node.start(shared(gpu=2))
+    os.utime(tmp_path / folder / "config.json", (0, 0))
+    (tmp_path / folder / ".config.json.tmp").mkdir()
+    assert "StateNotSaved" in node.edit(RENAMED).warning_codes()
+    assert node.start("sharing: [oops").offered() == {"new": 2}
+
+
+@pytest.mark.parametrize("content", ['{"version": 2, "reasons": {"GPU-0": "scorched"}}', '{"scorched'])
+@pytest.mark.parametrize(
+    "name", ["plugins/nvdp/cordons", "plugins/nvdp/config", "state/health", "state/holders"]
+)
+def test_file_that_cannot_be_read_is_kept_and_shown_until_someone_deletes_it(node, tmp_path, name, content):
+    def warnings():
+        return [*node.warning_codes(), *(reason.code for reason in kept_files(file.parent))]
+
+    file = tmp_path / f"{name}.json"
+    file.parent.mkdir(parents=True)
+    file.write_text(content)
+    node.start({})
+    assert warnings() == ["StateUnreadable"]
+    node.parts.cordons.cordon(node.driver.node.gpus[0].uuid, "another")
+    assert node.run().start({}).offered() == {"gpu": 1}
+    (kept,) = (path for path in file.parent.iterdir() if path.read_text() == content)
+    assert warnings() == ["StateUnreadable"]
+    kept.unlink()
+    assert warnings() == []
 
 
 def test_bad_config_with_no_last_good_one_is_an_error(node):

@@ -11,7 +11,7 @@ from nvdp.model import Claim
 from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.holders.allocation_state import Checkpoint, KubeletSnapshot, Listing
-from tests.support.configs import domains, named, offered, plan_of, shared
+from tests.support.configs import cut, domains, named, offered, plan_of, shared
 from tests.support.gpu_node import uuid
 from tests.support.waiting import eventually, steadily
 
@@ -58,6 +58,16 @@ def test_gpu_that_another_plugin_serves_waits(others, expected):
     assert (
         offered(plan_of({"resources": {"defaultGpuName": "new"}}, holders=Holders(others=others))) == expected
     )
+
+
+def test_reason_of_a_slice_never_names_the_resource_of_another_slice():
+    node = cut("8xa100", {"3g.20gb": 1, "2g.10gb": 1, "1g.5gb": 1})
+    first, second, _ = node.gpus[0].slices
+    served = {f"a.io/{part.profile}": frozenset({part.uuid}) for part in (first, second)}
+    holders = Holders(others=OtherPlugins(("x.sock",), served))
+    offers = plan_of({"flags": {"migStrategy": "mixed"}}, node, holders=holders).offers
+    named_there = [[name for name in served if name in offer.reason] for offer in offers[:3] if offer.reason]
+    assert named_there == [[f"a.io/{first.profile}"], [f"a.io/{second.profile}"], []]
 
 
 def test_restarted_kubelet_finds_the_old_devices_of_its_own_pods_only():

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 
 import pytest
 
@@ -79,3 +80,41 @@ def test_bad_config_exits_with_2_and_no_driver_with_1(gpus, process):
     gpus.state.init_error = NO_DRIVER
     assert process.start({}).process.wait(20) == 1
     assert "set failOnInitError: false" in process.log()
+
+
+def preferred(served, *indices):
+    asked = api.ContainerPreferredAllocationRequest(available_deviceIDs=map(uuid, indices), allocation_size=1)
+    request = api.PreferredAllocationRequest(container_requests=[asked])
+    return (
+        served.kubelet.plugin("nvidia.com/gpu")
+        .GetPreferredAllocation(request)
+        .container_responses[0]
+        .deviceIDs
+    )
+
+
+def test_held_gpu_that_the_kubelet_lists_as_available_is_avoided_but_not_once_its_pod_has_ended(served):
+    served.start({}).expect(gpu=2)
+    (best,) = preferred(served, 0, 1)
+    assert served.admit("holder").envs["NVIDIA_VISIBLE_DEVICES"] == best
+    assert best not in preferred(served, 0, 1)
+    eventually(lambda: ["default/holder"] in [device["holders"] for device in served.status()["devices"]])
+    assert best not in preferred(served, 0, 1)
+    assert preferred(served, int(best[-1])) == [best]
+    served.kubelet.end("holder")
+    assert preferred(served, 0, 1) == [best]
+
+
+@pytest.mark.parametrize("is_noticed", [True, False], ids=["once it is noticed", "just before the end"])
+def test_list_of_a_stock_plugin_that_starts_beside_nvdp_is_never_overwritten(served, is_noticed):
+    served.start({}).expect(gpu=2)
+    sent = len(served.kubelet.lists["nvidia.com/gpu"])
+    with socket.socket(socket.AF_UNIX) as stock:
+        stock.bind(str(served.kubelet.paths.folder / "nvidia-gpu.sock"))
+        stock.listen(100)
+        if is_noticed:
+            eventually(lambda: "another device plugin" in served.reason())
+            served.configure(named(new="*"))
+            eventually(lambda: list(served.status()["resources"]), ["nvidia.com/new"])
+        served.stop()
+    assert len(served.kubelet.lists["nvidia.com/gpu"]) == sent

@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,6 +42,14 @@ def test_slices_renamed_replicas_and_cliques_are_labelled():
     values = labels_of(shared(gpu=2, rename=True), "gb200")
     assert (values["gpu.product"], values["gpu.shared.replicas"]) == ("NVIDIA-GB200", "2")
     assert values["gpu.clique"] == "00000000-0000-4000-8000-000000000001.1"
+
+
+@pytest.mark.parametrize("cards_cut", [1, 8])
+def test_cut_gpus_are_described_and_counted_as_gpu_feature_discovery_does(cards_cut):
+    values = labels_of({"flags": {"migStrategy": "mixed"}}, cut("8xa100", *[{"3g.20gb": 2}] * cards_cut))
+    whole = labels_of({}, "8xa100")
+    for key in ("product", "count", "memory", "family", "compute.major", "compute.minor"):
+        assert values[f"gpu.{key}"] == whole[f"gpu.{key}"]
 
 
 def test_fault_moves_no_label():

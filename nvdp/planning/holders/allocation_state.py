@@ -10,7 +10,7 @@ makes the kubelet forget it, and the next device list makes the kubelet write th
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
@@ -342,6 +342,21 @@ def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
     if restart is None or state.snapshot.at >= restart.admitted_at + _SETTLE_SECONDS:
         return frozenset()
     return frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
+
+
+def may_be_listed(claim: Claim, state: AllocationState) -> bool:
+    """PodResources lists a pod whose init container has the device, but does not say that it has it."""
+    snapshot = state.snapshot
+    pod = state.admitted.get(claim.pod_uid)
+    return claim.listed or bool(
+        pod and snapshot.listing and pod.listed_by == snapshot.kubelet and not pod.ended
+    )
+
+
+def still_held(claims: Iterable[Claim], listing: Listing | None) -> set[str]:
+    """The device IDs of those claims that a fresh listing does not show to have ended."""
+    listed = {claim.key for claim in listing.claims} if listing else None
+    return {claim.device_id for claim in claims if listed is None or not claim.listed or claim.key in listed}
 
 
 def wants_rewrite(awaited: Sequence[Claim], state: AllocationState) -> bool:

@@ -164,7 +164,7 @@ def served_after(offers: tuple[Offer, ...], holders: Holders, *, complete: bool)
 
 class Conflicts(NamedTuple):
     names: frozenset[str]  # resource names that another plugin serves
-    gpus: dict[str, Reason]  # the reason to wait, by UUID
+    gpus: dict[str, Reason]  # the reason to wait, by the UUID of a GPU, and of a slice that is itself served
 
 
 def conflicts(others: OtherPlugins, node: Node) -> Conflicts:
@@ -174,14 +174,16 @@ def conflicts(others: OtherPlugins, node: Node) -> Conflicts:
         if (match := re.fullmatch(r"nvidia-((?:gpu|mig-).*)\.sock", socket))
     }
     parents = {unit.uuid: unit.parent for unit in node.units()}
-    serving = {
-        parents[uuid]: name
+    served = {
+        uuid: name
         for name, device_ids in others.advertised.items()
         for uuid in map(_hardware_id, device_ids)
         if uuid in parents
     }
+    serving = {parents[uuid]: "another part of its GPU" for uuid in served}
+    serving |= {uuid: f"it as {name}" for uuid, name in served.items()}
     # Where the kubelet does not say what the stock plugin serves, it serves everything.
-    for name in sorted(stock_names - others.advertised.keys()):
-        serving = dict.fromkeys(parents.values(), name) | serving
-    reasons = {uuid: OTHER_PLUGIN(what=f"it as {name}") for uuid, name in serving.items()}
+    if unseen := sorted(stock_names - others.advertised.keys()):
+        serving = dict.fromkeys(parents.values(), f"this node's GPUs as {', '.join(unseen)}") | serving
+    reasons = {uuid: OTHER_PLUGIN(what=what) for uuid, what in serving.items()}
     return Conflicts(frozenset(stock_names | others.advertised.keys()), reasons)
