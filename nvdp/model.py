@@ -152,6 +152,10 @@ class Unit:
         return self.slice.profile if self.slice else ""
 
     @property
+    def most_mps_clients(self) -> int:
+        return 16 if self.gpu and self.gpu.compute and self.gpu.compute < (7, 0) else 48
+
+    @property
     def runs_work(self) -> bool:
         """False for a GPU in MIG mode: its slices do."""
         return bool(self.slice or not (self.gpu and self.gpu.mig))
@@ -253,6 +257,8 @@ class Offer(NamedTuple):
     reason: Reason = Reason("")
     holders: tuple[Claim, ...] = ()  # every claim on this hardware
     blockers: tuple[Claim, ...] = ()  # the holders that have it in another form
+    replica_mib: int | None = None  # the size of one replica, if the rule gives that and not their number
+    threads: int | None = None  # the percentage for each MPS client, if it is not an equal share
 
     def device_id(self, replica: int) -> str:
         return f"{self.unit.uuid}::{replica}" if self.replicas > 1 else self.unit.uuid
@@ -401,8 +407,18 @@ class MpsDaemon:
     """One MPS control daemon, as the plan orders it or as `nvdp mps-daemon` reports it."""
 
     gpus: tuple[str, ...]
-    memory_mib: tuple[int, ...]  # each GPU's total; 0 where unknown
-    replicas: int
+    memory_mib: tuple[int, ...]  # for each GPU, `replicas` times the limit of one client; 0 where unknown
+    replicas: int  # of the GPU that has fewest
+    threads: int | None = None
+
+    @property
+    def thread_percentage(self) -> int:
+        return self.threads or 100 // self.replicas
+
+    def limits_on(self, uuid: str) -> tuple[int, int] | None:
+        """One client's memory in MiB and its percentage of threads. None if the GPU is not the daemon's."""
+        memory = dict(zip(self.gpus, self.memory_mib, strict=False)).get(uuid)
+        return None if memory is None else (memory // self.replicas, self.thread_percentage)
 
 
 class Plan(NamedTuple):

@@ -149,10 +149,10 @@ def real_names(settings: Settings, config: str = "the config") -> dict[str, str]
     for rule in settings.sharing:
         if rule.rename:
             places.setdefault(rule.rename, rule.where)
-        elif rule.rename_by_default and rule.replicas > 1 and "*" not in rule.name:
+        elif rule.rename_by_default and rule.shares and "*" not in rule.name:
             places.setdefault(rule.name + SHARED, rule.where)
     wide = (r for r in settings.sharing if r.rename_by_default and not r.rename and "*" in r.name)
-    if first := next((rule for rule in wide if rule.replicas > 1), None):
+    if first := next((rule for rule in wide if rule.shares), None):
         for name in unshared:
             places.setdefault(name + SHARED, first.where)
     for domain in settings.domains:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
 from nvdp.config import names
-from nvdp.config.document import Scalar, entries
+from nvdp.config.document import Scalar, entries, is_null
 from nvdp.config.fields import INVALID_VALUE, Field, Invalid
 from nvdp.config.keys import MISSING_KEY, Key, Values, ValueType, given, keys_of, mapping_of, sections_of
 from nvdp.config.selectors import LONGEST_PATTERN, Address, Pattern
@@ -32,6 +32,7 @@ from nvdp.config.value_types import (
     REPLICAS,
     TEXT,
     XID,
+    integer,
     list_of,
     name,
     one_of,
@@ -326,10 +327,17 @@ class SharingRule:
         "name", NAME_OR_PATTERN, "the resource to share, after naming",
         required=True, mistaken_as=_NAME_WORDS,
     )]
-    replicas: Annotated[int, Key(
+    replicas: Annotated[int | None, Key(
         "replicas", REPLICAS, "replicas of each device; 1 means not shared",
-        required=True, mistaken_as=_REPLICA_WORDS,
-    )]
+        unset="as many as `memory` gives", mistaken_as=_REPLICA_WORDS,
+    )] = None
+    memory_bytes: Annotated[int | None, Key(
+        "memory", MEMORY, "in place of replicas: the size of one, so that each device gives as many as fit",
+    )] = None
+    threads: Annotated[int | None, Key(
+        "threads", integer(1, 100), "for MPS, the percentage of a GPU's threads that one process may use",
+        unset="an equal share",
+    )] = None
     devices: Annotated[tuple[Address, ...] | int | None, Key(
         "devices", DEVICES_OR_COUNT, "which of its devices: 2 is two devices, and [2] is GPU 2",
         unset="`all`", mistaken_as=_DEVICE_WORDS,
@@ -338,6 +346,29 @@ class SharingRule:
     rename_by_default: bool = False
     one_per_request: bool = False
     where: str = field(default="", compare=False)
+
+    @property
+    def shares(self) -> bool:
+        return self.replicas != 1
+
+
+def _sharing_rule(entry: Field, values: Values) -> Values | None:
+    """A key that was given but is wrong has been reported, and is None here."""
+    if "replicas" in values and "memory_bytes" in values:
+        problem = 'each device gives as many replicas as fit; remove this or "replicas"'
+        entry.at("memory").error(INVALID_VALUE, problem=problem)
+    elif "replicas" not in values and "memory_bytes" not in values:
+        entry.error(MISSING_KEY, key="replicas")
+    elif (size := values.get("memory_bytes")) is not None and size < 1 << 20:
+        problem = "a replica needs at least 1MiB; write a size such as 8GB"
+        entry.at("memory").error(INVALID_VALUE, problem=problem)
+    elif values.get("replicas") or size:
+        return given(values) | {"where": entry.where}
+    return None
+
+
+_SHARING_RULE = mapping_of(SharingRule, _sharing_rule)
+_ONE_AMOUNT = {"oneOf": [{"required": ["replicas"]}, {"required": ["memory"]}]}
 
 
 class _Strategy(NamedTuple):
@@ -351,8 +382,7 @@ class _Strategy(NamedTuple):
         unset="`false`; for MPS `true`",
     )] = None
     rules: Annotated[tuple[Values, ...], Key(
-        "resources",
-        rules_of(mapping_of(SharingRule, lambda entry, values: given(values) | {"where": entry.where})),
+        "resources", rules_of(replace(_SHARING_RULE, schema=_SHARING_RULE.schema | _ONE_AMOUNT)),
         "the sharing rules",
     )] = ()
     replicas: Annotated[int | None, Key(
@@ -371,6 +401,10 @@ def _sharing_rules(strategy: Sharing) -> ValueType:
             rules = ({"name": "*", "replicas": read.replicas, "where": section.where},)
         elif entries(section.value) and not section.at("resources").items():
             section.warn(SHARES_NOTHING)
+        for entry in section.at("resources").items() if strategy is not Sharing.MPS else ():
+            if not is_null(entry.at("threads").value):
+                problem = "time-slicing cannot limit threads; remove it, or move the rule to sharing.mps"
+                entry.at("threads").error(INVALID_VALUE, problem=problem)
         only_one = strategy is Sharing.MPS if read.one_per_request is None else read.one_per_request
         return tuple(
             SharingRule(strategy, **rule, rename_by_default=read.rename_by_default, one_per_request=only_one)

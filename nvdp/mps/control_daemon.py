@@ -39,7 +39,7 @@ class _Limit(NamedTuple):
 
 
 def _thread_limit(order: MpsDaemon) -> _Limit:
-    return _Limit("active_thread_percentage", 100 // order.replicas)
+    return _Limit("active_thread_percentage", order.thread_percentage)
 
 
 def _memory_limits(order: MpsDaemon) -> list[_Limit]:

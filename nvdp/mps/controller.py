@@ -159,7 +159,7 @@ class MpsController:
             log.info("%s: started an MPS daemon", resource)
         daemon.set_limits(order)
         self._limits_set[resource] = order
-        log.info("%s: set the limits for %d replicas", resource, order.replicas)
+        log.info("%s: set the limits, with %d%% of the threads", resource, order.thread_percentage)
 
     def _set_compute_mode(self, gpus: Sequence[str], *, exclusive: bool) -> None:
         if not gpus:

@@ -149,6 +149,10 @@ def allocate(plan: Plan, resource: str, device_ids: Sequence[str]) -> Allocation
     if any(map(is_mps, offers.values())):
         pipe = f"/mps/{resource}/pipe"
         allocation.envs["CUDA_MPS_PIPE_DIRECTORY"] = pipe
+        # A daemon has one limit of threads, which suits the card with fewest replicas. A client can lower it.
+        threads = min(offer.threads or 100 // offer.replicas for offer in offers.values())
+        if (daemon := plan.mps_daemons.get(resource)) and threads < daemon.thread_percentage:
+            allocation.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(threads)
         allocation.mounts[pipe] = posixpath.join(delivery.mps_root, resource, "pipe")
         allocation.mounts["/dev/shm"] = posixpath.join(delivery.mps_root, "shm")
     return allocation

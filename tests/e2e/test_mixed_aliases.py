@@ -51,9 +51,9 @@ def test_pods_get_the_card_that_they_name_in_a_burst_and_across_restarts(fleet):
     waiting.delete()
 
     # Sixteen replicas for twenty pods, which the scheduler binds all at once.
-    kubectl("cordon", node.name)
     fleet.install(SWITCH | with_config(shared(gpu=8)), *FLEET_VALUES)
     eventually(node.allocatable, {name: 8 * count for name, count in PAIR.items()}, 60)
+    kubectl("cordon", node.name)
     for n in range(20):
         alias = (None, None, *ALIASES)[n % 4]
         parked_pod(f"{alias or 'plain'}-{n}", {alias or "gpu": 1})

@@ -10,8 +10,8 @@ import pytest
 
 from nvdp.mps.control_daemon import LOG_LIMIT_BYTES, PROGRAM
 from tests.e2e.rig import MPS_PROGRAMS, allocatable
-from tests.support.configs import shared
-from tests.support.gpu_node import T4
+from tests.support.configs import by_memory, shared
+from tests.support.gpu_node import A100, T4
 from tests.support.plugin import Plugin
 from tests.support.waiting import eventually
 
@@ -45,15 +45,16 @@ def running_control_daemons():
 def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node, plugin, env, mps_daemon):
     folder = Path(env["MPS_ROOT"], "nvidia.com/gpu")
 
-    def limits():
-        queries = "get_default_active_thread_percentage\nget_default_device_pinned_mem_limit 1\n"
+    def limits(cards=(1,)):
+        queries = "get_default_active_thread_percentage\n"
+        queries += "".join(f"get_default_device_pinned_mem_limit {card}\n" for card in cards)
         pipe = {"CUDA_MPS_PIPE_DIRECTORY": str(folder / "pipe")}
         reply = subprocess.run(
             MPS_PROGRAMS / PROGRAM, input=queries, env=pipe, capture_output=True, text=True
         )
         return reply.stdout.split()
 
-    node.plug(T4, T4)
+    node.plug(A100, T4)
     plugin.start(shared("mps", gpu=4), **env)
     mps_daemon.start(None, "mps-daemon", "--shm-size=8Mi")
     eventually(allocatable, {"gpu": 8})
@@ -74,6 +75,14 @@ def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node
     log = folder / "log/control.log"
     os.truncate(log, 2 * LOG_LIMIT_BYTES)
     eventually(lambda: 0 < log.stat().st_size < LOG_LIMIT_BYTES)
+
+    # The program shows a limit of 1 GiB or more in whole G, so only a smaller one can be read exactly.
+    plugin.configure(by_memory("1GB", rename=None))
+    eventually(allocatable, {"gpu": 42 + 16})
+    eventually(lambda: limits((0, 1)), ["6.0", "953M", "953M"], 3)
+    plugin.configure(by_memory("8GB", rename=None, threads=40))
+    eventually(allocatable, {"gpu": 5 + 2})
+    eventually(lambda: limits((0, 1)), ["40.0", "7G", "7G"], 3)
 
     mps_daemon.process.terminate()
     assert mps_daemon.process.wait(20) == 0

@@ -25,6 +25,10 @@ def shared(strategy="timeSlicing", rename=False, **replicas):
     return {"sharing": {strategy: {"renameByDefault": rename, "resources": resources}}}
 
 
+def by_memory(size, strategy="mps", **rule):
+    return {"sharing": {strategy: {"resources": [{"name": "gpu", "memory": size, "rename": "part", **rule}]}}}
+
+
 def partitioned(layout, strategy="mixed", key="*"):
     return {"flags": {"migStrategy": strategy}, "partitioning": {"mig": {key: layout}}}
 

@@ -112,9 +112,8 @@ class ModelledMps:
         orders = shared_files.read_orders(self.root) or {}
         in_use = {booking.resource for booking in self.kubelet.running.values() if booking.mps}
         kept = {name: daemon for name, daemon in self.running.items() if name in in_use}
-        self.running = orders | {
-            name: replace(daemon, replicas=orders.get(name, daemon).replicas) for name, daemon in kept.items()
-        }
+        unmoved = {name: order for name, order in orders.items() if order.gpus == kept.get(name, order).gpus}
+        self.running = kept | unmoved
         self.is_dead = False
 
     def report(self, now):

@@ -4,10 +4,9 @@ An MPS replica works only through such a daemon, which `nvdp mps-daemon` runs in
 """
 
 from collections import defaultdict
-from dataclasses import replace
 
 from nvdp.config.settings import Settings, SharingRule
-from nvdp.model import Gpu, MpsDaemon, Offer, Sharing, State
+from nvdp.model import MpsDaemon, Offer, Sharing, State
 from nvdp.planning.facts import Facts, Mps
 from nvdp.planning.steps.draft import Draft
 from nvdp.planning.steps.sharing import is_mps
@@ -25,7 +24,7 @@ TOO_MANY_REPLICAS = ReasonType(
 )
 MIXED_REPLICAS = ReasonType(
     "MpsMixedReplicas",
-    '{where}: {resource} would mix MPS with another kind or number of replicas; give one rule a "rename"',
+    '{where}: {resource} would mix MPS with another kind or size of replicas; give one rule a "rename"',
     "One MPS daemon serves one resource name, with one set of limits. Give each kind its own name.",
 )
 ONE_REPLICA = ReasonType(
@@ -61,19 +60,17 @@ def check_rules(draft: Draft, rules: dict[str, SharingRule], settings: Settings)
             continue
         where = rules[unit.uuid].where
         first = offer if unit.parent in draft.outgoing else first_shared.setdefault(offer.resource, offer)
-        alike = (offer.sharing, offer.replicas) == (first.sharing, first.replicas)
+        alike = _share(offer) == _share(first)
         if is_mps(offer) and unit.slice:
             draft.refuse(position, MPS_ON_A_SLICE(where=where, unit=str(unit)))
-        elif is_mps(offer) and offer.replicas > _most_clients(unit.gpu):
-            draft.refuse(
-                position, TOO_MANY_REPLICAS(where=where, unit=str(unit), most=_most_clients(unit.gpu))
-            )
+        elif is_mps(offer) and offer.replicas > unit.most_mps_clients:
+            draft.refuse(position, TOO_MANY_REPLICAS(where=where, unit=str(unit), most=unit.most_mps_clients))
         elif (is_mps(offer) or is_mps(first)) and not alike:
             draft.refuse(position, MIXED_REPLICAS(where=where, resource=offer.resource))
 
 
-def _most_clients(gpu: Gpu) -> int:
-    return 16 if gpu.compute and gpu.compute < (7, 0) else 48
+def _share(offer: Offer) -> object:
+    return offer.sharing, offer.replica_mib, offer.replica_mib or offer.replicas, offer.threads
 
 
 def daemon_on(uuid: str, facts: Facts) -> str | None:
@@ -85,23 +82,30 @@ def daemon_on(uuid: str, facts: Facts) -> str | None:
 
 def order_daemons(draft: Draft, facts: Facts) -> dict[str, MpsDaemon]:
     """Runs last: a GPU goes to a daemon only when nothing else stands in its way."""
-    ready: dict[str, list[Offer]] = defaultdict(list)
+    shared: dict[str, list[Offer]] = defaultdict(list)
     for offer in draft.offers:
-        if offer.resource and is_mps(offer) and offer.state is State.OFFERED:
-            ready[offer.resource].append(offer)
-    orders = {
-        resource: MpsDaemon(
-            gpus=tuple(offer.unit.uuid for offer in offers),
-            memory_mib=tuple(offer.unit.memory_mib or 0 for offer in offers),
-            replicas=offers[0].replicas,
-        )
-        for resource, offers in ready.items()
-    }
+        if offer.resource and is_mps(offer):
+            shared[offer.resource].append(offer)
+    orders = {}
+    for resource, offers in shared.items():
+        if ready := [offer.unit.uuid for offer in offers if offer.state is State.OFFERED]:
+            orders[resource] = _order(offers, dict.fromkeys(ready, 0))
     # Other GPUs mean a restart, which a daemon with clients must not have.
     for resource, running in facts.mps.running.items() if facts.mps else ():
         if any(claim.resource == resource and claim.mps is not False for claim in facts.holders.claims):
-            orders[resource] = replace(running, replicas=orders.get(resource, running).replicas)
+            memory = dict(zip(running.gpus, running.memory_mib, strict=False))
+            orders[resource] = _order(shared[resource], memory) if resource in orders else running
     return orders
+
+
+def _order(offers: list[Offer], gpus: dict[str, int]) -> MpsDaemon:
+    """`gpus` has the memory to keep for a GPU that has no offer. No limit depends on which GPUs are ready."""
+    replicas = min(offer.replicas for offer in offers)
+    memory = gpus | {
+        offer.unit.uuid: offer.replica_mib * replicas if offer.replica_mib else offer.unit.memory_mib or 0
+        for offer in offers
+    }
+    return MpsDaemon(tuple(gpus), tuple(memory[uuid] for uuid in gpus), replicas, offers[0].threads)
 
 
 def require_daemons(draft: Draft, orders: dict[str, MpsDaemon], facts: Facts) -> None:
@@ -123,10 +127,14 @@ def require_daemons(draft: Draft, orders: dict[str, MpsDaemon], facts: Facts) ->
         if not is_mps(offer):
             return None
         running = report.running.get(resource)
-        is_served = running and running.replicas == offer.replicas and offer.unit.uuid in running.gpus
-        if is_served and resource in report.answering:
+        limits = running and running.limits_on(offer.unit.uuid)
+        if resource in report.answering and limits == orders[resource].limits_on(offer.unit.uuid):
             return None
-        problem = report.problems.get(resource, "is `nvdp mps-daemon` running (chart: mps.enabled)?")
+        problem = "is `nvdp mps-daemon` running (chart: mps.enabled)?"
+        if running and resource in report.answering:
+            problem = "it has yet to take this GPU or its limits"
+            problem += "; if that lasts, its pod is too old for `threads`" if offer.threads else ""
+        problem = report.problems.get(resource, problem)
         return MPS_NOT_ANSWERING(resource=resource, problem=problem)
 
     draft.withhold(State.WAITING, in_another_daemon)

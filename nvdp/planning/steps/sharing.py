@@ -11,7 +11,7 @@ from nvdp.config.name_table import PossibleNames as PossibleNames
 from nvdp.config.name_table import unshared_templates as unshared_templates
 from nvdp.config.selectors import Pattern
 from nvdp.config.settings import Settings, SharingRule
-from nvdp.model import TOKEN_PREFIX, Node, Offer, Sharing, Unit
+from nvdp.model import TOKEN_PREFIX, Node, Notice, Offer, Sharing, Unit
 from nvdp.planning.steps.draft import Draft
 from nvdp.planning.steps.naming import refuse_names_of_aliases
 from nvdp.support.errors import closest
@@ -36,6 +36,12 @@ SHARES_NOTHING = ReasonType(
     "SharesNothing",
     "{where}: shares nothing, because no GPU is ever named {resource}; {fix}",
     "A sharing rule refers to a resource name that no naming rule gives on any node. Correct the name.",
+)
+TOO_SMALL_TO_SHARE = ReasonType(
+    "TooSmallToShare",
+    "{where}: does not share {unit}, {why}",
+    "A rule with `memory` shares only the devices on which one replica fits. The others keep their name, so "
+    "give the rule a `rename` if the replicas' name should mean one size.",
 )
 DEVICE_LIST_TOO_LONG = ReasonType(
     "DeviceListTooLong",
@@ -97,13 +103,35 @@ def _takers(settings: Settings, offers: list[Offer], draft: Draft) -> dict[str, 
         if not matching:
             continue
         units = [offer.unit for offer in named if offer.resource in matching]
+        if isinstance(rule.devices, tuple):
+            units = [unit for unit in units if any(device.selects(unit) for device in rule.devices)]
+        units = [unit for unit in units if _is_large_enough(unit, rule, draft)]
         if isinstance(rule.devices, int):
             units = _counted(rule, rule.devices, units, takers, draft)
-        elif rule.devices is not None:
-            units = [unit for unit in units if any(device.selects(unit) for device in rule.devices)]
         for unit in units:
             takers[unit.uuid].append(rule)
     return takers
+
+
+def _replicas(unit: Unit, rule: SharingRule) -> int:
+    if rule.memory_bytes is None:
+        return rule.replicas or 1
+    fitting = ((unit.memory_mib or 0) << 20) // rule.memory_bytes
+    return min(fitting, unit.most_mps_clients) if rule.strategy is Sharing.MPS else fitting
+
+
+def _is_large_enough(unit: Unit, rule: SharingRule, draft: Draft) -> bool:
+    if _replicas(unit, rule):
+        return True
+    why = (
+        f"which has only {unit.memory_mib} MiB"
+        if unit.memory_mib
+        else "whose memory the driver does not give"
+    )
+    is_expected = unit.memory_mib and (rule.rename or rule.rename_by_default)
+    reason = TOO_SMALL_TO_SHARE(where=rule.where, unit=str(unit), why=why)
+    draft.notices.append(Notice("info" if is_expected else "warning", reason))
+    return False
 
 
 def _order(unit: Unit) -> list[int]:
@@ -115,7 +143,7 @@ def _counted(
 ) -> list[Unit]:
     free = [unit for unit in units if not takers[unit.uuid]]
     # A rule for all devices leaves none on any node, which is a clash. A shortage may be a dead GPU.
-    if not free and all(takers[unit.uuid][0].devices is None for unit in units):
+    if units and not free and all(takers[unit.uuid][0].devices is None for unit in units):
         return units[:count]
     if len(free) < count:
         draft.warn(TOO_FEW_DEVICES(where=rule.where, wanted=count, present=len(free)))
@@ -130,13 +158,15 @@ def _shared(offer: Offer, rule: SharingRule) -> Offer:
     resource = offer.resource
     if rule.rename and offer.unit.gpu:
         resource = names.render(rule.rename, offer.unit.gpu.product)
-    elif rule.rename_by_default and rule.replicas > 1:
+    elif rule.rename_by_default and rule.shares:
         resource = f"{resource}{SHARED}"
-    if rule.replicas == 1:
+    if not rule.shares:
         return offer._replace(resource=resource)
     return offer._replace(
         resource=resource,
-        replicas=rule.replicas,
+        replicas=_replicas(offer.unit, rule),
+        replica_mib=rule.memory_bytes and rule.memory_bytes >> 20,
+        threads=rule.threads,
         sharing=rule.strategy,
         one_per_request=rule.one_per_request,
         renamed=resource != offer.resource,

@@ -44,7 +44,7 @@ never ".shared", so neither takes in a replica's name. */}}
     {{- if not (kindIs "map" $rule) }}
     {{- else if $rule.rename }}
       {{- $names = append $names $rule.rename }}
-    {{- else if and $byDefault (gt (int $rule.replicas) 1) }}
+    {{- else if and $byDefault (or $rule.memory (gt (int $rule.replicas) 1)) }}
       {{- range contains "*" (toString $rule.name) | ternary $unshared (list $rule.name) }}
         {{- $names = append $names (print (toString . | trim) ".shared") }}
       {{- end }}
