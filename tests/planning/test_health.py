@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from nvdp.config import reader
@@ -19,25 +21,29 @@ class Timeline:
         overrides = {name: Override(name, text) for name, text in variables.items()}
         self.settings = reader.read_text(text_of(config), overrides)
         self.health = {}
+        self.node = NODE
         self.now = 100.0
 
     def step(self, *events, reading=None, gpu=WHOLE, after=0):
         self.now += after
         self.health = health.step(
-            self.health, self.settings, NODE, events, reading and {gpu: reading}, self.now
+            self.health, self.settings, self.node, events, reading and {gpu: reading}, self.now
         )
         return health.faults(self.health)
 
-    def seconds_to_recover(self, reading):
-        return next(second for second in range(1000) if not self.step(reading=reading, after=1))
+    def seconds_to_recover(self, reading, gpu=WHOLE):
+        return next(second for second in range(1000) if not self.step(reading=reading, gpu=gpu, after=1))
+
+    def recut(self, *slices):
+        self.node = replace(NODE, gpus=(replace(CUT, slices=slices, mig=bool(slices)), *NODE.gpus[1:]))
 
 
-@pytest.mark.parametrize("xid", [13, 14, 31, 43, 45, 63, 68, 92, 94, 108, 154])
+@pytest.mark.parametrize("xid", [13, 14, 31, 43, 45, 63, 68, 92, 94, 108, 154, 162, 163, 164, 165])
 def test_applications_fault_withdraws_nothing(xid):
     assert Timeline().step(Event(WHOLE, xid)) == {}
 
 
-@pytest.mark.parametrize("xid", [48, 62, 64, 74, 79, 95, 109, 119, 145, 170, 999])
+@pytest.mark.parametrize("xid", [48, 62, 64, 74, 79, 95, 109, 119, 145, 166, 170, 999])
 def test_fatal_or_unknown_xid_withdraws_the_gpu(xid):
     assert Timeline().step(Event(WHOLE, xid)) == {WHOLE: f"XID {xid}"}
 
@@ -153,3 +159,48 @@ def test_cleared_fault_stays_away_unless_it_still_holds():
     timeline.health = health.cleared(timeline.health, [WHOLE])
     assert not timeline.step(reading=Reading(ecc_errors=2))
     assert timeline.step(reading=Reading(ecc_errors=3))
+
+
+SLICE_FAULT = Event(CUT.uuid, 48, CUT.slices[1].gpu_instance)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [(), CUT.slices[:1], (replace(CUT.slices[1], uuid="MIG-new"),)],
+    ids=["no MIG", "slice destroyed", "new slice with its instance ID"],
+)
+def test_fault_of_a_slice_that_is_gone_stays_with_its_gpu_until_a_reset(layout):
+    timeline = Timeline()
+    assert timeline.step(SLICE_FAULT) == {CUT.slices[1].uuid: "XID 48"}
+    timeline.recut(*layout)
+    assert timeline.step() == {CUT.uuid: "XID 48"}
+    timeline.recut(*CUT.slices)
+    assert all(timeline.step(reading=WELL, gpu=CUT.uuid, after=3600) for _ in range(3))
+    timeline.step(reading=Reading(recovery_action=1), gpu=CUT.uuid)
+    assert timeline.seconds_to_recover(WELL, CUT.uuid) == 10
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(Reading(ecc_errors=1), Reading(ecc_errors=0)), (LOST, Reading())]
+)
+def test_reset_that_takes_the_slices_away_ends_their_faults(before, after):
+    timeline = Timeline()
+    timeline.step(SLICE_FAULT, reading=before, gpu=CUT.uuid)
+    timeline.recut()
+    assert timeline.seconds_to_recover(after, CUT.uuid) == 10
+
+
+def test_slices_earlier_reset_does_not_end_a_later_fault_of_its_gpu():
+    timeline = Timeline()
+    timeline.step(SLICE_FAULT, reading=LOST, gpu=CUT.uuid)
+    timeline.step(Event(CUT.uuid, 119))
+    timeline.recut()
+    assert all(timeline.step(reading=WELL, gpu=CUT.uuid, after=3600) for _ in range(3))
+
+
+def test_slice_that_has_recovered_leaves_nothing_to_its_gpu():
+    timeline = Timeline()
+    timeline.step(SLICE_FAULT._replace(xid=145))
+    timeline.seconds_to_recover(WELL, CUT.uuid)
+    timeline.recut()
+    assert (timeline.step(), timeline.health) == ({}, {})

@@ -28,6 +28,7 @@ class Record:
     ecc_errors: int = 0
     ecc_explained_until: float = 0.0  # until then, new ECC errors belong to an XID that has been judged
     awaits_reset: bool = False  # the driver's last recovery action asked for one
+    parent: str | None = None  # a faulty slice's GPU
 
 
 Health = dict[str, Record]
@@ -58,6 +59,8 @@ def step(
     # XIDs come first, since one may explain an ECC error.
     for event in sorted(events, key=lambda event: event.xid is None):
         update.apply_event(event, gpus.get(event.gpu))
+    for gpu in node.gpus:
+        update.follow_layout(gpu)
     if readings:
         present = {part.uuid for gpu in node.gpus for part in gpu.slices} | gpus.keys()
         update.note_reset(update.records.keys() - present)
@@ -86,6 +89,15 @@ class _HealthUpdate:
         if event.xid is not None or not self._is_ecc_explained(event.gpu):
             for uuid in named or [event.gpu]:
                 self._add_fault(uuid, xids.ECC if event.xid is None else str(event.xid))
+
+    def follow_layout(self, gpu: Gpu) -> None:
+        """The fault of a slice that is gone passes to its GPU, since a new layout is no reset."""
+        slices = {part.uuid for part in gpu.slices}
+        for uuid, record in list(self.records.items()):
+            if uuid in slices and record.causes:
+                self._set(uuid, parent=gpu.uuid)
+            elif uuid not in slices and record.parent == gpu.uuid:
+                self._inherit(gpu.uuid, self.records.pop(uuid))
 
     def apply_reading(self, gpu: Gpu, reading: Reading) -> None:
         uuids = [gpu.uuid, *(part.uuid for part in gpu.slices)]
@@ -118,6 +130,13 @@ class _HealthUpdate:
         for uuid in uuids:
             if self._record(uuid).causes:
                 self._set(uuid, went_away=True, well_since=None)
+
+    def _inherit(self, uuid: str, gone: Record) -> None:
+        own = self._record(uuid)
+        for cause in gone.causes:
+            self._add_fault(uuid, cause)
+        if gone.causes and gone.went_away:
+            self._set(uuid, went_away=own.went_away or not own.causes)
 
     def _try_recovery(self, uuid: str, reading: Reading) -> None:
         record = self._record(uuid)

@@ -27,8 +27,10 @@ _IGNORE = frozenset(
     (14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161)
 )
 _RESET_OR_REBOOT = frozenset((46, 48, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158))
+# The catalogue gives no action for these, and the open driver raises them only to report on power smoothing.
+_POWER_SMOOTHING = frozenset(range(162, 166))
 # 45 follows another error and 154 announces a recovery action, so each is judged by that instead.
-_HARMLESS = _RESTART_APPLICATION | _IGNORE | {45, 154}
+_HARMLESS = _RESTART_APPLICATION | _IGNORE | _POWER_SMOOTHING | {45, 154}
 # These raise the ECC counter too, and say better how far the damage goes.
 MEMORY_XIDS = frozenset((48, 94, 95))
 
