@@ -104,6 +104,38 @@ class Event(NamedTuple):
     gpu_instance: int | None = None
 
 
+class Check(StrEnum):
+    """A test for a fault that raises no XID, by its name in the config."""
+
+    ROW_REMAP_FAILURE = "rowRemapFailure"
+    MISSING_GPU = "missingGpu"
+    FABRIC = "fabric"
+    NVLINK_DOWN = "nvlinkDown"
+    PCIE_WIDTH = "pcieWidth"
+
+
+class CheckReading(NamedTuple):
+    """What the checks need of one GPU. None: the driver does not say."""
+
+    remap_failed: bool | None = None
+    fabric_state: int | None = None
+    fabric_status: int = 0
+    nvlinks: int | None = None  # how many are up
+    has_nvswitch: bool = False
+    pcie_width: int | None = None
+    slot_width: int | None = None  # the most lanes that the card can have in its slot
+    is_idle: bool = False
+
+
+class FailedCheck(NamedTuple):
+    check: Check
+    reason: Reason
+    pci: str | None
+    uuid: str = ""  # a missing GPU has none
+    problem: str = ""  # the reason without the GPU's name
+    withdraws: bool = False
+
+
 @dataclass(frozen=True)
 class Reading:
     """What polling one GPU gave. None: the driver does not say."""
@@ -112,6 +144,7 @@ class Reading:
     ecc_errors: int | None = None
     recovery_action: int | None = None
     hung: bool = False  # it is lost because its calls hang or crash, and may answer again without a reset
+    checks: CheckReading = field(default_factory=CheckReading)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,9 @@ tests:
   - {series: 'nvdp_gpu_healthy{node="a",UUID="GPU-1",device="GPU-1",reason="XID 79"}', values: 0x400}
   - {series: 'nvdp_gpu_healthy{node="a",UUID="GPU-2",device="GPU-2"}', values: 1x400}
   - {series: 'nvdp_gpu_unreadable{node="a",index="3"}', values: 1x400}
+  - {series: 'nvdp_gpu_check_failed{node="a",check="missingGpu",pci="0000:a3:00.0"}', values: 1x400}
+  - {series: 'nvdp_gpu_check_failed{node="a",check="fabric",UUID="GPU-2",pci="0000:a2:00.0"}', values: 1x400}
+  - {series: 'nvdp_gpu_check_failed{node="b",check="fabric",UUID="GPU-5",pci="0000:a2:00.0"}', values: 1 1 stale}
   - {series: 'nvdp_resource_registered{node="a",resource="t4"}', values: 0x400}
   - {series: 'nvdp_resource_registered{node="b",resource="t4"}', values: 1x400}
   - {series: 'nvdp_config_stale{node="a"}', values: 1x400}
@@ -55,6 +58,13 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, node: a, index: "3"}
       exp_annotations: {summary: GPU 3 on a has not answered since nvdp started}
+  - alertname: NvdpGpuCheckFailed
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, check: missingGpu, pci: "0000:a3:00.0"}
+      exp_annotations: {summary: "the GPU at 0000:a3:00.0 on a fails the check missingGpu; `nvdp status` says how"}
+    - exp_labels: {severity: warning, node: a, check: fabric, pci: "0000:a2:00.0"}
+      exp_annotations: {summary: "the GPU at 0000:a2:00.0 on a fails the check fabric; `nvdp status` says how"}
   - alertname: NvdpResourceUnregistered
     eval_time: 6m
     exp_alerts:

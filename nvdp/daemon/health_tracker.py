@@ -1,4 +1,4 @@
-"""This module carries the GPUs' health from pass to pass and across restarts. The step is in planning."""
+"""This module carries the GPUs' health from pass to pass and across restarts. The steps are in planning."""
 
 import logging
 import threading
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from nvdp.config.settings import Settings
 from nvdp.hardware.driver.interface import GpuInventory
-from nvdp.model import Event
-from nvdp.planning.faults import health, xids
+from nvdp.model import Check, Event, FailedCheck
+from nvdp.planning.faults import checks, health, xids
 from nvdp.support.state_file import StateFile
 
 log = logging.getLogger(__name__)
@@ -22,16 +22,21 @@ class SavedHealth:
 
     boot: str
     records: dict[str, health.Record] = field(default_factory=dict)
+    # Apart from the records, since a release without checks would take their names for XIDs.
+    check_records: checks.CheckRecords = field(default_factory=dict)
 
 
 class HealthTracker:
     def __init__(self, state_dir: Path, boot: str, hold_down: float) -> None:
         self.xid_counts: Counter[tuple[str, int]] = Counter()
+        self.failed_checks: tuple[FailedCheck, ...] = ()
         self.file = StateFile(state_dir / "health.json", SavedHealth)
         self._boot = boot
         self._hold_down = hold_down
         saved = self.file.load()
-        self._health = saved.records if saved and saved.boot == boot else {}
+        saved = saved if saved and saved.boot == boot else SavedHealth(boot)
+        self._health = saved.records
+        self._checks = saved.check_records
         self._inventory: GpuInventory | None = None
         self._lock = threading.Lock()
 
@@ -46,16 +51,35 @@ class HealthTracker:
             self._health = health.step(
                 self._health, settings, inventory.node, events, readings, now, self._hold_down
             )
-            self.file.save(SavedHealth(self._boot, self._health))
-            return health.faults(self._health)
+            if readings:
+                self._checks = checks.step(self._checks, inventory.node, readings, now)
+            self.file.save(SavedHealth(self._boot, self._health, self._checks))
+            withdrawing = () if xids.are_all_disabled(settings) else (Check.ROW_REMAP_FAILURE,)
+            self.failed_checks = tuple(
+                checks.failed(self._checks, inventory.node, inventory.missing, withdrawing, ())
+            )
+            faults = health.faults(self._health)
+            for failed in self.failed_checks:
+                if failed.withdraws:
+                    _append(faults, failed.uuid, failed.problem)
+            return faults
 
     def clear(self, uuids: Collection[str]) -> dict[str, str]:
-        """Forget the faults of these GPUs and slices, and give them."""
+        """Forget the faults of these GPUs and slices, and say for each what was forgotten."""
         with self._lock:
             faults = {uuid: fault for uuid, fault in health.faults(self._health).items() if uuid in uuids}
             self._health = health.cleared(self._health, faults)
+            self._checks = checks.accepted(self._checks, uuids)
+            failing = [failed for failed in self.failed_checks if failed.uuid in uuids]
+        for failed in failing:
+            if failed.check in checks.LINK_CHECKS:
+                _append(faults, failed.uuid, failed.problem)
         for uuid, fault in faults.items():
             log.info("cleared by hand: %s on %s", fault, uuid)
+        for failed in failing:
+            if failed.check not in checks.LINK_CHECKS:
+                cleared = faults.get(failed.uuid, "nothing")
+                faults[failed.uuid] = f"{cleared}; the driver still says that {failed.problem}"
         return faults
 
     def _count_xids(self, settings: Settings, events: list[Event]) -> None:
@@ -67,3 +91,7 @@ class HealthTracker:
                 log.info("XID %d on %s withdraws nothing; further ones are only counted", xid, gpu)
         if new:
             self.xid_counts = self.xid_counts + new  # a new object, because scrapes read the old one
+
+
+def _append(faults: dict[str, str], uuid: str, fault: str) -> None:
+    faults[uuid] = f"{faults[uuid]}, {fault}" if uuid in faults else fault

@@ -279,6 +279,7 @@ class Reconciler:
         unsaved = (parts.health.file.problem, parts.cordons.save(), *parts.config.problems())
         warnings = (*self._outages(snapshot, inventory, state), *self._warnings, *filter(None, unsaved))
         notices = [Notice("warning", warning) for warning in (*warnings, *parts.other_warnings())]
+        notices += [Notice("warning", failed.reason) for failed in parts.health.failed_checks]
         notices += inventory.notices
         notices += (
             [Notice("warning", warning) for warning in parts.steering.warnings()] if parts.steering else []
@@ -293,6 +294,7 @@ class Reconciler:
             registered=frozenset(parts.kubelet.delivered()),
             faults=facts.faults,
             unmonitored=inventory.unmonitored,
+            failed_checks=parts.health.failed_checks,
             xid_counts=parts.health.xid_counts,
             driver_problem=snapshot.problem,
             warnings=tuple(notice.text for notice in notices if notice.level == "warning"),

@@ -59,7 +59,17 @@ def bound_gpus() -> tuple[str, ...]:
 
 def reachable_gpu_count() -> int:
     """How many GPUs the kernel has and this process could open. A container may have been given fewer."""
-    return min(len(bound_gpus()), len(list(under(ROOT, "/dev").glob("nvidia[0-9]*"))))
+    return min(len(bound_gpus()), _gpu_node_count(ROOT))
+
+
+def given_gpu_count(flags: Flags) -> int:
+    """How many GPUs this process is meant to have. The runtime's `all` leaves out one that has failed."""
+    wants_all = os.environ.get("NVIDIA_VISIBLE_DEVICES") == "all"
+    return max(_gpu_node_count(ROOT), _gpu_node_count(dev_root(flags)) if wants_all else 0)
+
+
+def _gpu_node_count(root: Path) -> int:
+    return len(list(under(root, "/dev").glob("nvidia[0-9]*")))
 
 
 def numa_nodes_with_cpus() -> set[int] | None:

@@ -189,6 +189,12 @@ def _gpu_metrics(plan: Plan, view: View) -> Iterator[Metric]:
         (([index], 1) for index in plan.node.unreadable),
     )
     yield _family(
+        "gpu_check_failed",
+        "A check for a fault without an XID that this GPU fails.",
+        "check UUID pci",
+        (([failed.check, failed.uuid, failed.pci], 1) for failed in view.failed_checks),
+    )
+    yield _family(
         "gpu_xid_errors_total", "XID events, harmless ones too.", "UUID xid", view.xid_counts.items()
     )
     yield _family(

@@ -10,7 +10,8 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from nvdp import __version__
-from nvdp.model import Offer, Plan, Resource, State, Unit
+from nvdp.model import FailedCheck, Offer, Plan, Resource, State, Unit
+from nvdp.planning.faults.checks import LINK_CHECKS
 from nvdp.reporting.json_formats import (
     ConfigEntry,
     CordonEntry,
@@ -69,6 +70,11 @@ def warnings_of(view: View) -> list[Reason]:
     return list(map(as_reason, dict.fromkeys([*planned, *plan.errors, *view.warnings])))
 
 
+def faults_of_checks(view: View) -> list[FailedCheck]:
+    """The failed checks that are faults of the node, though they withdraw nothing."""
+    return [failed for failed in view.failed_checks if not (failed.withdraws or failed.check in LINK_CHECKS)]
+
+
 def released_seconds(view: View) -> int:
     """For how long yet `nvdp release` keeps the driver closed; 0 while it is open."""
     if view.released_until is None:
@@ -113,7 +119,8 @@ def _describe_offer(offer: Offer) -> DeviceEntry:
 
 
 def _health(offer: Offer, view: View) -> str:
-    if offer.state is State.UNHEALTHY or offer.unit.uuid in view.faults:
+    has_failed = any(failed.uuid == offer.unit.parent for failed in faults_of_checks(view))
+    if offer.state is State.UNHEALTHY or offer.unit.uuid in view.faults or has_failed:
         return "unhealthy"
     released = view.released_until is not None and offer.unit.gpu
     return "unmonitored" if released or offer.unit.parent in view.unmonitored else "healthy"

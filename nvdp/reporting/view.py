@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from nvdp.fence.state import FenceStatus
-from nvdp.model import EMPTY, Plan
+from nvdp.model import EMPTY, FailedCheck, Plan
 from nvdp.support.reasons import Reason
 
 
@@ -29,6 +29,7 @@ class View(NamedTuple):
     released_until: float | None = None  # by the monotonic clock; health is not watched until then
     fence: FenceStatus | None = None  # None: it is off
     api_errors: dict[str, int] = EMPTY  # by HTTP status, or "unreachable"
+    failed_checks: tuple[FailedCheck, ...] = ()  # their reasons are among the warnings
 
     def why_not_ready(self) -> str | None:
         """Waiting for a holder, another plugin or a driver is no reason: a rollout must get past those."""

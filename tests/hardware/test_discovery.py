@@ -11,7 +11,7 @@ from nvdp.hardware import catalog
 from nvdp.hardware.driver import mig_names, nvml
 from nvdp.hardware.driver.client import read_inventory
 from nvdp.hardware.driver.messages import InstanceProfile, MigDevice
-from nvdp.model import Reading
+from nvdp.model import CheckReading, Reading
 from nvdp.planning.allocation import allocate
 from tests.support.configs import offered, plan_of
 from tests.support.gpu_node import (
@@ -71,7 +71,8 @@ def test_each_answer_is_optional(gpus, driver):
 @pytest.mark.parametrize("code", [pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_UNKNOWN])
 @pytest.mark.parametrize(
     "function",
-    "Name PciInfo MinorNumber MemoryInfo MemoryAffinity CudaComputeCapability GpuFabricInfo FieldValues "  # noqa: SIM905
+    "Name PciInfo MinorNumber MemoryInfo MemoryAffinity CudaComputeCapability GpuFabricInfoV FieldValues "  # noqa: SIM905
+    "RemappedRows CurrPcieLinkWidth MaxPcieLinkWidth PerformanceState "
     "TotalEccErrors SupportedEventTypes NvLinkState TopologyCommonAncestor".split(),
 )
 def test_gpu_is_offered_whichever_lesser_call_fails(gpus, driver, monkeypatch, function, code):
@@ -168,7 +169,11 @@ def test_readings_name_their_gpu(gpus, driver):
     gpus.plug(T4, A100.cut((3, 4), (3, 4)))
     gpus.gpus[0].ecc_errors = 2
     gpus.gpus[0].recovery_action = 1
-    assert driver.inventory().readings == {uuid(0): Reading(False, 2, 1), uuid(1): Reading()}
+    checks = CheckReading(fabric_state=0, pcie_width=16, slot_width=16)
+    assert driver.inventory().readings == {
+        uuid(0): Reading(False, 2, 1, checks=checks),
+        uuid(1): Reading(checks=checks),
+    }
 
 
 def test_dead_imex_daemon_is_one_warning(gpus, driver):

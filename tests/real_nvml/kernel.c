@@ -24,7 +24,7 @@
 
 typedef uint32_t u32;
 enum { GPUS = 3, CONTROL_MINOR = 255, MOST = 256 };
-enum { WELL, LOST, HANGS, CRASHES, UNOPENABLE };
+enum { WELL, LOST, HANGS, CRASHES, UNOPENABLE, REMAP_FAILED, JOINING_FABRIC };
 static volatile struct { int gpus[GPUS], xid_count; struct { int gpu, xid; } xids[MOST]; } *state;
 
 __attribute__((constructor)) static void map_state(void) {
@@ -117,8 +117,9 @@ enum {
   GET_FABRIC_STATUS = 0x136, GET_ATTACHED_IDS = 0x201, GET_ID_INFO = 0x202, GET_ID_INFO_V2 = 0x205,
   GET_PROBED_IDS = 0x214, ATTACH_IDS = 0x215, GET_PCI_INFO = 0x21b, GET_UUID_FROM_GPU_ID = 0x275,
   GET_NAME_STRING = 0x20800110, GET_GID_INFO = 0x2080014a, GET_ARCH_INFO = 0x20801701, BUS_GET_PCI_INFO = 0x20801801,
+  GET_FABRIC_PROBE_INFO = 0x208001a3, FB_GET_REMAPPED_ROWS = 0x20801344,
 };
-enum { ALL_IDS = 0xffff, BINARY_UUID = 2 };
+enum { ALL_IDS = 0xffff, BINARY_UUID = 2, PROBE_IN_PROGRESS = 2, REMAP_FAILURE_FLAG = 2 };
 #define ID(gpu) (0x100 * ((gpu) + 1))
 #define GPU(id) ((int)(id) / 0x100 - 1)
 static u32 write_uuid(u32 *out, u32 flags, int gpu) {
@@ -150,6 +151,8 @@ static void control(Control *request) {
     case GET_UUID_FROM_GPU_ID: data[66] = write_uuid(data + 2, data[1], GPU(data[0])); break;
     case GET_GID_INFO: data[2] = write_uuid(data + 3, data[1], gpu); break;
     case GET_NAME_STRING: strcpy((char *)(data + 1), "NVIDIA A100-SXM4-40GB"); break;
+    case GET_FABRIC_PROBE_INFO: data[0] = state->gpus[gpu] == JOINING_FABRIC ? PROBE_IN_PROGRESS : 0; break;
+    case FB_GET_REMAPPED_ROWS: data[1] = state->gpus[gpu] == REMAP_FAILED ? REMAP_FAILURE_FLAG : 0; break;
     case GET_ARCH_INFO: data[0] = 0x170, data[1] = 0, data[2] = 0xa1; break;
     case BUS_GET_PCI_INFO: data[0] = 0x20b010de, data[1] = 0x134f10de, data[3] = 0x20b0; break;
   }

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shutil
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +13,7 @@ import pytest
 
 from tests.support.waiting import eventually, steadily
 
-WELL, LOST, HANGS, CRASHES, UNOPENABLE = range(5)
+WELL, LOST, HANGS, CRASHES, UNOPENABLE, REMAP_FAILED, JOINING_FABRIC = range(7)
 
 
 def uuid(gpu):
@@ -89,3 +92,31 @@ def test_gpu_that_cannot_be_opened_after_a_restart_moves_no_index(plugin, kubele
     kernel.gpus[0] = UNOPENABLE
     plugin.start()
     expect(kubelet, 1)
+
+
+def test_checks_fail_only_for_what_the_kernel_reports(kernel, plugin):
+    """A minute passes at once here, and every check may withdraw."""
+
+    def failed_checks():
+        command = [sys.executable, "-m", "tests.real_nvml.failed_checks"]
+        return json.loads(subprocess.check_output(command, env=os.environ | plugin.env))
+
+    try:
+        for gpu in range(3):
+            device = Path(f"/sys/bus/pci/devices/0000:0{gpu + 1}:00.0")
+            device.mkdir(parents=True)
+            (device / "driver").symlink_to("nvidia")
+            for name, text in {"vendor": "0x10de", "device": "0x20b0", "class": "0x030200"}.items():
+                (device / name).write_text(text)
+            Path(f"/dev/nvidia{gpu}").touch()
+        assert failed_checks() == {"gpus": 3, "failed": []}
+        kernel.gpus[:] = REMAP_FAILED, WELL, JOINING_FABRIC
+        assert failed_checks()["failed"] == [["rowRemapFailure", "0000:01:00.0"], ["fabric", "0000:03:00.0"]]
+        kernel.gpus[:] = WELL, UNOPENABLE, WELL
+        assert failed_checks() == {"gpus": 2, "failed": [["missingGpu", "0000:02:00.0"]]}
+        Path("/dev/nvidia1").unlink()
+        assert failed_checks() == {"gpus": 2, "failed": []}
+    finally:
+        shutil.rmtree("/sys/bus")
+        for gpu in range(3):
+            Path(f"/dev/nvidia{gpu}").unlink(missing_ok=True)

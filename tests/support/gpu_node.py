@@ -34,6 +34,10 @@ RESET_REQUIRED = 2
 # Values of a GPU's `process_kind`, beside 0 for compute.
 GRAPHICS = 1
 MPS = 2
+# Values of a GPU's `fabric_state`.
+NOT_STARTED = 1
+IN_PROGRESS = 2
+COMPLETED = 3
 FIRST_PID = 4242
 # Slices and eighths of memory, to NVML's profile index.
 PROFILES = {(1, 1): 0, (2, 2): 1, (3, 4): 2, (4, 4): 3, (7, 8): 4, (1, 2): 9}
@@ -72,6 +76,8 @@ _Gpu = _struct(
     *_ints("lost busy mig_capable mig_on generation minor ecc_errors recovery_action"),
     *_ints("mig_needs_reset mig_pending compute_mode no_events clique nvlink_peer"),
     *_ints("pid process_kind removed spoils_init drops_instances"),
+    *_ints("fabric_state fabric_status remap_failed nvlinks nvlinks_down nvlinks_asleep"),
+    *_ints("pcie_width pcie_max_width performance_state"),
     ("instances", _Instance * 7),
 )
 _Event = _struct(*_ints("gpu xid instance"))
@@ -83,6 +89,10 @@ _State = _struct(
 
 def uuid(index):
     return f"GPU-5eed0000-0000-4000-8000-{index:012x}"
+
+
+def pci(index):
+    return f"0000:{0xA0 + index:02x}:00.0"
 
 
 class GpuNode:
@@ -104,7 +114,7 @@ class GpuNode:
     def plug(self, *cards):
         c.memset(c.byref(self.state), 0, c.sizeof(_State))
         self.state.count = len(cards)
-        for folder in ("dev", "proc", "sys", "etc"):
+        for folder in ("dev", "proc", "sys", "etc", "driver-root"):
             shutil.rmtree(self.root / folder, ignore_errors=True)
         for index, card in enumerate(cards):
             gpu = self.gpus[index]
@@ -114,6 +124,8 @@ class GpuNode:
             gpu.pid = FIRST_PID
             gpu.minor = len(cards) - 1 - index  # nothing makes minors and indices agree on real nodes
             gpu.ecc_errors = gpu.recovery_action = gpu.nvlink_peer = -1
+            gpu.nvlinks = 4  # once it has a peer
+            gpu.pcie_width = gpu.pcie_max_width = 16
             gpu.numa_mask = sum(1 << node for node in card.numa)
             gpu.mig_capable = card.mig_capable
             gpu.mig_on = bool(card.slices)
@@ -124,6 +136,25 @@ class GpuNode:
             self.restore(index)
         self._make_driver_files(len(cards), any(card.mig_capable for card in cards))
         return self
+
+    def put_on_bus(self, gpu, driver="nvidia", port_width=16, **files):
+        """Show a PCI device in sysfs, at that GPU's address, and give its folder."""
+        port = f"sys/devices/pci0000:00/0000:00:{gpu:02x}.0"
+        folder = f"{port}/{pci(gpu)}"
+        self.write(f"{port}/max_link_width", str(port_width))
+        usual = {"vendor": "0x10de", "device": "0x20b0", "class": "0x030200", "driver_override": "(null)"}
+        for name, text in (usual | files).items():
+            self.write(f"{folder}/{name}", text)
+        links = {
+            f"sys/bus/pci/devices/{pci(gpu)}": folder,
+            f"{folder}/driver": f"sys/bus/pci/drivers/{driver}",
+        }
+        for link, target in links.items():
+            (self.root / link).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / link).unlink(missing_ok=True)
+            if driver or target == folder:
+                (self.root / link).symlink_to(self.root / target)
+        return self.root / folder
 
     def restorer(self):
         """Gives a function that puts the GPUs back as they are now, far sooner than `plug` would."""
@@ -198,7 +229,7 @@ class GpuNode:
 
 
 def _proc_folder(gpu):
-    return f"proc/driver/nvidia/gpus/0000:{0xA0 + gpu:02x}:00.0"
+    return f"proc/driver/nvidia/gpus/{pci(gpu)}"
 
 
 def _build(library, every_function):

@@ -63,6 +63,7 @@ driver-report:  # a PollReport of hardware/driver/messages.py: an A100 with a sl
       - 0
       - true
       - {MIG-00000000-0000-4000-8000-000000000010: [4242]}
+      - [true, 2, 0, 11, true, 8, 16, false]
     - null
   - - - - GPU-00000000-0000-4000-8000-000000000001
         - Tesla T4

@@ -28,6 +28,7 @@ from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.state import SavedHolders, SavedServing
 from nvdp.fleet import explain, fleet_status, published, quota
+from nvdp.fleet.documents import MpsDaemon, Node, as_builtins
 from nvdp.fleet.preflight import Candidate, Preflight
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
@@ -37,10 +38,11 @@ from nvdp.hardware.cdi import ctk, specs
 from nvdp.hardware.driver import messages
 from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
 from nvdp.kubelet import checkpoint
-from nvdp.model import MpsDaemon, Node
+from nvdp.model import Check
 from nvdp.mps import control_daemon as mps_control
 from nvdp.mps import shared_files as mps_files
 from nvdp.planning.facts import Facts, Holders
+from nvdp.planning.faults import checks
 from nvdp.planning.plan import plan
 from nvdp.simulation.node import SimulatedNode
 from nvdp.support import stored
@@ -175,6 +177,8 @@ def read_driver_report(data: bytes) -> None:
     except ValueError:
         return
     inventory = InventoryBuilder(KnownGpus("boot")).from_report(report, Flags())
+    records = checks.step({}, inventory.node, inventory.readings, 0.0)
+    list(checks.failed(records, inventory.node, inventory.missing, tuple(Check), ()))
     with suppress(InputError):
         plan(Facts(SETTINGS, inventory.node))
 
@@ -224,7 +228,7 @@ def read_cluster(data: bytes) -> None:
     preflight.add_quotas(quotas)
     quotas.open_namespaces(quotas.limited_namespaces())
     views = (usage.by_resource(), usage.by_model(), usage.by_node(), usage.by_namespace(quotas))
-    json.dumps([*views, preflight.describe(), fleet_status.describe(nodes, names)])
+    json.dumps(as_builtins([*views, preflight.describe(), fleet_status.describe(nodes, names)]))
 
 
 def _json(documents: Sequence[object]) -> list[bytes]:

@@ -4,7 +4,6 @@ Only a GPU's UUID and its MIG mode are indispensable. Any other answer may be mi
 GPUs and drivers, and then the GPU is offered without it.
 """
 
-import ctypes
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +25,13 @@ _MIG_ATTRIBUTES = {
     "engines.jpeg": "sharedJpegCount",
     "engines.ofa": "sharedOfaCount",
 }
+
+
+def excluded_bus_ids() -> tuple[str, ...]:
+    """Of the GPUs that the kernel module was told to leave alone. One is empty if the driver does not say."""
+    count = nvml.try_call("GetExcludedDeviceCount") or 0
+    infos = (nvml.try_call("GetExcludedDeviceInfoByIndex", index) for index in range(count))
+    return tuple(info.pci.busId if info else "" for info in infos)
 
 
 def describe(handle: nvml.Handle, others: dict[str, nvml.Handle], *, numa_by_socket: bool) -> Description:
@@ -86,25 +92,6 @@ def _pcie_levels(handle: nvml.Handle, others: dict[str, nvml.Handle]) -> dict[st
         with suppress(nvml.Failure):
             levels[uuid] = nvml.call("DeviceGetTopologyCommonAncestor", handle, other)
     return levels
-
-
-class _FabricInfo(ctypes.Structure):
-    """As in nvml.h. Many releases of pynvml give their own the wrong layout."""
-
-    _fields_ = (
-        ("cluster", ctypes.c_uint8 * 16),
-        ("status", ctypes.c_uint),
-        ("clique", ctypes.c_uint),
-        ("state", ctypes.c_uint8),
-    )
-
-
-def clique(handle: nvml.Handle) -> tuple[str, int] | None:
-    info = _FabricInfo()
-    if nvml.try_call("DeviceGetGpuFabricInfo", handle, ctypes.byref(info)) is None:
-        return None
-    is_ready = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == pynvml.NVML_SUCCESS
-    return (bytes(info.cluster).hex(), info.clique) if is_ready and any(info.cluster) else None
 
 
 def ecc_errors(handle: nvml.Handle) -> int | None:

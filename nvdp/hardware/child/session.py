@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from nvdp.hardware.child import queries
+from nvdp.hardware.child import check_queries, queries
 from nvdp.hardware.child.event_listener import EventListener
 from nvdp.hardware.child.repartition import change_layout
 from nvdp.hardware.driver import nvml
@@ -29,9 +29,11 @@ from nvdp.hardware.driver.messages import (
     Repartition,
     Repartitioned,
 )
+from nvdp.model import CheckReading
 
 _HUNG_CALL_PATIENCE_SECONDS = 0.25
 _XID_DELAY_SECONDS = 0.1
+POLLS_PER_SLOW_READING = 10
 
 
 class _ListChangedError(Exception):
@@ -50,6 +52,8 @@ class _Gpu:
         self.described_beside: set[str] = set()  # the UUIDs of the GPUs whose links to it are known
         self.mig: Mig | None = None
         self.ecc_errors: int | None = None
+        self.slow_reading = CheckReading()
+        self.poll_count = 0
 
     @property
     def needs_listener(self) -> bool:
@@ -64,7 +68,7 @@ class Session:
             count = nvml.call("DeviceGetCount")
             self._driver = nvml.try_call("SystemGetDriverVersion")
             self._cuda = nvml.try_call("SystemGetCudaDriverVersion")
-            self._excluded_count = nvml.try_call("GetExcludedDeviceCount") or 0
+            self._excluded = queries.excluded_bus_ids()
         except nvml.Failure as failure:
             raise nvml.DriverUnavailable(failure) from None
         self._gpus = [_Gpu(Position(index, count)) for index in range(count)]
@@ -82,7 +86,7 @@ class Session:
         except (nvml.Failure, _ListChangedError):
             return ListChanged()
         in_order = tuple(answers.get(gpu, Answer()) for gpu in self._gpus)
-        return PollReport(self._driver, self._cuda, in_order, self._excluded_count)
+        return PollReport(self._driver, self._cuda, in_order, self._excluded)
 
     def repartition(self, request: Repartition) -> Repartitioned:
         gpu = next((gpu for gpu in self._gpus if gpu.uuid == request.uuid), None)
@@ -91,6 +95,7 @@ class Session:
         self._send(Asking(gpu.position))
         outcome = change_layout(gpu.position.driver_index, request.change)
         gpu.mig = None
+        gpu.poll_count = 0
         if gpu.listener is None:
             gpu.handle = None  # a change of mode resets the GPU
         return outcome
@@ -143,14 +148,19 @@ class Session:
         if gpu.ecc_errors is not None and (ecc_errors or 0) > gpu.ecc_errors:
             time.sleep(_XID_DELAY_SECONDS)  # an XID says how far the damage goes, so it must arrive first
         gpu.ecc_errors = ecc_errors
+        if gpu.poll_count % POLLS_PER_SLOW_READING == 0:
+            gpu.slow_reading = check_queries.slow_reading(handle)
+        gpu.poll_count += 1
+        fabric = check_queries.fabric(handle)
         state = GpuState(
             description=gpu.description,
             mig=gpu.mig,
-            clique=queries.clique(handle),
+            clique=fabric.clique,
             ecc_errors=ecc_errors,
             recovery_action=queries.recovery_action(handle),
             sends_xids=gpu.sends_xids or gpu.uuid in request.about_to_reset,
             processes=_read_processes(gpu, mig_handles),
+            checks=gpu.slow_reading._replace(fabric_state=fabric.state, fabric_status=fabric.status),
         )
         answered[gpu.uuid] = handle
         return state

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nvdp.config.selectors import pci_address
-from nvdp.hardware import host
+from nvdp.hardware import host, pci_bus
 from nvdp.hardware.driver import mig_names
 from nvdp.hardware.driver.messages import Description, GpuState, Mig
 from nvdp.model import Gpu, Notice, Slice, as_uuid
@@ -21,7 +21,6 @@ NO_NUMA_AFFINITY = ReasonType(
     "This is normal in a virtual machine. Without a NUMA node, the Topology Manager cannot align the GPU.",
 )
 
-_MODES = {"0x0300": "graphics", "0x0302": "compute"}  # by PCI class
 # Links are scored on the stock plugin's scale. NVML's PCIe levels run from 0 (one board) to 50 (two sockets).
 _BEST_PCIE_SCORE = 60
 _NVLINK_SCORE = 100
@@ -46,7 +45,7 @@ def as_gpu(state: GpuState, index: int) -> Gpu:
         compute=description.compute,
         numa=_numa_nodes(description.numa_nodes or (), pci),
         nodes=nodes,
-        mode=_MODES.get(host.read(f"/sys/bus/pci/devices/{pci}/class")[:6], "unknown"),
+        mode=pci_bus.mode(pci) or "unknown",
         clique=clique,
         mig=mig.enabled if mig else None,
         mig_pending=bool(mig and mig.pending),

@@ -19,6 +19,7 @@ class GpuInventory:
     # Process IDs by GPU or slice UUID. A device whose processes cannot be read has no entry.
     processes: dict[str, frozenset[int]] = field(default_factory=dict)
     polled_at: float = 0.0  # when the poll began, by the monotonic clock
+    missing: tuple[str, ...] = ()  # the PCI addresses of GPUs that the driver should have, and has not
 
 
 @dataclass(frozen=True)

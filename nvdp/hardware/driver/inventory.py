@@ -6,13 +6,14 @@ reading that says so. That way its fault changes no other GPU's index or name.
 
 from dataclasses import dataclass, field, replace
 
+from nvdp.config.selectors import pci_address
 from nvdp.config.settings import Flags
-from nvdp.hardware import host
+from nvdp.hardware import host, pci_bus
 from nvdp.hardware.driver import discovery, indices, mig_names
 from nvdp.hardware.driver.interface import GpuInventory
 from nvdp.hardware.driver.messages import Answer, GpuState, InstanceProfile, NoDriver, PollReport
-from nvdp.model import Gpu, MigProfile, Node, Notice, Reading
-from nvdp.planning.faults import xids
+from nvdp.model import CheckReading, Gpu, MigProfile, Node, Notice, Reading
+from nvdp.planning.faults import missing_gpus, xids
 from nvdp.planning.plan import GPU_UNREADABLE
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -72,6 +73,8 @@ class InventoryBuilder:
         self._findings = _Findings()
         self._converted: dict[str, tuple[object, Gpu]] = {}  # by UUID, with what each was made from
         self._is_wsl = host.is_wsl()
+        self._bus: list[str] = []  # the GPUs' PCI addresses
+        self._bus_read_for: object = None
 
     @property
     def gpu_count(self) -> int:
@@ -111,7 +114,23 @@ class InventoryBuilder:
             return lone_device("tegra", integrated[0])
         unmonitored = frozenset(findings.unmonitored)
         notices = (*findings.notices, *(_unreadable_notice(node, index) for index in node.unreadable))
-        return GpuInventory(node, findings.readings, unmonitored, notices, findings.processes)
+        missing = self._missing(report, flags)
+        return GpuInventory(
+            node, findings.readings, unmonitored, notices, findings.processes, missing=missing
+        )
+
+    def _missing(self, report: PollReport, flags: Flags) -> tuple[str, ...]:
+        known = {gpu.pci or "" for gpu in self.known.gpus}
+        excluded = {pci_address(bus_id) or "" for bus_id in report.excluded}
+        # Reading the whole bus is slow, so it waits for a sign that the GPUs have changed.
+        if (signs := (known, len(report.answers), host.bound_gpus())) != self._bus_read_for:
+            self._bus = pci_bus.gpu_addresses()
+            self._bus_read_for = signs
+        # A GPU that gave no address could be any of them.
+        if "" in known | excluded or known.issuperset(self._bus):
+            return ()
+        bus = filter(None, map(pci_bus.gpu_at, self._bus))
+        return missing_gpus.missing(bus, known, excluded, host.given_gpu_count(flags))
 
     def _read(self, report: PollReport) -> None:
         gpus = {gpu.index: gpu for gpu in self.known.gpus}
@@ -142,7 +161,7 @@ class InventoryBuilder:
 
         # From release 550 on, the driver leaves out a GPU that it cannot open, even at boot.
         findings.never_listed = range(
-            len(gpus) + len(unreadable), host.reachable_gpu_count() - report.excluded_count
+            len(gpus) + len(unreadable), host.reachable_gpu_count() - len(report.excluded)
         )
         findings.errors |= dict.fromkeys(findings.never_listed, _NEVER_LISTED)
 
@@ -218,12 +237,21 @@ def _without_twins(answers: tuple[Answer, ...]) -> list[Answer]:
 
 
 def _note_state(findings: _Findings, gpu: Gpu, state: GpuState) -> None:
-    findings.readings[gpu.uuid] = Reading(ecc_errors=state.ecc_errors, recovery_action=state.recovery_action)
+    findings.readings[gpu.uuid] = Reading(
+        ecc_errors=state.ecc_errors, recovery_action=state.recovery_action, checks=_in_slot(state.checks, gpu)
+    )
     findings.processes |= {uuid: frozenset(pids) for uuid, pids in state.processes.items()}
     findings.notices += discovery.notices_of(state.description, gpu)
     if not state.sends_xids:
         findings.unmonitored.add(gpu.uuid)
         findings.notices.append(Notice("warning", UNMONITORED(gpu=str(gpu))))
+
+
+def _in_slot(reading: CheckReading, gpu: Gpu) -> CheckReading:
+    width, most = reading.pcie_width, reading.slot_width
+    if width and most and width < most and (port := pci_bus.port_width(gpu.pci)):
+        return reading._replace(slot_width=min(most, port))
+    return reading
 
 
 def _unreadable_notice(node: Node, index: str) -> Notice:

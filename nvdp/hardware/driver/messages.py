@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from nvdp.model import MigChange
+from nvdp.model import CheckReading, MigChange
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -107,6 +107,7 @@ class GpuState(NamedTuple):
     recovery_action: int | None
     sends_xids: bool
     processes: dict[str, tuple[int, ...]]  # by GPU or MIG device, where they can be read
+    checks: CheckReading = CheckReading()
 
 
 class Answer(NamedTuple):
@@ -120,7 +121,7 @@ class PollReport(_Message, frozen=True):
     driver: str | None
     cuda: int | None
     answers: tuple[Answer, ...]  # in the driver's order
-    excluded_count: int = 0  # of the GPUs that the kernel module was told to leave alone
+    excluded: tuple[str, ...] = ()  # the bus IDs of the GPUs that the kernel module was told to leave alone
 
     def skipped(self) -> frozenset[Position]:
         count = len(self.answers)

@@ -50,13 +50,17 @@ def counts(cause: str, settings: Settings) -> bool:
     if cause in (LOST, HUNG):
         return True
     if not cause.isdecimal():
-        return "all" not in disabled or "all" in enabled
+        return not are_all_disabled(settings)
     if enabled & {cause, "xids", "all"}:
         return True
     if disabled & {cause, "xids", "all"}:
         return False
     xid = int(cause)
     return xid in settings.fatal_xids or (xid not in settings.ignore_xids and xid not in _HARMLESS)
+
+
+def are_all_disabled(settings: Settings) -> bool:
+    return "all" in settings.flags.disabled_checks and "all" not in settings.flags.enabled_checks
 
 
 def cause_of_action(action: int | None) -> str | None:

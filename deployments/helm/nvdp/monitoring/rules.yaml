@@ -63,6 +63,12 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "GPU {{ $labels.index }} on {{ $labels.node }} has not answered since nvdp started"
+  - alert: NvdpGpuCheckFailed
+    expr: max by (node, check, pci) (nvdp_gpu_check_failed) == 1
+    for: 2m
+    labels: {severity: warning}
+    annotations:
+      summary: "the GPU at {{ $labels.pci }} on {{ $labels.node }} fails the check {{ $labels.check }}; `nvdp status` says how"
   - alert: NvdpResourceUnregistered
     expr: min by (node, resource) (nvdp_resource_registered) == 0
     for: 5m
