@@ -28,7 +28,7 @@ from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.state import SavedHolders, SavedServing
 from nvdp.fleet import explain, fleet_status, published, quota
-from nvdp.fleet.documents import MpsDaemon, Node, as_builtins
+from nvdp.fleet.documents import as_builtins
 from nvdp.fleet.preflight import Candidate, Preflight
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
@@ -38,7 +38,7 @@ from nvdp.hardware.cdi import ctk, specs
 from nvdp.hardware.driver import messages
 from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
 from nvdp.kubelet import checkpoint
-from nvdp.model import Check
+from nvdp.model import Check, MpsDaemon, Node
 from nvdp.mps import control_daemon as mps_control
 from nvdp.mps import shared_files as mps_files
 from nvdp.planning.facts import Facts, Holders
