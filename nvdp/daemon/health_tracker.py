@@ -38,6 +38,7 @@ class HealthTracker:
         self._health = saved.records
         self._checks = saved.check_records
         self._inventory: GpuInventory | None = None
+        self._checked_readings: object = None  # polls that find nothing new share one object
         self._lock = threading.Lock()
 
     def update(
@@ -51,8 +52,9 @@ class HealthTracker:
             self._health = health.step(
                 self._health, settings, inventory.node, events, readings, now, self._hold_down
             )
-            if readings:
+            if readings and (readings is not self._checked_readings or checks.has_problem(self._checks)):
                 self._checks = checks.step(self._checks, inventory.node, readings, now)
+                self._checked_readings = readings
             self.file.save(SavedHealth(self._boot, self._health, self._checks))
             withdrawing = () if xids.are_all_disabled(settings) else (Check.ROW_REMAP_FAILURE,)
             self.failed_checks = tuple(
@@ -70,6 +72,7 @@ class HealthTracker:
             faults = {uuid: fault for uuid, fault in health.faults(self._health).items() if uuid in uuids}
             self._health = health.cleared(self._health, faults)
             self._checks = checks.accepted(self._checks, uuids)
+            self._checked_readings = None
             failing = [failed for failed in self.failed_checks if failed.uuid in uuids]
         for failed in failing:
             if failed.check in checks.LINK_CHECKS:

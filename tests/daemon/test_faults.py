@@ -160,3 +160,15 @@ def test_state_folder_that_cannot_be_made_costs_a_warning(served, caplog):
     served.state.touch()
     served.start({}).expect(gpu=2)
     assert "`nvdp status` will not work" in caplog.text
+
+
+def test_new_layout_keeps_a_slices_fault_also_across_a_restart(served, gpus, command):
+    gpus.plug(A100)
+    served.start(partitioned(7, "single")).expect(gpu=7)
+    gpus.xid(0, 48, instance=2)
+    served.expect(gpu=6).stop()
+    served.start(partitioned(2, "single"))
+    eventually(lambda: [device["reason"] for device in served.status()["devices"]], ["XID 48"] * 2)
+    served.expect()
+    assert command("health", "clear", "0", "--state-dir", served.state)[1] == f"{uuid(0)}: cleared XID 48\n"
+    served.expect(gpu=2)

@@ -307,7 +307,7 @@ def test_fault_of_a_check_joins_the_others_and_outlasts_their_clearing(node):
 
 
 def missing(index):
-    return f"the GPU at {pci(index)} is on the PCI bus, but the driver cannot use it"
+    return f"GPU {pci(index)}: it is on the PCI bus, but the driver cannot use it"
 
 
 @pytest.mark.parametrize("sickness", [{"removed": UNOPENABLE}, {"lost": 1}], ids=["not listed", "lost"])

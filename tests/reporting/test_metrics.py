@@ -55,3 +55,16 @@ def test_reloads_waits_and_retired_names_show(served, series):
     eventually(lambda: series("config_stale"), {"": 1})
     assert series("config_reloads_total", "result") == {"applied": 1, "rejected": 1}
     assert list(series("config_info", "hash")) == [served.status()["config"]["hash"]]
+
+
+def test_failed_checks_show_with_their_codes(served, gpus, series):
+    gpus.gpus[1].remap_failed = 1
+    for gpu, driver in enumerate(("nvidia", "nvidia", None)):
+        gpus.put_on_bus(gpu, driver)
+    gpus.restore(2)  # the kernel's list changes, so the bus is read again
+    eventually(
+        lambda: series("gpu_check_failed", "check", "UUID", "pci"),
+        {f"rowRemapFailure {uuid(1)} 0000:a1:00.0": 1, "missingGpu  0000:a2:00.0": 1},
+    )
+    assert series("warning", "code") == {"RowRemapFailed": 1, "GpuMissing": 1}
+    served.expect(gpu=3)

@@ -8,6 +8,7 @@ import pynvml
 from nvdp.hardware.driver import nvml
 from nvdp.model import CheckReading
 
+NO_FABRIC: int = pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
 _NVLINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older releases of pynvml lack
 _SLOWEST_WORKING_STATE = pynvml.NVML_PSTATE_2  # CUDA runs at P0, or at P2 on GeForce cards
 _FABRIC_FIELDS = (
@@ -44,7 +45,7 @@ def fabric(handle: nvml.Handle) -> FabricAnswer:
     except nvml.Failure as failure:
         if failure.gone:
             raise
-        return FabricAnswer(pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED if failure.unsupported else None)
+        return FabricAnswer(NO_FABRIC if failure.unsupported else None)
     is_ready = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == pynvml.NVML_SUCCESS
     clique = (bytes(info.cluster).hex(), info.clique) if is_ready and any(info.cluster) else None
     return FabricAnswer(info.state, info.status, clique)

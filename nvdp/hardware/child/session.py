@@ -33,7 +33,7 @@ from nvdp.model import CheckReading
 
 _HUNG_CALL_PATIENCE_SECONDS = 0.25
 _XID_DELAY_SECONDS = 0.1
-POLLS_PER_SLOW_READING = 10
+_POLLS_PER_SLOW_READING = 10
 
 
 class _ListChangedError(Exception):
@@ -52,7 +52,8 @@ class _Gpu:
         self.described_beside: set[str] = set()  # the UUIDs of the GPUs whose links to it are known
         self.mig: Mig | None = None
         self.ecc_errors: int | None = None
-        self.slow_reading = CheckReading()
+        self.checks = CheckReading()
+        self.clique: tuple[str, int] | None = None
         self.poll_count = 0
 
     @property
@@ -148,22 +149,29 @@ class Session:
         if gpu.ecc_errors is not None and (ecc_errors or 0) > gpu.ecc_errors:
             time.sleep(_XID_DELAY_SECONDS)  # an XID says how far the damage goes, so it must arrive first
         gpu.ecc_errors = ecc_errors
-        if gpu.poll_count % POLLS_PER_SLOW_READING == 0:
-            gpu.slow_reading = check_queries.slow_reading(handle)
-        gpu.poll_count += 1
-        fabric = check_queries.fabric(handle)
+        _read_checks(gpu)
         state = GpuState(
             description=gpu.description,
             mig=gpu.mig,
-            clique=fabric.clique,
+            clique=gpu.clique,
             ecc_errors=ecc_errors,
             recovery_action=queries.recovery_action(handle),
             sends_xids=gpu.sends_xids or gpu.uuid in request.about_to_reset,
             processes=_read_processes(gpu, mig_handles),
-            checks=gpu.slow_reading._replace(fabric_state=fabric.state, fabric_status=fabric.status),
+            checks=gpu.checks,
         )
         answered[gpu.uuid] = handle
         return state
+
+
+def _read_checks(gpu: _Gpu) -> None:
+    """Only a fabric is asked about at every poll, since GPUs may be held back until they have joined it."""
+    if gpu.poll_count % _POLLS_PER_SLOW_READING == 0:
+        gpu.checks = check_queries.slow_reading(gpu.handle)
+    gpu.poll_count += 1
+    if gpu.checks.fabric_state != check_queries.NO_FABRIC:
+        state, status, gpu.clique = check_queries.fabric(gpu.handle)
+        gpu.checks = gpu.checks._replace(fabric_state=state, fabric_status=status)
 
 
 def _read_mig(handle: nvml.Handle, previous: Mig | None) -> tuple[Mig | None, dict[str, nvml.Handle]]:

@@ -19,7 +19,7 @@ ROW_REMAP_FAILED = ReasonType(
 )
 GPU_MISSING = ReasonType(
     "GpuMissing",
-    "the GPU at {pci} is on the PCI bus, but the driver cannot use it",
+    "GPU {pci}: {problem}",
     "The card has probably failed to start. Look for its address in the kernel's log, and reboot the node. "
     "If it is kept from the driver on purpose, add `missingGpu` to `health.ignoreChecks`.",
 )
@@ -104,6 +104,11 @@ def step(records: CheckRecords, node: Node, readings: dict[str, Reading], now: f
     return records | judged
 
 
+def has_problem(records: CheckRecords) -> bool:
+    """Until there is one, the same readings give the same records at any time."""
+    return any(record.problem for by_check in records.values() for record in by_check.values())
+
+
 def failed(
     records: CheckRecords,
     node: Node,
@@ -113,15 +118,19 @@ def failed(
 ) -> Iterator[FailedCheck]:
     """What there is to report. `missing` has PCI addresses."""
     for gpu in node.gpus:
+        own = records.get(gpu.uuid, {})
         for check, (reason_type, _) in _RULES.items():
-            record = records.get(gpu.uuid, {}).get(check, _NO_RECORD)
+            record = own.get(check, _NO_RECORD)
+            if not record.problem or check in ignored:
+                continue
             withdraws = check in withdrawing
-            is_due = record.has_lasted or (check is Check.FABRIC and withdraws)
-            if record.problem and is_due and check not in ignored:
+            if record.has_lasted or (check is Check.FABRIC and withdraws):
                 reason = reason_type(gpu=str(gpu), problem=record.problem)
                 yield FailedCheck(check, reason, gpu.pci, gpu.uuid, record.problem, withdraws)
     if Check.MISSING_GPU not in ignored:
-        yield from (FailedCheck(Check.MISSING_GPU, GPU_MISSING(pci=pci), pci) for pci in missing)
+        problem = "it is on the PCI bus, but the driver cannot use it"
+        for pci in missing:
+            yield FailedCheck(Check.MISSING_GPU, GPU_MISSING(pci=pci, problem=problem), pci, problem=problem)
 
 
 def accepted(records: CheckRecords, uuids: Collection[str]) -> CheckRecords:
