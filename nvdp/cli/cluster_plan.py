@@ -57,6 +57,8 @@ def _describe(census: "Census", candidate: Candidate, selector: str | None) -> P
     with census.if_allowed():
         for namespace in census.namespaces():
             preflight.add_namespace(namespace)
+    with census.if_allowed():
+        preflight.add_quotas(census.quotas())
     for name, kind in CONTROLLERS.items():
         with census.if_allowed():
             for controller in api.list(kind):
@@ -64,8 +66,6 @@ def _describe(census: "Census", candidate: Candidate, selector: str | None) -> P
     with census.if_allowed():
         for pod in api.list(PODS):
             preflight.add_pod(pod)
-    with census.if_allowed():
-        preflight.add_quotas(census.quotas())
     return preflight.describe(not_seen=census.hidden)
 
 

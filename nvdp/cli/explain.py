@@ -12,8 +12,9 @@ import click
 
 from nvdp.cli import cluster_access, options
 from nvdp.fleet import explain
+from nvdp.fleet.admission import default_model
 from nvdp.fleet.documents import ExplainDocument, ExplainedReason
-from nvdp.fleet.objects import CONTROLLER_GROUPS
+from nvdp.fleet.objects import CONTROLLER_GROUPS, Controller, Pod
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.support.errors import InputError, one_line, quoted
 
@@ -82,19 +83,20 @@ def _parse_target(text: str) -> _Target:
 def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocument:
     from nvdp.cluster.api import CONTROLLERS, PODS, NotFound
 
-    pod = None
+    subject: Pod | Controller
     try:
         if target.kind == "Pod":
-            pod = census.api.get(PODS, namespace, target.name)
-            spec = pod.spec
+            subject = census.api.get(PODS, namespace, target.name)
         else:
-            spec = census.api.get(CONTROLLERS[target.kind], namespace, target.name).pod_spec
+            subject = census.api.get(CONTROLLERS[target.kind], namespace, target.name)
     except NotFound as error:
         fix = "give its namespace with -n"
         if target.kind == "Pod":
             fix += ". A pod that a quota refused was never made: name its controller, as in deployment/NAME"
         raise InputError(f"the namespace {namespace} has no {target.kind} {target.name}; {fix}") from error
 
+    pod = subject if isinstance(subject, Pod) else None
+    spec = subject.spec if isinstance(subject, Pod) else subject.pod_spec
     cluster = explain.ClusterView(census.names, Quotas((), census.names))
     with census.if_allowed():
         cluster = cluster._replace(nodes=census.nodes())
@@ -104,9 +106,12 @@ def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocum
     if requests and cluster.nodes and not (pod and pod.spec.node_name):
         with census.if_allowed():
             cluster = cluster._replace(requested=explain.requested_by_node(census.api.list(PODS)))
-    findings = (
-        explain.explain_pod(pod, cluster) if pod else explain.explain_template(namespace, spec, cluster)
-    )
+    if isinstance(subject, Pod):
+        findings = explain.explain_pod(subject, cluster)
+    else:
+        with census.if_allowed():
+            cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
+        findings = explain.explain_controller(subject, cluster)
     return ExplainDocument(
         kind=target.kind,
         namespace=namespace,

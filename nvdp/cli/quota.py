@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import click
 import yaml
@@ -17,23 +17,20 @@ from nvdp.cli.cluster_access import counted
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.config.name_table import STOCK_NAME, NameTable
-from nvdp.fleet import quota
+from nvdp.fleet import model_choice, node_gpus, quota, quota_audit, quota_effects
+from nvdp.fleet.admission import Admission, default_model
 from nvdp.fleet.documents import AuditDocument, WarningDetail
+from nvdp.fleet.objects import ApiNode
+from nvdp.fleet.quota_effects import WORKLOADS_UNSEEN
+from nvdp.fleet.resource_names import ResourceNames
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
+from nvdp.support.reasons import Reason
 
 if TYPE_CHECKING:
     from nvdp.cluster.census import Census
 
 _Connect = Callable[[], AbstractContextManager["Census"]]
-
-
-class _Offered(NamedTuple):
-    """The names that a quota must list, from the cluster or from a config's plan."""
-
-    names: Collection[str]
-    base_of: Callable[[str], str | None]
-    closes_quotas: bool = False
 
 
 @options.command(
@@ -43,6 +40,7 @@ class _Offered(NamedTuple):
 @click.argument("counts", nargs=-1, metavar="[NAME=COUNT ...]")
 @options.flag("--namespace -n", "the namespace, if not the one that the context names", options.object_name)
 @options.flag("--selector -l", "every namespace that has these labels")
+@options.switch("--assign", "give a pod that names no model the first of these aliases that has room for it")
 @options.switch("--check", "list the namespaces whose quotas leave a GPU name open; exit 2 if any does")
 @options.switch(
     "--all-namespaces -A",
@@ -68,6 +66,7 @@ def command(
     counts: tuple[str, ...],
     namespace: str | None,
     selector: str | None,
+    assign: bool,
     check: bool,
     all_namespaces: bool,
     name: str,
@@ -86,9 +85,9 @@ def command(
     if namespace and selector:
         raise InputError("--namespace and --selector both choose the namespaces; give one")
     if check:
-        if wanted or is_offline:
+        if wanted or assign or is_offline:
             raise InputError(
-                "--check reads the cluster's own quotas; leave out counts, --node and --config-file"
+                "--check reads the cluster's own quotas; leave out counts, --assign, --node and --config-file"
             )
         with cluster_access.census(kubeconfig, context, resource, aliases) as census:
             document = _audit(census, None if all_namespaces else namespace, selector)
@@ -98,13 +97,29 @@ def command(
         raise InputError(
             "-A works with --check; to write a quota for several namespaces, choose them with -l"
         )
+    if assign and format_name != "resourcequota":
+        raise InputError(f"only a ResourceQuota can assign models; apply one beside the {format_name} output")
 
     connect = partial(cluster_access.census, kubeconfig, context, [*resource, *wanted], aliases)
     namespaces = [namespace] if namespace else _namespaces_without_flag(connect, selector)
-    offered = _planned(config, node_names) if is_offline else _in_cluster(connect)
-    limits = quota.limits(wanted, offered.names, offered.base_of, force=force)
-    cluster_access.warn_of(quota.caveats(limits, format_name, closes_quotas=offered.closes_quotas))
-    _print_manifests(quota.manifests(format_name, namespaces, name, limits), output)
+    targets = [quota.Target(each) for each in namespaces]
+    if is_offline:
+        limits = quota.limits(wanted, *_planned(config, node_names), force=force, assign=assign)
+        cluster_access.warn_of(quota.caveats(limits, format_name, ResourceNames()))
+    else:
+        with connect() as census:
+            gpu_nodes = [node for node in census.nodes() if node_gpus.has_gpus(node, census.names)]
+            names = census.names
+            cluster_access.warn_of(names.doubts() + names.unrecognised())
+            limits = quota.limits(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
+            cluster_access.warn_of(quota.caveats(limits, format_name, names))
+            cluster_access.warn_of(quota_audit.overlaps(limits.counts, gpu_nodes, names))
+            if format_name == "resourcequota":
+                targets = [_tried(census, each, name, limits, gpu_nodes) for each in namespaces]
+                cluster_access.warn_of(WORKLOADS_UNSEEN(lack=lack) for lack in census.hidden[:1])
+    if format_name == "yunikorn":
+        targets = _with_live_namespaces(connect, namespaces, limits)
+    _print_manifests(quota.manifests(format_name, targets, name, limits), output)
 
 
 def _namespaces_without_flag(connect: _Connect, selector: str | None) -> list[str]:
@@ -124,7 +139,10 @@ def _selected(census: "Census", selector: str) -> list[str]:
     raise InputError(f"no namespace has the labels {quoted(selector)}; see `kubectl get ns --show-labels`")
 
 
-def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> _Offered:
+def _planned(
+    config: options.ConfigOptions, node_names: tuple[str, ...]
+) -> tuple[Collection[str], Callable[[str], str | None]]:
+    """The names that a quota must list, and the base of each alias."""
     settings = config.settings()
     bases: dict[str, str | None] = {STOCK_NAME: None}  # other nodes, or other plugins, may still offer it
     for node_name in node_names or [None]:
@@ -133,15 +151,49 @@ def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> _Off
         bases |= {name: resource.base for name, resource in plan.resources.items()}
     # With --force, a count may name an alias that only other hardware would offer.
     declared = NameTable.of([settings])
-    return _Offered(bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name))
+    return bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name)
 
 
-def _in_cluster(connect: _Connect) -> _Offered:
-    with connect() as census:
-        census.nodes()
+def _tried(
+    census: "Census", namespace: str, name: str, limits: quota.Limits, gpu_nodes: list[ApiNode]
+) -> quota.Target:
+    """Fits the quota to the namespace's workloads, and warns of those that it would hold up."""
+    from nvdp.cluster.api import CONTROLLERS, PODS
+
+    controllers = {}
+    pods = []
+    live = None
+    for kind_name, kind in CONTROLLERS.items():
+        with census.if_allowed():
+            controllers[kind_name] = list(census.api.list(kind, namespace))
+    with census.if_allowed():
+        pods = [pod for pod in census.api.list(PODS, namespace) if pod.spec.requests()]
+    with census.if_allowed():
+        live = census.namespace(namespace)
+    workloads = quota_effects.workloads(controllers, pods)
+    specs = (workload.spec for workload in workloads)
+    labels = model_choice.record(limits.aliases, gpu_nodes, specs) if limits.assigned else ()
+    target = quota.Target(namespace, live, labels)
+
     names = census.names
-    cluster_access.warn_of(names.doubts() + names.unrecognised())
-    return _Offered(names.on_nodes(), names.base_of, names.closes_quotas)
+    if not names.has_seen_policies:  # the worse case for the workloads
+        names.closes_quotas = True
+    admission = Admission(names, [quota.as_applied(target, name, limits)], default_model(live, names))
+    cluster_access.warn_of(quota_effects.effects(namespace, workloads, admission, gpu_nodes))
+    return target
+
+
+def _with_live_namespaces(
+    connect: _Connect, namespaces: list[str], limits: quota.Limits
+) -> list[quota.Target]:
+    """YuniKorn's quota is on the Namespace, whose manifest must repeat what was applied to it before."""
+    try:
+        with connect() as census:
+            return [quota.Target(each, census.namespace(each)) for each in namespaces]
+    except NvdpError as error:
+        problem = str(error).partition(";")[0]
+        cluster_access.warn_of(quota.unread_namespace(each, problem, limits) for each in namespaces)
+        return [quota.Target(each) for each in namespaces]
 
 
 def _print_manifests(manifests: list[quota.Manifest], output: str | None) -> None:
@@ -154,7 +206,7 @@ def _print_manifests(manifests: list[quota.Manifest], output: str | None) -> Non
 
 def _audit(census: "Census", namespace: str | None, selector: str | None) -> AuditDocument:
     """A namespace that is asked for by name or by label is checked even if it has no quota at all."""
-    census.nodes()
+    gpu_nodes = census.nodes()
     quotas = census.quotas(namespace)
     if selector:
         namespaces = _selected(census, selector)
@@ -163,7 +215,10 @@ def _audit(census: "Census", namespace: str | None, selector: str | None) -> Aud
         namespaces = [namespace] if namespace else quotas.limited_namespaces()
     names = census.names
     warnings = names.doubts() + names.unrecognised() + quotas.ineffective_keys()
-    if census.has_seen_policies:
+    for each in quotas:
+        for overlap in quota_audit.overlaps(quotas.gpu_limits(each), gpu_nodes, names):
+            warnings.append(Reason(f"the quota {each.metadata.path}: {overlap}", overlap.code, overlap.facts))
+    if names.has_seen_policies:
         warnings += quotas.unenforced()
     return AuditDocument(
         checked=namespaces,
@@ -179,7 +234,8 @@ def _report_audit(document: AuditDocument, output: str | None) -> None:
     if document.open:
         raise InputError(
             f"a GPU name is open in {counted(len(document.open), 'namespace')}; write each quota with "
-            "`nvdp quota -n NAMESPACE NAME=COUNT ...`, and keep it closed with admission.closedQuotas.enabled"
+            "`nvdp quota -n NAMESPACE NAME=COUNT ...`, by alias with --assign, and keep it closed with "
+            "admission.closedQuotas.enabled"
         )
 
 

@@ -1,8 +1,10 @@
 """`nvdp usage` shows a cluster's owner who has the GPUs, and what really limits each namespace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec import UNSET
 
 from nvdp.cli import cluster_access, options
 from nvdp.cli.tables import table
@@ -13,6 +15,7 @@ from nvdp.fleet.documents import (
     NodeResourceUse,
     NodeUse,
     ResourceUse,
+    UnitUse,
     UsageDocument,
     WarningDetail,
 )
@@ -57,10 +60,13 @@ def command(
 
 
 def _describe(census: "Census", namespace: str | None, selector: str | None) -> UsageDocument:
-    from nvdp.cluster.api import PODS, Forbidden
+    from nvdp.cluster.api import NODES, PODS, Forbidden
 
+    nodes = []
     try:
-        usage = Usage(census.nodes(selector), census.names, all_nodes=not selector)
+        nodes = census.nodes()
+        counted = {node.name for node in census.api.list(NODES, selector=selector)} if selector else None
+        usage = Usage(nodes, census.names, counted)
         usage.add_pods(census.api.list(PODS))
     except Forbidden as error:
         if not namespace:
@@ -68,18 +74,19 @@ def _describe(census: "Census", namespace: str | None, selector: str | None) -> 
                 error.lack, "ask for a role that grants it, or look at one namespace with -n"
             ) from None
         census.hidden.append(error.lack)
-        usage = Usage((), census.names)
+        usage = Usage(nodes, census.names, counted=())
         usage.add_pods(census.api.list(PODS, namespace))
     quotas = census.quotas(namespace)
-    warnings = census.names.doubts() + quotas.ineffective_keys()
-    if census.has_seen_policies:
+    namespaces = usage.by_namespace(quotas, [namespace] if namespace else None)
+    warnings = census.names.doubts() + quotas.ineffective_keys() + usage.holdings.doubts(namespaces)
+    if census.names.has_seen_policies:
         warnings += quotas.unenforced()
     return UsageDocument(
         resources=None if census.hidden else usage.by_resource(),
         units=None if census.hidden else usage.units(),
         models=None if census.hidden else usage.by_model(),
         nodes=None if census.hidden else usage.by_node(),
-        namespaces=usage.by_namespace(quotas, [namespace] if namespace else None),
+        namespaces=namespaces,
         warning_details=[WarningDetail(**warning.as_dict()) for warning in warnings],
     )
 
@@ -95,18 +102,26 @@ def _sections(document: UsageDocument, views: tuple[str, ...]) -> Iterator[str]:
         yield _namespaces_table(document.namespaces)
 
 
-def _supply(entry: _Use) -> tuple[int, ...]:
+def _supply(entry: _Use | UnitUse) -> tuple[int, ...]:
     return entry.capacity, entry.healthy, entry.requested, entry.free
 
 
 def _unit(entry: _Use, unit: str) -> str:
-    return f"alias of {entry.alias_of}" if entry.alias_of else unit
+    if not entry.alias_of:
+        return unit
+    return f"alias of {entry.alias_of}" + (f", in {unit}" if unit not in ("", "alias") else "")
 
 
 def _resources_table(resources: dict[str, ResourceUse], units: dict[str, list[str]]) -> str:
     header = "RESOURCE NODES CAPACITY HEALTHY REQUESTED FREE PENDING"
-    rows = [[name, entry.nodes, *_supply(entry), entry.pending] for name, entry in resources.items()]
-    kinds = [_unit(entry, " and ".join(units.get(name, ()))) for name, entry in resources.items()]
+    rows = []
+    kinds = []
+    for name, entry in resources.items():
+        parts: Mapping[str, UnitUse | ResourceUse] = entry.by_unit or {"".join(units.get(name, ())): entry}
+        for number, (unit, part) in enumerate(parts.items()):
+            # A pending pod has no unit yet, so it stands once for its name.
+            rows.append([name, part.nodes, *_supply(part), None if number else entry.pending])
+            kinds.append(_unit(entry, unit))
     if set(kinds) <= {"", "devices"}:  # nothing in the cluster says what the numbers count
         return table(header, rows)
     return table(f"{header} UNIT", ([*row, kind] for row, kind in zip(rows, kinds, strict=True)))
@@ -121,7 +136,9 @@ def _models_table(models: dict[str, ModelUse]) -> str:
         # The cards stand once for each model, so that the column adds up.
         lead = [totals.nodes or None, cards or None]
         for entry in totals.resources:
-            rows.append([model, *lead, entry.name, *_supply(entry), _unit(entry, entry.unit)])
+            rows.append(
+                [model, *lead, entry.name, *_supply(entry), _unit(entry, entry.base_unit or entry.unit)]
+            )
             lead = [None, None]
         if not totals.resources:
             rows.append([model, *lead, None, *[None] * 5])
@@ -138,19 +155,26 @@ def _nodes_table(nodes: dict[str, NodeUse]) -> str:
 
 
 def _namespaces_table(namespaces: dict[str, dict[str, NamespaceShare]]) -> str:
-    rows = []
-    scopes: list[str | None] = []
+    rows: list[list[object]] = []
     for namespace, shares in namespaces.items():
         for name, share in shares.items():
-            scoped = share.scoped or []
-            for numbers in [
-                *((s.quota, s.used, s.left) for s in scoped),
-                (share.quota, share.used, share.left),
-            ]:
-                rows.append([namespace, name, *("unlimited" if n is None else n for n in numbers)])
-            scopes += [limit.scope for limit in scoped]
-            scopes.append("any pod" if scoped else None)
-    header = "NAMESPACE RESOURCE QUOTA USED LEFT"
-    if not any(scopes):
-        return table(header, rows)
-    return table(f"{header} SCOPE", ([*row, scope] for row, scope in zip(rows, scopes, strict=True)))
+            for part in share.scoped or ():
+                rows.append([namespace, name, part.quota, part.used, part.left, None, part.scope])
+            numbers = ("unlimited" if n is None else n for n in (share.quota, share.used, share.left))
+            rows.append([namespace, name, *numbers, _held(share), "any pod" if share.scoped else None])
+    header = ["NAMESPACE", "RESOURCE", "QUOTA", "USED", "LEFT", "HELD", "SCOPE"]
+    shown = [
+        n for n, word in enumerate(header) if word not in ("HELD", "SCOPE") or any(row[n] for row in rows)
+    ]
+    return table(" ".join(header[n] for n in shown), ([row[n] for n in shown] for row in rows))
+
+
+def _held(share: NamespaceShare) -> str | None:
+    if share.held is UNSET:
+        return None
+    text = ", ".join(f"{count} {unit}" for unit, count in (share.held_by_unit or {}).items()) or str(
+        share.held
+    )
+    if share.held_at_most:
+        text += f", or up to {share.held_at_most}"
+    return f"{text} (over the limit)" if share.over_limit else text

@@ -69,7 +69,7 @@ class Kind(NamedTuple, Generic[T]):
 
 
 NODES = Kind("Node", "nodes", objects.ApiNode, namespaced=False)
-NAMESPACES = Kind("Namespace", "namespaces", objects.Object, namespaced=False)
+NAMESPACES = Kind("Namespace", "namespaces", objects.Namespace, namespaced=False)
 PODS = Kind("Pod", "pods", objects.Pod)
 QUOTAS = Kind("ResourceQuota", "resourcequotas", objects.ResourceQuota)
 POLICIES = Kind(
@@ -106,7 +106,7 @@ class Api:
                     self._progress(f"reading {kind.plural}: {count:,}")
         self._progress("")
 
-    def get(self, kind: Kind[T], namespace: str, name: str) -> T:
+    def get(self, kind: Kind[T], namespace: str | None, name: str) -> T:
         with self._explained("get", kind, namespace):
             return _decode(self._client.get(kind.resource(), name, namespace=namespace), kind)
 

@@ -6,9 +6,9 @@ A tenant may not list everything, so it also keeps a record of what had to be le
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden
+from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden, NotFound
 from nvdp.fleet import node_gpus
-from nvdp.fleet.objects import ApiNode, Object
+from nvdp.fleet.objects import ApiNode, Namespace
 from nvdp.fleet.published import ANNOTATION
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
@@ -19,7 +19,6 @@ class Census:
     def __init__(self, api: Api, resources: Iterable[str] = (), aliases: Iterable[str] = ()) -> None:
         self.api = api
         self.names = ResourceNames(resources, aliases)
-        self.has_seen_policies = False
         self.hidden: list[str] = []  # for each thing that was skipped, the right that the user lacks
 
     def nodes(self, selector: str | None = None) -> list[ApiNode]:
@@ -34,11 +33,18 @@ class Census:
         with suppress(MachineError):
             for policy in self.api.list(POLICIES, selector=f"{POLICY_LABEL}=true"):
                 self.names.add_policy(policy)
-            self.has_seen_policies = True
+            self.names.has_seen_policies = True
         return nodes
 
-    def namespaces(self, selector: str | None = None) -> Iterator[Object]:
+    def namespaces(self, selector: str | None = None) -> Iterator[Namespace]:
         return self.api.list(NAMESPACES, selector=selector)
+
+    def namespace(self, name: str) -> Namespace | None:
+        """None if it does not exist yet."""
+        try:
+            return self.api.get(NAMESPACES, None, name)
+        except NotFound:
+            return None
 
     def quotas(self, namespace: str | None = None) -> Quotas:
         return Quotas(self.api.list(QUOTAS, namespace), self.names)

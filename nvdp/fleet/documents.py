@@ -30,7 +30,17 @@ class WarningDetail(_Output):
 # nvdp usage
 
 
+class UnitUse(_Output):
+    nodes: int
+    capacity: int
+    healthy: int
+    requested: int
+    free: int
+
+
 class ResourceUse(_Output):
+    """As the scheduler counts the name. Where that is in several units, `by_unit` has the totals to read."""
+
     nodes: int
     capacity: int
     healthy: int
@@ -38,6 +48,7 @@ class ResourceUse(_Output):
     free: int
     pending: int
     alias_of: str | UnsetType = UNSET
+    by_unit: dict[str, UnitUse] | UnsetType = UNSET
 
 
 class ModelResourceUse(_Output):
@@ -48,6 +59,7 @@ class ModelResourceUse(_Output):
     requested: int
     free: int
     alias_of: str | UnsetType = UNSET
+    base_unit: str | UnsetType = UNSET  # of an alias, where this model has it in several
 
 
 class ModelUse(_Output):
@@ -87,6 +99,11 @@ class NamespaceShare(_Output):
     left: int | None
     alias_of: str | UnsetType = UNSET
     scoped: list[ScopedShare] | UnsetType = UNSET
+    # For an alias: the devices of its model that the scheduled pods have, whatever they asked for.
+    held: int | UnsetType = UNSET
+    held_at_most: int | UnsetType = UNSET  # where the model of some is not known
+    held_by_unit: dict[str, int] | UnsetType = UNSET  # where they are in several units
+    over_limit: bool | UnsetType = UNSET  # only if true
 
 
 class UsageDocument(_Output):
@@ -258,7 +275,7 @@ class ExplainDocument(_Output):
 class OpenNamespace(_Output):
     namespace: str
     quotas: list[str]
-    names: list[str]  # the GPU names that are not limited for all its pods
+    names: list[str]  # the GPU names that not all its pods are limited in, or whose limit they can pass
 
 
 class AuditDocument(_Output):

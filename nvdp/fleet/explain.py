@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nvdp.fleet import annotation, quota_audit, scheduling
-from nvdp.fleet.objects import ApiNode, Pod, PodSpec
+from nvdp.fleet import admission, annotation, quota_audit, scheduling
+from nvdp.fleet.objects import ApiNode, Controller, Pod, PodSpec
 from nvdp.fleet.published import WithheldDevice
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import ResourceNames, nearest
@@ -64,7 +64,7 @@ NAME_NOT_OFFERED = ReasonType(
 ALIAS_WITHHELD = ReasonType(
     "AliasWithheld",
     "on {nodes}: {message}",
-    "A node offers an alias only if every device of its base carries it. Use a naming rule on such a node.",
+    "A node with two models offers their aliases only with the chart's `mixedAliases.enabled`.",
 )
 TOO_MANY_FOR_ONE_NODE = ReasonType(
     "TooManyForOneNode",
@@ -133,16 +133,29 @@ GPUS_MAY_BE_IN_USE = ReasonType(
     "there are enough healthy GPUs for it on {nodes}, but other pods may hold them",
     'If the scheduler says "Insufficient", they are in use: wait for a pod to end.',
 )
-QUOTA_EXCEEDED = ReasonType(
-    "QuotaExceeded",
-    "the quota {quota} refuses {subject}: it needs {count} of {name}, and {used} of {limit} are used",
-    "End another pod of the namespace, or have the quota raised with `nvdp quota`.",
+MODEL_GIVEN = ReasonType(
+    "ModelGiven",
+    "its next pod is given {names}, by its quota or by its namespace's default model",
+    "The pod then waits for that model, even if another is free. To choose, name an alias in its limits.",
 )
-QUOTA_CLOSED = ReasonType(
-    "QuotaClosed",
-    "the quota {quota} is closed, and admits {name} {condition}",
-    "Ask for a name that the quota lists, or have it written again with `nvdp quota`.",
+NAME_NOT_ON_NODE = ReasonType(
+    "NameNotOnNode",
+    "it is on {node}, which does not offer {name}",
+    "The node has stopped offering that name, or the pod went past the scheduler, as with `nodeName`. Then "
+    "it has whatever GPUs that node has, or none. Use a node selector instead.",
 )
+SUSPENDED_BY_KUEUE = ReasonType(
+    "SuspendedByKueue",
+    "it is suspended, and makes no pod until Kueue admits it from the queue {queue}",
+    "The queue is full, or does not cover a name that the Job asks for. `kubectl describe workloads` has "
+    "Kueue's reason.",
+)
+JOB_SUSPENDED = ReasonType(
+    "JobSuspended",
+    "it is suspended, and makes no pod",
+    "Set its `spec.suspend` to false. Kueue also suspends a Job with no queue, where it manages them all.",
+)
+_KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _BLOCKED_BY_STATE: dict[str, ReasonType] = {
     State.WAITING: WAITS_FOR_HANDOVER,
     State.UNHEALTHY: BLOCKED_BY_FAULT,
@@ -162,6 +175,7 @@ class ClusterView(NamedTuple):
     quotas: Quotas
     nodes: list[ApiNode] | None = None
     requested: Mapping[str, Counter[str]] | None = None  # by node
+    default_model: str | None = None  # of the namespace in question
 
 
 def gpu_requests(spec: PodSpec, names: ResourceNames) -> dict[str, int]:
@@ -195,25 +209,34 @@ def explain_pod(pod: Pod, cluster: ClusterView) -> list[Finding]:
         return [_finding(POD_ENDED, phase=status.phase)]
     findings = list(_unpaired_aliases(spec, cluster.names))
     if spec.node_name:
-        return findings or [_on_its_node(pod)]
+        return findings or [*_names_not_on_node(spec, cluster), _on_its_node(pod)]
     if spec.scheduling_gates:
         findings.append(_finding(SCHEDULING_GATED, gates=[gate.name for gate in spec.scheduling_gates]))
     findings += _placement(spec, cluster)
-    # A pod that exists is counted already. Its quota matters only if it has been lowered since.
-    return findings + list(_quota_refusals(pod.metadata.namespace, spec, cluster, is_counted=True))
+    return findings + list(_lowered_quotas(pod, cluster))
+
+
+def explain_controller(controller: Controller, cluster: ClusterView) -> list[Finding]:
+    findings = explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
+    if not controller.spec.suspend or controller.has_ended:
+        return findings
+    queue = controller.metadata.labels.get(_KUEUE_QUEUE_LABEL)
+    return [_finding(SUSPENDED_BY_KUEUE, queue=queue) if queue else _finding(JOB_SUSPENDED), *findings]
 
 
 def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     """What would keep a controller's next pod from its GPUs. A pod that a quota refuses never exists."""
     if not gpu_requests(spec, cluster.names):
         return [_finding(NO_GPU_REQUESTED)]
-    if cluster.names.adds_base:
-        spec = cluster.names.with_bases(spec)
-    return [
-        *_quota_refusals(namespace, spec, cluster, is_counted=False),
-        *_unpaired_aliases(spec, cluster.names),
-        *_placement(spec, cluster),
-    ]
+    rules = admission.Admission(cluster.names, cluster.quotas.of(namespace), cluster.default_model)
+    findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in rules.refusals(spec)]
+    if findings and len(rules.outcomes(spec)) > 1:
+        return findings  # with every model full, nothing says which nodes its pod would get
+    pod = rules.completed(spec)
+    asked = spec.requests().keys()
+    if given := pod.requests().keys() - asked - set(map(cluster.names.base_of, asked)):
+        findings.append(_finding(MODEL_GIVEN, names=sorted(given)))
+    return [*findings, *_unpaired_aliases(pod, cluster.names), *_placement(pod, cluster)]
 
 
 def _finding(reason_type: ReasonType, **facts: Any) -> Finding:
@@ -250,25 +273,24 @@ def _unpaired_aliases(spec: PodSpec, names: ResourceNames) -> Iterator[Finding]:
                 )
 
 
-def _quota_refusals(
-    namespace: str, spec: PodSpec, cluster: ClusterView, *, is_counted: bool
-) -> Iterator[Finding]:
-    requests = gpu_requests(spec, cluster.names)
-    subject = "a pod that would replace it" if is_counted else "its next pod"
-    for quota in cluster.quotas.of(namespace):
-        is_closed = cluster.quotas.is_closed(quota) and not is_counted
-        for name, count in requests.items():
-            limit = quota.limits.get(name)
-            aliases = quota_audit.required_aliases(quota).get(name)
-            used = quota.used(name)
-            needed = used if is_counted else used + count
-            facts = {"quota": quota.metadata.name, "name": name}
-            if is_closed and limit is None:
-                yield _finding(QUOTA_CLOSED, **facts, condition="not at all")
-            elif is_closed and aliases and not requests.keys() & aliases:
-                yield _finding(QUOTA_CLOSED, **facts, condition=f"only beside {' or '.join(aliases)}")
-            elif limit is not None and needed > limit and quota_audit.binds(quota, spec):
-                yield _finding(QUOTA_EXCEEDED, **facts, subject=subject, count=count, used=used, limit=limit)
+def _names_not_on_node(spec: PodSpec, cluster: ClusterView) -> Iterator[Finding]:
+    for node in cluster.nodes or ():
+        for name in gpu_requests(spec, cluster.names) if node.name == spec.node_name else ():
+            if name not in _capacity(node):
+                yield _finding(NAME_NOT_ON_NODE, node=node.name, name=name)
+
+
+def _lowered_quotas(pod: Pod, cluster: ClusterView) -> Iterator[Finding]:
+    """A pod that exists is counted already. Its quota matters only if it has been lowered since."""
+    for quota in cluster.quotas.of(pod.metadata.namespace):
+        for name, count in gpu_requests(pod.spec, cluster.names).items():
+            if (
+                name in quota.limits
+                and quota.used(name) > quota.limits[name]
+                and quota_audit.binds(quota, pod.spec)
+            ):
+                reason = admission.exceeded(quota, name, count, "a pod that would replace it")
+                yield Finding(reason, admission.QUOTA_EXCEEDED.advice)
 
 
 def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
@@ -402,8 +424,12 @@ def _gpus_in_use(requests: dict[str, int], nodes: list[ApiNode], cluster: Cluste
     for name, count in requests.items():
         short = [node for node in nodes if _free(node, name, cluster) < count]
         healthy = sum(node.status.allocatable.get(name, 0) for node in short)
-        used = healthy - sum(_free(node, name, cluster) for node in short)
-        if used and cluster.names.base_of(name) not in requests:  # the base's finding covers its alias
+        if (base := cluster.names.base_of(name)) and base in requests:
+            # The base's finding covers its alias, except where the node's free GPUs are of another model.
+            # There a token also counts as unhealthy while a pod that named no model has its GPU.
+            short = [node for node in short if _free(node, base, cluster) >= requests[base]]
+            healthy = sum(node.status.capacity.get(name, 0) for node in short)
+        if used := healthy - sum(_free(node, name, cluster) for node in short):
             yield _finding(
                 CLUSTER_FULL,
                 name=name,

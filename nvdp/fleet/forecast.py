@@ -1,7 +1,7 @@
 """This module foresees what one config would make of one kind of node, without asking the node.
 
-The labels are turned into hardware for the daemon's own plan(), so a preflight cannot drift from what the
-daemon does. Whatever the labels leave open is either a stated assumption or a refusal to judge.
+Its status or its labels are turned into hardware for the daemon's own plan(), so a preflight cannot drift
+from what the daemon does. Whatever they leave open is either a stated assumption or a refusal to judge.
 """
 
 import re
@@ -25,6 +25,11 @@ _CHECK_BY_CAPTURE = "To be sure, run `nvdp capture` on such a node, and give the
 PARTITIONING_UNFORESEEABLE = ReasonType(
     "PartitioningUnforeseeable",
     "the config has MIG layouts, and the labels do not say {missing}",
+    _CHECK_BY_CAPTURE,
+)
+MEMORY_UNKNOWN = ReasonType(
+    "MemoryUnknown",
+    "the config has an alias by minMemory, and nothing says how much memory these GPUs have",
     _CHECK_BY_CAPTURE,
 )
 ASSUMED_FROM_LABELS_ALONE = ReasonType(
@@ -69,7 +74,11 @@ class Forecast(NamedTuple):
 def forecast(inventory: Inventory, settings: Settings) -> Forecast:
     """Raises UnknownHardware if the result would rest on something that the labels do not say."""
     node, groups = _hardware(inventory)
-    if settings.partitions and inventory.mig_capable is None and not any(gpu.mig for gpu in node.gpus):
+    if any(rule.min_memory_bytes for rule in settings.naming.aliases) and not all(
+        group.memory_mib for group in inventory.groups
+    ):
+        raise UnknownHardware(MEMORY_UNKNOWN())
+    if settings.partitions and all(group.mig_capable is None for group in inventory.groups):
         raise UnknownHardware(PARTITIONING_UNFORESEEABLE(missing="whether the GPUs can do MIG"))
     if settings.partitions and any(gpu.mig is not None and not gpu.memory_mib for gpu in node.gpus):
         raise UnknownHardware(PARTITIONING_UNFORESEEABLE(missing="how much memory a whole card has"))
@@ -88,21 +97,18 @@ def _hardware(inventory: Inventory) -> tuple[Node, dict[str, DeviceGroup]]:
     gpus: list[Gpu] = []
     groups = {}
     sliced = defaultdict(list)
-    one_product = len({group.product for group in inventory.groups}) == 1
     for group in inventory.groups:
         if group.profile:
             sliced[group.product].append(group)
             continue
-        # The label is the node's. Among several models, MIG came with the A100 and A30, then with Hopper.
-        capable = inventory.mig_capable and (one_product or group.compute == (8, 0) or group.compute >= (9,))
         for _ in range(group.devices):
-            gpus.append(_card(len(gpus), group, group.memory_mib, mig=False if capable else None))
+            gpus.append(_card(len(gpus), group, group.memory_mib, mig=False if group.mig_capable else None))
             groups[gpus[-1].uuid] = group
 
     for product, members in sliced.items():
         marketed = re.search(r"([0-9]{1,4})GB", product)
-        memory_mib = inventory.mig_card_mib or (int(marketed[1]) * 1024 if marketed else None)
-        count = inventory.mig_cards or _fewest_cards(members, _profiles(product, memory_mib))
+        memory_mib = members[0].card_mib or (int(marketed[1]) * 1024 if marketed else None)
+        count = members[0].cut_cards or _fewest_cards(members, _profiles(product, memory_mib))
         slices: dict[int, list[Slice]] = {len(gpus) + offset: [] for offset in range(count)}
         indices = cycle(slices)
         for group in members:
@@ -196,7 +202,7 @@ def _assumptions(inventory: Inventory, node: Node, settings: Settings) -> Iterat
         order = dict.fromkeys(gpu.product + (" in MIG mode" if gpu.mig else "") for gpu in node.gpus)
         yield ASSUMED_ORDER(order=list(order))
     cut = [gpu for gpu in node.gpus if gpu.mig]
-    is_certain = inventory.mig_cards == 1
+    is_certain = all(group.cut_cards == 1 for group in inventory.groups if group.profile)
     if cut and not is_certain and (indices or settings.partitions or _needs_equal_slices(cut, settings)):
         yield ASSUMED_CARDS(cards=len(cut), product=cut[0].product)
     for gpu in node.gpus:

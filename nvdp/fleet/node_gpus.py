@@ -1,4 +1,4 @@
-"""This module works out a node's GPUs from its Node object.
+"""This module works out a node's GPUs: from the status that nvdp publishes there, or else from its labels.
 
 GPU Feature Discovery and nvdp write the same keys, once for each resource. The former names one model even
 where a node has two, so the labels are believed only if they add up to what the node offers.
@@ -24,8 +24,8 @@ _PLAN_BY_CAPTURE = "Run `nvdp capture` on such a node, and give the file to `nvd
 NO_GPU_LABELS = ReasonType(
     "NoGpuLabels",
     "no labels describe the GPUs behind {name}",
-    "Install GPU Feature Discovery, or turn on nvdp's own node labels. If the name is an alias already, the "
-    f"chart's `status.enabled` says so. {_PLAN_BY_CAPTURE}",
+    "Where nvdp runs already, turn on the chart's `status.enabled`. Otherwise install GPU Feature Discovery. "
+    + _PLAN_BY_CAPTURE,
 )
 SEVERAL_MODELS = ReasonType(
     "SeveralModels",
@@ -62,15 +62,15 @@ class DeviceGroup(NamedTuple):
     replicas: int
     mps: bool
     compute: tuple[int, ...]
+    mig_capable: bool | None = None  # None: nothing says
+    cut_cards: int | None = None  # for slices: on how many cards this product's slices are, if that is known
+    card_mib: int | None = None  # for slices: the memory of such a card
 
 
 class Inventory(NamedTuple):
     """Equal for nodes that any config treats alike."""
 
     groups: tuple[DeviceGroup, ...]
-    mig_capable: bool | None  # None: no label says
-    mig_cards: int | None  # how many cards the slices are on, where that is known
-    mig_card_mib: int | None
     left_out: int  # the cards that the node's status counts, and that no name stands for
     confirmed: bool  # a plugin offers as many devices as the labels describe
 
@@ -80,8 +80,9 @@ class Inventory(NamedTuple):
         for group in self.groups:
             whole[group.product] += 0 if group.profile else group.devices
         cards: dict[str, int | None] = dict(whole)
-        for product in {group.product for group in self.groups if group.profile}:
-            cards[product] = whole[product] + self.mig_cards if self.mig_cards else None
+        for group in self.groups:
+            if group.profile:
+                cards[group.product] = whole[group.product] + group.cut_cards if group.cut_cards else None
         return cards
 
 
@@ -107,8 +108,69 @@ def is_channel(name: str, status: NodeStatus | None) -> bool:
 
 def read(node: ApiNode, names: ResourceNames) -> Inventory:
     """Raises UnknownHardware rather than guess."""
-    labels = node.metadata.labels
     status = annotation.read(node).current
+    if status and (inventory := _from_devices(status)):
+        return inventory
+    try:
+        return _from_labels(node, status, names)
+    except UnknownHardware:
+        if status and (inventory := _from_models(status)):
+            return inventory
+        raise
+
+
+def _from_devices(status: NodeStatus) -> Inventory | None:
+    groups = tuple(
+        DeviceGroup(
+            resource=kind.resource,
+            product=kind.product,
+            profile=kind.profile,
+            devices=kind.count,
+            memory_mib=kind.memory_mib,
+            replicas=kind.replicas,
+            mps=kind.mps,
+            compute=kind.compute,
+            mig_capable=kind.mig_capable,
+            cut_cards=kind.cut_cards,
+            card_mib=kind.card_mib,
+        )
+        for kind in status.devices
+    )
+    if not _are_plausible(groups):
+        return None
+    cards = sum(count or 0 for count in Inventory(groups, 0, confirmed=True).cards().values())
+    return Inventory(groups, left_out=max(sum(status.models.values()) - cards, 0), confirmed=True)
+
+
+def _from_models(status: NodeStatus) -> Inventory | None:
+    """The first releases publish the products alone. That is enough where one name has every card, whole."""
+    real = [(name, resource) for name, resource in status.resources.items() if resource.cards]
+    if len(real) != 1 or status.mig or status.omitted:
+        return None
+    ((name, resource),) = real
+    replicas, rest = divmod(resource.capacity, resource.cards)
+    groups = tuple(
+        DeviceGroup(name, product, None, count, None, replicas, mps=False, compute=())
+        for product, count in status.models.items()
+    )
+    is_whole = not rest and resource.cards == sum(status.models.values())
+    return Inventory(groups, left_out=0, confirmed=True) if is_whole and _are_plausible(groups) else None
+
+
+def _are_plausible(groups: tuple[DeviceGroup, ...]) -> bool:
+    """An annotation is free text too."""
+    return 0 < sum(group.devices for group in groups) <= _MOST_DEVICES and all(
+        group.devices > 0
+        and group.replicas > 0
+        and 0 <= (group.cut_cards or 0) <= _MOST_DEVICES
+        and all(0 <= (size or 0) < 10**9 for size in (group.memory_mib, group.card_mib))
+        and _PROFILE.fullmatch(group.profile or "1g.5gb")
+        for group in groups
+    )
+
+
+def _from_labels(node: ApiNode, status: NodeStatus | None, names: ResourceNames) -> Inventory:
+    labels = node.metadata.labels
     capacity = {
         name: count
         for name, count in offered(node, names).items()
@@ -139,11 +201,18 @@ def read(node: ApiNode, names: ResourceNames) -> Inventory:
     if status and len(sliced_products) == 1:
         mig_cards = max(sum(status.models.values()) - whole, 0) or mig_cards
     capable = {"true": True, "false": False}.get(labels.get("nvidia.com/mig.capable", ""))
+    one_product = len({group.product for group in groups}) == 1
+
+    def with_mig(group: DeviceGroup) -> DeviceGroup:
+        if group.profile:
+            cut_cards = mig_cards if mig_cards and mig_cards <= _MOST_DEVICES else None
+            return group._replace(mig_capable=True, cut_cards=cut_cards, card_mib=mig_card_mib)
+        # The label is the node's. Among several models, MIG came with the A100 and A30, then with Hopper.
+        is_likely = one_product or group.compute == (8, 0) or group.compute >= (9,)
+        return group._replace(mig_capable=capable and is_likely)
+
     return Inventory(
-        groups=tuple(groups),
-        mig_capable=capable,
-        mig_cards=mig_cards if mig_cards and mig_cards <= _MOST_DEVICES else None,
-        mig_card_mib=mig_card_mib,
+        groups=tuple(map(with_mig, groups)),
         left_out=max(sum(status.models.values()) - whole, 0) if status and not sliced_products else 0,
         confirmed=bool(capacity),
     )

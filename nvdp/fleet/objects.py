@@ -5,6 +5,7 @@ Every other field is skipped when an object is decoded, so these classes fit any
 
 from collections import Counter
 from datetime import datetime
+from typing import Any
 
 import msgspec
 
@@ -52,9 +53,23 @@ class ApiCondition(_Part, frozen=True):
 
 
 class Object(_Part, frozen=True):
-    """Any object, and all that is read of a Namespace or an admission policy."""
+    """Any object, and all that is read of an admission policy."""
 
     metadata: Metadata = Metadata()
+
+
+class ManagedFields(_Part, frozen=True):
+    manager: str = ""
+    operation: str = ""
+    fields_v1: dict[str, Any] = {}
+
+
+class NamespaceMetadata(Metadata, frozen=True):
+    managed_fields: tuple[ManagedFields, ...] = ()
+
+
+class Namespace(Object, frozen=True):
+    metadata: NamespaceMetadata = NamespaceMetadata()
 
 
 class Taint(_Part, frozen=True):
@@ -265,6 +280,8 @@ class JobTemplate(_Part, frozen=True):
 class ControllerSpec(_Part, frozen=True):
     template: PodTemplate = PodTemplate()
     replicas: int | None = None
+    parallelism: int | None = None
+    suspend: bool = False
     job_template: JobTemplate | None = None
 
 
@@ -279,9 +296,17 @@ class Controller(Object, frozen=True):
     status: ControllerStatus = ControllerStatus()
 
     @property
+    def _pods(self) -> ControllerSpec:
+        return self.spec.job_template.spec if self.spec.job_template else self.spec
+
+    @property
     def pod_spec(self) -> PodSpec:
-        spec = self.spec.job_template.spec if self.spec.job_template else self.spec
-        return spec.template.spec
+        return self._pods.template.spec
+
+    @property
+    def wanted(self) -> int:
+        """How many pods it runs at once. One that is scaled to 0 may be scaled up again."""
+        return self._pods.replicas or self._pods.parallelism or 1
 
     @property
     def has_ended(self) -> bool:

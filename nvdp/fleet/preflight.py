@@ -5,7 +5,7 @@ change touches are kept.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
 from nvdp.fleet import node_gpus, scheduling
+from nvdp.fleet.admission import Admission, assigned_aliases, default_model
 from nvdp.fleet.documents import (
     AwaitedPod,
     EqualNodes,
@@ -33,11 +34,8 @@ from nvdp.fleet.node_gpus import Inventory, UnknownHardware
 from nvdp.fleet.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import ResourceNames
-from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
-
-_DEFAULT_GPU_LABEL = "nvidia.com/default-gpu"
 
 CONFIG_WOULD_BE_REFUSED = ReasonType(
     "ConfigWouldBeRefused",
@@ -73,6 +71,12 @@ QUOTA_WOULD_NOT_LIMIT = ReasonType(
     "QuotaWouldNotLimit",
     "it limits {name}, and those GPUs would be on offer as {successors}, which nothing limits there",
     "Before the change, add the new names to the quota: `nvdp quota --config-file FILE --node NODE`.",
+)
+QUOTA_WOULD_COUNT_REPLICAS = ReasonType(
+    "QuotaWouldCountReplicas",
+    "{name} would count replicas, {replicas} to a GPU, and the quotas of {namespaces} count it as whole GPUs",
+    "The same count would then buy a share of a GPU. Give the replicas a name of their own, with "
+    "`renameByDefault` or `rename`, or write those quotas again.",
 )
 ASSUMED_DEFAULT_MODEL = ReasonType(
     "AssumedDefaultModel",
@@ -148,6 +152,9 @@ class Preflight:
             self._at_risk.update(() if offering.is_unknown else shrunk, offering.one_per_request)
 
         self._default_names: dict[str, str] = {}  # by namespace
+        self._default_aliases: dict[str, str] = {}
+        self._in_force = Quotas((), names)
+        self._quota_warnings: list[NodesReason] = []
         self._usable: dict[bytes, list[tuple[_Offering, int]]] = {}
         self._stranded: dict[tuple[str, str, str], Reason] = {}  # by namespace, kind and name
         self._assumptions: set[Reason] = set()
@@ -203,15 +210,24 @@ class Preflight:
 
     def add_namespace(self, namespace: Object) -> None:
         """Give it the namespaces before the workloads."""
-        name = DEFAULT_DOMAIN + namespace.metadata.labels.get(_DEFAULT_GPU_LABEL, "")
-        if name in self._offered_after and name not in self._aliases and name != STOCK_NAME:
-            self._default_names[namespace.metadata.name] = name
+        name = default_model(namespace, self._names)
+        title = namespace.metadata.name
+        if name and self._names.base_of(name):
+            self._default_aliases[title] = name
+            self._require(title, "Namespace", title, name)
+        elif name in self._offered_after and name not in self._aliases:
+            self._default_names[title] = name
+
+    def _require(self, namespace: str, kind: str, name: str, alias: str) -> None:
+        """An alias that admission gives to pods is needed, even while no workload asks for it."""
+        if reason := self._why_gone(alias):
+            self._stranded[namespace, kind, name] = reason
 
     def add_controller(self, kind: str, controller: Controller) -> None:
         owner = controller.metadata.controller
         if controller.has_ended or (owner and owner.kind in CONTROLLER_GROUPS):
             return  # a ReplicaSet is judged as its Deployment, and a Job as its CronJob
-        wanted = None if kind == "DaemonSet" else controller.spec.replicas or 1
+        wanted = None if kind == "DaemonSet" else controller.wanted
         self._judge(
             controller.metadata.namespace, kind, controller.metadata.name, controller.pod_spec, wanted
         )
@@ -233,7 +249,12 @@ class Preflight:
             self._waits.append(AwaitedPod(offering.node.name, place.namespace, place.name, held, certain))
 
     def add_quotas(self, quotas: Quotas) -> None:
+        """Give it the quotas before the workloads."""
+        self._in_force = quotas
+        self._quota_warnings = list(self._cards_to_replicas(quotas))
         for quota in quotas:
+            for alias in assigned_aliases(quota):
+                self._require(quota.metadata.namespace, "ResourceQuota", quota.metadata.name, alias)
             for name in quotas.gpu_limits(quota):
                 # A limit on an alias was a limit on its base's GPUs, unless the alias stays.
                 source = name if name in self._aliases else self._names.base_of(name) or name
@@ -244,8 +265,32 @@ class Preflight:
                     place = quota.metadata
                     self._quotas.append(OpenedQuota(place.namespace, place.name, **reason.as_dict()))
 
+    def _cards_to_replicas(self, quotas: Quotas) -> Iterator[NodesReason]:
+        nodes: dict[tuple[str, int], list[str]] = defaultdict(list)
+        for group in self._groups.values():
+            plan = group.forecast.plan
+            whole = {each.resource for each in group.inventory.groups if each.replicas == 1}
+            replicas = {o.resource: o.replicas for o in plan.offers if o.resource in whole and o.replicas > 1}
+            for name, resource in plan.resources.items():
+                if count := replicas.get(resource.base or name):
+                    nodes[name, count] += [node.name for node in group.nodes]
+        for (name, count), affected in sorted(nodes.items()):
+            counting = sorted({quota.metadata.namespace for quota in quotas if quota.limits.get(name)})
+            if counting and affected:
+                reason = QUOTA_WOULD_COUNT_REPLICAS(name=name, replicas=count, namespaces=counting)
+                yield NodesReason(sorted(affected), **reason.as_dict())
+
     def _judge(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
         """`wanted` is how many pods it runs, or None for one on every node."""
+        self._judge_pods(namespace, kind, name, spec, wanted)
+        quotas = [quota for quota in self._in_force.of(namespace) if assigned_aliases(quota)]
+        default = self._default_aliases.get(namespace)
+        if spec.requests() and (quotas or default) and (namespace, kind, name) not in self._stranded:
+            outcomes = Admission(self._names, quotas, default).outcomes(spec)
+            for outcome in outcomes:  # its pods are spread over these
+                self._judge_pods(namespace, kind, name, outcome, 1 if wanted and outcomes[1:] else wanted)
+
+    def _judge_pods(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
         requests = {resource: n for resource, n in spec.requests().items() if self._names.is_gpu(resource)}
         if not self._at_risk & requests.keys():
             return
@@ -255,16 +300,22 @@ class Preflight:
         if reason := self._why_stranded(spec, requests, wanted, default_name):
             self._stranded[namespace, kind, name] = reason
 
+    def _why_gone(self, name: str) -> Reason | None:
+        if name not in self._at_risk or name in self._offered_after:
+            return None
+        successors = ", ".join(sorted(self._successors.get(name, ())))
+        hint = f" (it becomes {successors})" if successors else ""
+        if name in self._offered_by_unknown:
+            hint += ", unless a node that is refused or not judged keeps it"
+        return NAME_WOULD_GO(name=name, successors=hint)
+
     def _why_stranded(
         self, spec: PodSpec, requests: dict[str, int], wanted: int | None, default_name: str | None
     ) -> Reason | None:
         future = {default_name if default_name and n == STOCK_NAME else n: c for n, c in requests.items()}
-        for name in sorted(future.keys() & self._at_risk - self._offered_after):
-            successors = ", ".join(sorted(self._successors.get(name, ())))
-            hint = f" (it becomes {successors})" if successors else ""
-            if name in self._offered_by_unknown:
-                hint += ", unless a node that is refused or not judged keeps it"
-            return NAME_WOULD_GO(name=name, successors=hint)
+        for name in sorted(future):
+            if reason := self._why_gone(name):
+                return reason
         for container in spec.all_containers:
             counts = container.requests()
             for name in sorted(counts.keys() & self._aliases.keys()):
@@ -319,7 +370,7 @@ class Preflight:
                 entry.devices += [f"{n.name}/{o.unit.index}" for n in group.nodes for o in resource.offers]
                 if resource.base:
                     entry.alias_of = resource.base
-        warnings = _by_reason(groups, _warnings)
+        warnings = _by_reason(groups, _warnings) + self._quota_warnings
         return PreflightDocument(
             resources=dict(sorted(resources.items())),
             before={name: PresentResource(count) for name, count in sorted(before.items())},

@@ -55,6 +55,22 @@ class PublishedResource(_Part, frozen=True):
     base: str | None = None  # set for an alias
 
 
+class PublishedDevices(_Part, frozen=True):
+    """Equal GPUs, or equal slices, under one name. With these a command can plan for the node."""
+
+    resource: str
+    product: str
+    count: int
+    profile: str | None = None
+    memory_mib: int | None = None
+    replicas: int = 1
+    mps: bool = False
+    compute: tuple[int, ...] = ()
+    mig_capable: bool = False
+    cut_cards: int | None = None  # for slices: on how many cards this product's slices are
+    card_mib: int | None = None  # for slices: the memory of such a card
+
+
 class WithheldDevice(_Part, frozen=True):
     """A GPU or slice that is not offered."""
 
@@ -85,6 +101,7 @@ class NodeStatus(_Part, frozen=True):
     omitted: int = 0  # entries that were dropped to keep within MOST_BYTES
     mig: dict[str, str] = {}  # the layout of each GPU that is in MIG mode, by its index
     models: dict[str, int] = {}  # how many cards the node has, by the driver's product name
+    devices: tuple[PublishedDevices, ...] = ()  # in the order of their indices; the first releases have none
 
 
 class Condition(NamedTuple):
@@ -128,6 +145,8 @@ def decode(text: str) -> NodeStatus:
 
 def encode(status: NodeStatus) -> str:
     """Within MOST_BYTES. Entries are dropped from the end of the longest list, and counted in `omitted`."""
+    if len(msgspec.json.encode(status)) > MOST_BYTES:
+        status = replace(status, devices=())  # these say nothing that an operator must know
     while len(encoded := msgspec.json.encode(status)) > MOST_BYTES:
         sizes = {field: len(msgspec.json.encode(getattr(status, field))) for field in _LISTS}
         field = max(sizes, key=sizes.__getitem__)

@@ -6,12 +6,13 @@ Kubernetes accepts and never counts.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import permutations
 
 from nvdp.fleet import scheduling
 from nvdp.fleet.documents import OpenNamespace
-from nvdp.fleet.objects import PodSpec, Requirement, ResourceQuota
-from nvdp.fleet.quota import BASE_ALONE_ADMITTED, CLOSED_LABEL, ONLY_WITH_ALIAS
+from nvdp.fleet.objects import ApiNode, PodSpec, Requirement, ResourceQuota
+from nvdp.fleet.quota import ALIAS_PASSES_LIMIT, ANY_MODEL, BASE_ALONE_ADMITTED, CLOSED_LABEL, ONLY_WITH_ALIAS
 from nvdp.fleet.resource_names import ResourceNames
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -44,7 +45,7 @@ class Quotas:
 
     def is_closed(self, quota: ResourceQuota) -> bool:
         """Whether admission refuses the names that this quota leaves out."""
-        return self._names.closes_quotas and quota.metadata.labels.get(CLOSED_LABEL) == "true"
+        return self._names.closes_quotas and is_labelled_closed(quota)
 
     def limit(self, namespace: str, name: str) -> int | None:
         """The limit that binds every pod of the namespace, or None."""
@@ -101,7 +102,30 @@ class Quotas:
         base = self._names.base_of(name)
         if base and self.limit(namespace, base) == 0:
             return False
-        return self.limit(namespace, name) is None
+        limit = self.limit(namespace, name)
+        if limit is None:
+            return True
+        if not base or self._needs_alias(namespace, base) or self.is_for_any_model(namespace, name):
+            return False
+        # A pod that asks for the base alone is charged to no alias, whichever GPU it gets.
+        base_limit = self.limit(namespace, base)
+        return base_limit is None or base_limit > limit
+
+    def _needs_alias(self, namespace: str, base: str) -> bool:
+        """Someone who may not read the policies has only the quota's word."""
+        is_enforced = self._names.closes_quotas or not self._names.has_seen_policies
+        return is_enforced and any(
+            is_labelled_closed(quota) and base in required_aliases(quota) for quota in self.of(namespace)
+        )
+
+    def is_for_any_model(self, namespace: str, alias: str) -> bool:
+        """Whether the alias is at 0 only to keep pods from naming it, as after `nvdp quota gpu=4`."""
+        listing = [quota for quota in self.of(namespace) if alias in quota.limits or self.is_closed(quota)]
+        return all(
+            not quota.limits.get(alias)
+            and self._names.base_of(alias) in quota.metadata.annotations.get(ANY_MODEL, "").split()
+            for quota in listing
+        )
 
     def _ineffective_keys(self, quota: ResourceQuota) -> dict[str, str]:
         """The GPU name that each such key was meant to limit."""
@@ -111,6 +135,28 @@ class Quotas:
             for key, name in meant.items()
             if not key.startswith("requests.") and self._names.is_gpu(name)
         }
+
+
+def overlaps(limits: Mapping[str, int], nodes: Iterable[ApiNode], names: ResourceNames) -> list[Reason]:
+    """The aliases whose limit can be passed through another, as gpu-a100=1 through gpu-large=4."""
+    aliases = sorted(name for name, limit in limits.items() if limit and names.base_of(name))
+    pairs = set()
+    for node in nodes:
+        capacity = node.status.capacity
+        for alias, other in permutations(filter(capacity.get, aliases), 2):
+            base = names.base_of(alias) or ""
+            # Two aliases that each fit a part of a node's GPUs share none.
+            share = base == names.base_of(other) and capacity[alias] + capacity[other] > capacity.get(base, 0)
+            if share and (base not in limits or limits[base] > limits[alias]):
+                pairs.add((alias, other))
+    return [
+        ALIAS_PASSES_LIMIT(alias=alias, count=limits[alias], other=other, other_count=limits[other])
+        for alias, other in sorted(pairs)
+    ]
+
+
+def is_labelled_closed(quota: ResourceQuota) -> bool:
+    return quota.metadata.labels.get(CLOSED_LABEL) == "true"
 
 
 def required_aliases(quota: ResourceQuota) -> dict[str, list[str]]:

@@ -14,13 +14,14 @@ from nvdp.config import names
 from nvdp.config.fields import Invalid
 from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet import annotation
-from nvdp.fleet.objects import ApiNode, Container, Object, PodSpec, Quantity, Resources
+from nvdp.fleet.objects import ApiNode, Object
 from nvdp.support.errors import InputError, closest, quoted
 from nvdp.support.reasons import Reason, ReasonType
 
 POLICY_LABEL = "nvdp.local/aliases"  # also the key of the policy's annotation
 _CLOSES_QUOTAS_LABEL = "nvdp.local/closed-quotas"
 _ADDS_BASE_LABEL = "nvdp.local/adds-base"
+_ASSIGNS_LABEL = "nvdp.local/assigns"
 
 POSSIBLE_ALIAS = ReasonType(
     "PossibleAlias",
@@ -51,13 +52,17 @@ class _PolicyAliases(msgspec.Struct, rename="camel"):
     aliases: tuple[_AliasTemplate, ...] = ()
     not_aliases: tuple[str, ...] = ()
     network_resources: str = ""  # a regular expression
+    default_model_label: str | None = None  # empty if that policy is off; an older chart does not say
 
 
 class ResourceNames:
     def __init__(self, patterns: Iterable[str] = (), aliases: Iterable[str] = ()) -> None:
         """`patterns` match GPU names outside nvidia.com. Each of `aliases` is NAME or NAME=BASE."""
+        self.has_seen_policies = False
         self.closes_quotas = False  # an admission policy enforces closed quotas
         self.adds_base = False  # an admission policy adds the base to a pod that names an alias alone
+        self.assigns = False  # an admission policy gives a pod the model that its quota assigns
+        self.default_model_label = "nvidia.com/default-gpu"  # taken to be in use, unless a policy denies it
         self._patterns = list(patterns)
         self._given = NameTable(aliases=map(_parse_alias, aliases))
         self._policies: list[_PolicyAliases] = []
@@ -88,6 +93,7 @@ class ResourceNames:
         labels = policy.metadata.labels
         self.closes_quotas |= labels.get(_CLOSES_QUOTAS_LABEL) == "true"
         self.adds_base |= labels.get(_ADDS_BASE_LABEL) == "true"
+        self.assigns |= labels.get(_ASSIGNS_LABEL) == "true"
         try:
             listed = msgspec.json.decode(
                 policy.metadata.annotations.get(POLICY_LABEL, ""), type=_PolicyAliases
@@ -98,6 +104,8 @@ class ResourceNames:
         except (ValueError, RecursionError, re.error) as error:
             self._problems.append(UNREADABLE_ALIAS_POLICY(policy=policy.metadata.name, problem=str(error)))
             return
+        if listed.default_model_label is not None:
+            self.default_model_label = listed.default_model_label
         self._policies.append(listed)
         self._table = NameTable(
             real=(name for each in self._policies for name in each.not_aliases),
@@ -115,21 +123,6 @@ class ResourceNames:
         if base := self._given.base_of(name):
             return base
         return self._bases[name] if name in self._bases else self._table.base_of(name)
-
-    def with_bases(self, spec: PodSpec) -> PodSpec:
-        """The pod as the admission policy completes it: each alias with as many of its base."""
-
-        def completed(container: Container) -> Container:
-            requests = container.requests()
-            bases = {base: count for name, count in requests.items() if (base := self.base_of(name))}
-            limits = {name: Quantity(count) for name, count in (bases | dict(requests)).items()}
-            return msgspec.structs.replace(container, resources=Resources(limits))
-
-        return msgspec.structs.replace(
-            spec,
-            containers=tuple(map(completed, spec.containers)),
-            init_containers=tuple(map(completed, spec.init_containers)),
-        )
 
     def on_nodes(self) -> list[str]:
         """The GPU names that nodes list. One at 0 counts too: its nodes may be waiting for their plugin."""

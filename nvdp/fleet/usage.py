@@ -5,7 +5,7 @@ the names that they stand behind. Pods leave only sums behind, so memory does no
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,7 +22,9 @@ from nvdp.fleet.documents import (
     NodeUse,
     ResourceUse,
     ScopedShare,
+    UnitUse,
 )
+from nvdp.fleet.holdings import Holding, Holdings, Stock
 from nvdp.fleet.node_gpus import DeviceGroup
 from nvdp.fleet.objects import ApiNode, Pod
 from nvdp.fleet.published import NodeStatus
@@ -38,7 +40,7 @@ class _Supply:
     """One resource on one node."""
 
     model: str
-    unit: str  # cards, replicas, slices, channels, alias, or devices where nothing says
+    unit: str  # cards, replicas, slices, channels, or else devices; an alias has its base's
     capacity: int
     healthy: int
     requested: int = 0
@@ -49,14 +51,20 @@ class _NodeUsage:
     takes_pods: bool
     cards: dict[str, int | None]  # by model; None where nothing says
     supplies: dict[str, _Supply]
+    stocks: dict[str, Stock]  # by real name
 
 
 class Usage:
-    def __init__(self, nodes: Iterable[ApiNode], names: ResourceNames, *, all_nodes: bool = True) -> None:
-        """Without `all_nodes`, pods on other nodes count only towards their namespace's use."""
+    def __init__(
+        self, nodes: Iterable[ApiNode], names: ResourceNames, counted: Collection[str] | None = None
+    ) -> None:
+        """Pods on nodes other than the `counted` count only towards their namespace."""
         self._names = names
-        self._all_nodes = all_nodes
-        self._nodes = {node.name: _node_usage(node, names) for node in nodes}
+        self._all_nodes = counted is None
+        known = {node.name: _node_usage(node, names) for node in nodes}
+        self._knows_nodes = bool(known)
+        self._nodes = {name: node for name, node in known.items() if counted is None or name in counted}
+        self.holdings = Holdings({name: node.stocks for name, node in known.items()}, names)
         self._requested: Counter[str] = Counter()
         self._pending: Counter[str] = Counter()
         self._used: dict[str, Counter[str]] = defaultdict(Counter)  # by namespace
@@ -68,9 +76,10 @@ class Usage:
 
     def _add_pod(self, pod: Pod) -> None:
         node = self._nodes.get(pod.spec.node_name or "")
-        for name, count in pod.spec.requests().items():
-            if not self._names.is_gpu(name):
-                continue
+        requests = {name: count for name, count in pod.spec.requests().items() if self._names.is_gpu(name)}
+        if pod.spec.node_name and self._knows_nodes:
+            self.holdings.add(pod.metadata.namespace, pod.spec.node_name, requests)
+        for name, count in requests.items():
             self._used[pod.metadata.namespace][name] += count
             if not pod.spec.node_name:
                 self._pending[name] += count
@@ -80,36 +89,40 @@ class Usage:
                 node.supplies[name].requested += count
 
     def by_resource(self) -> dict[str, ResourceUse]:
-        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        by_unit: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
         for node in self._nodes.values():
-            for name in node.supplies:
-                totals[name].update(self._counts(node, name), nodes=1)
-        return {
-            name: ResourceUse(
-                nodes=totals[name]["nodes"],
-                capacity=totals[name]["capacity"],
-                healthy=totals[name]["healthy"],
+            for name, supply in node.supplies.items():
+                by_unit[name][supply.unit].update(self._counts(node, name), nodes=1)
+        resources = {}
+        for name in sorted({*by_unit, *self._requested, *self._pending}):
+            total = sum(by_unit[name].values(), Counter[str]())
+            apart = {unit: UnitUse(**counts) for unit, counts in sorted(by_unit[name].items())}
+            resources[name] = ResourceUse(
+                nodes=total["nodes"],
+                capacity=total["capacity"],
+                healthy=total["healthy"],
                 requested=self._requested[name],
-                free=totals[name]["free"],
+                free=total["free"],
                 pending=self._pending[name],
                 alias_of=self._alias_of(name),
+                by_unit=apart if len(apart) > 1 else UNSET,
             )
-            for name in sorted({*totals, *self._requested, *self._pending})
-        }
+        return resources
 
     def units(self) -> dict[str, list[str]]:
         """What each resource's numbers count. That can differ from node to node."""
         units = defaultdict(set)
         for node in self._nodes.values():
             for name, supply in node.supplies.items():
-                units[name].add(supply.unit)
+                units[name].add(self._shown_unit(name, supply.unit))
         return {name: sorted(units[name]) for name in sorted(units)}
 
     def by_node(self) -> dict[str, NodeUse]:
         def use(node: _NodeUsage, name: str) -> NodeResourceUse:
             supply = node.supplies[name]
             counts = self._counts(node, name)
-            return NodeResourceUse(supply.model, supply.unit, **counts, alias_of=self._alias_of(name))
+            unit = self._shown_unit(name, supply.unit)
+            return NodeResourceUse(supply.model, unit, **counts, alias_of=self._alias_of(name))
 
         return {
             node_name: NodeUse(node.cards, node.takes_pods, {name: use(node, name) for name in node.supplies})
@@ -127,9 +140,14 @@ class Usage:
                 models[model].uncounted_nodes += cards is None
             for name, supply in node.supplies.items():
                 totals[supply.model, name, supply.unit].update(self._counts(node, name))
+        units = Counter((model, name) for model, name, _ in totals)
         for (model, name, unit), counts in sorted(totals.items()):
+            base = self._alias_of(name)
+            base_unit = unit if base and units[model, name] > 1 else UNSET
             models[model].resources.append(
-                ModelResourceUse(name, unit, **counts, alias_of=self._alias_of(name))
+                ModelResourceUse(
+                    name, self._shown_unit(name, unit), **counts, alias_of=base, base_unit=base_unit
+                )
             )
         return dict(sorted(models.items()))
 
@@ -140,6 +158,12 @@ class Usage:
         for quota in quotas:
             for name in quotas.gpu_limits(quota):
                 own[quota.metadata.namespace].add(name)
+        for namespace, listed in own.items():
+            listed.update(
+                name
+                for name, holding in self.holdings.of(namespace).items()
+                if holding.possible and self._alias_of(name)
+            )
         offered = {name for node in self._nodes.values() for name in node.supplies}
         return {
             namespace: {
@@ -167,13 +191,25 @@ class Usage:
             for quota in quotas.of(namespace)
             if quota.scope and name in quota.limits
         ]
-        return NamespaceShare(
+        share = NamespaceShare(
             quota=quotas.limit(namespace, name),
             used=used[name],
             left=min(remainders, default=None),
             alias_of=self._alias_of(name),
             scoped=scoped or UNSET,
         )
+        if share.alias_of and self._knows_nodes:
+            holding = self.holdings.of(namespace).get(name, Holding())
+            share.held = holding.by_unit.total()
+            share.held_at_most = share.held + holding.possible if holding.possible else UNSET
+            share.held_by_unit = dict(sorted(holding.by_unit.items())) if len(holding.by_unit) > 1 else UNSET
+            # Every name that a quota does not give is at 0, also gpu-large where it gives gpu-a100.
+            if share.quota == 0:
+                is_over = holding.unnamed and not quotas.is_for_any_model(namespace, name)
+                share.over_limit = bool(is_over or (share.used and share.held)) or UNSET
+            elif share.quota and share.held > share.quota:
+                share.over_limit = True
+        return share
 
     def _counts(self, node: _NodeUsage, name: str) -> dict[str, int]:
         supply = node.supplies[name]
@@ -188,6 +224,9 @@ class Usage:
             "free": max(free, 0),
         }
 
+    def _shown_unit(self, name: str, unit: str) -> str:
+        return "alias" if self._names.base_of(name) else unit
+
     def _alias_of(self, name: str) -> str | UnsetType:
         return self._names.base_of(name) or UNSET
 
@@ -195,11 +234,12 @@ class Usage:
 def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
     capacity = node_gpus.offered(node, names)
     status = annotation.read(node).current
-    groups: dict[str, DeviceGroup] = {}
+    groups: dict[str, list[DeviceGroup]] = defaultdict(list)
     products: dict[str, int | None] = {}
     with suppress(node_gpus.UnknownHardware):
         labelled = node_gpus.read(node, names)
-        groups = {group.resource: group for group in labelled.groups}
+        for group in labelled.groups:
+            groups[group.resource].append(group)
         products = labelled.cards()
     if status and status.models:
         products = dict(status.models)
@@ -209,21 +249,34 @@ def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
 
     supplies = {}
     for name, count in capacity.items():
-        base = names.base_of(name)
-        group = groups.get(base or name)
-        node_model = next(iter(cards)) if len(cards) == 1 else _SEVERAL_MODELS
+        real = names.base_of(name) or name
+        models = {product_name(group.product) for group in groups[real]} or set(cards)
         supplies[name] = _Supply(
-            model=product_name(group.product) if group else node_model,
-            unit="alias" if base else _unit(name, group, status),
+            model=models.pop() if len(models) == 1 else _SEVERAL_MODELS,
+            unit=_unit(real, groups[real], status),
             capacity=count,
             healthy=int(node.status.allocatable.get(name, 0)),
         )
-    return _NodeUsage(node.takes_pods, cards, supplies)
+
+    declined = {warning.alias for warning in status.warnings if warning.alias} if status else set()
+    stocks = {}
+    for name in filter(lambda name: not names.base_of(name), capacity):
+        kinds = {f"{product_name(group.product)} {group.profile or ''}" for group in groups[name]}
+        aliases = {alias for alias in capacity if names.base_of(alias) == name}
+        whole = {alias for alias in aliases if capacity[alias] >= capacity[name]}
+        partial = aliases - whole
+        if len(kinds) > 1:
+            partial |= {alias for alias in declined if names.base_of(alias) in (name, None)}
+        stocks[name] = Stock(supplies[name].unit, frozenset(kinds), frozenset(whole), frozenset(partial))
+    return _NodeUsage(node.takes_pods, cards, supplies, stocks)
 
 
-def _unit(name: str, group: DeviceGroup | None, status: NodeStatus | None) -> str:
-    if group:
-        return "replicas" if group.replicas > 1 else "slices" if group.profile else "cards"
+def _unit(name: str, groups: list[DeviceGroup], status: NodeStatus | None) -> str:
+    if groups:
+        units = {
+            "replicas" if group.replicas > 1 else "slices" if group.profile else "cards" for group in groups
+        }
+        return " and ".join(sorted(units))
     if node_gpus.is_channel(name, status):
         return "channels"
     if name.endswith(SHARED):

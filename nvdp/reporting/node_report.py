@@ -7,6 +7,8 @@ is well, above all which pods hold a GPU that is on offer.
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from nvdp import __version__
 from nvdp.fleet.published import (
     CONFIG_CONDITION,
@@ -17,12 +19,13 @@ from nvdp.fleet.published import (
     NodeReport,
     NodeStatus,
     PublishedConfig,
+    PublishedDevices,
     PublishedResource,
     PublishedWarning,
     WithheldDevice,
     summary,
 )
-from nvdp.model import Gpu, Offer, Plan, Resource, State
+from nvdp.model import Gpu, Offer, Plan, Resource, Sharing, State
 from nvdp.reporting.status_document import index_of, warnings_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import one_line
@@ -56,6 +59,7 @@ def report_of(view: View, boot_id: str) -> NodeReport:
         warnings=_warnings(view),
         mig={str(gpu.index): _layout(gpu) for gpu in plan.node.gpus if gpu.mig},
         models=dict(Counter(_text(gpu.product) for gpu in plan.node.gpus)),
+        devices=_devices(plan),
     )
     present = frozenset(name for unit in plan.node.units() for name in (unit.uuid, unit.index))
     return NodeReport(
@@ -79,6 +83,28 @@ def _resource(resource: Resource) -> PublishedResource:
     return PublishedResource(
         capacity=resource.capacity, healthy=resource.healthy, cards=len(cards), base=resource.base
     )
+
+
+def _devices(plan: Plan) -> tuple[PublishedDevices, ...]:
+    named = [(offer, gpu) for offer in plan.offers if offer.resource and (gpu := offer.unit.gpu)]
+    cut_cards = Counter({gpu.uuid: gpu.product for offer, gpu in named if offer.unit.slice}.values())
+    kinds = Counter(
+        PublishedDevices(
+            resource=offer.resource or "",
+            product=_text(gpu.product),
+            count=0,
+            profile=offer.unit.profile or None,
+            memory_mib=offer.unit.memory_mib,
+            replicas=offer.replicas,
+            mps=offer.sharing is Sharing.MPS,
+            compute=gpu.compute,
+            mig_capable=gpu.mig is not None,
+            cut_cards=cut_cards[gpu.product] if offer.unit.slice else None,
+            card_mib=gpu.memory_mib if offer.unit.slice else None,
+        )
+        for offer, gpu in named
+    )
+    return tuple(replace(kind, count=count) for kind, count in kinds.items())
 
 
 def _fault(offer: Offer, view: View) -> str | None:

@@ -15,6 +15,7 @@ from tests.support.api_server import asking, node
 from tests.support.configs import plan_of, settings_of
 
 ALIASES = {"resources": {"aliases": [{"name": "gpu-{model}"}]}}
+MIXED_ALIASES = json.dumps({"aliases": ["gpu-{model}"], "mixedAliases": {"enabled": True}})  # chart values
 BY_MODEL = {"resources": {"defaultGpuName": "gpu-{model}"}}
 _IN_FORCE = ConfigStatus(hash="c0ffee")
 
@@ -41,6 +42,25 @@ def served_node(name, config, hardware, config_status=_IN_FORCE, **facts):
     }
 
 
+def of_first_releases(served):
+    """With no labels, and a status that has only the fields of those releases."""
+    annotations = served["metadata"]["annotations"]
+    status = json.loads(annotations[published.ANNOTATION])
+    del status["devices"]
+    annotations[published.ANNOTATION] = json.dumps(status)
+    return unlabelled(served)
+
+
+def unlabelled(served):
+    served["metadata"]["labels"] = {}
+    return served
+
+
+def unpublished(served):
+    served["metadata"]["annotations"] = {}
+    return served
+
+
 def stock_node(name, product, count, memory=15360, replicas=1, **other_labels):
     """As the stock plugin and GPU Feature Discovery leave it."""
     values = {"product": product, "count": count, "memory": memory, "replicas": replicas}
@@ -60,20 +80,25 @@ def controller(namespace, name, limits, replicas=1, **pod_spec):
     }
 
 
+def owned(item, kind, name):
+    item["metadata"]["ownerReferences"] = [{"kind": kind, "name": name, "controller": True}]
+    return item
+
+
 def closed(quota):
     quota["metadata"]["labels"] = {"nvdp.local/closed": "true"}
     return quota
 
 
-def policy(*, closes_quotas=False, adds_base=False):
+def policy(*, closes_quotas=False, adds_base=False, assigns=False, **told):
     """The chart's policy for the config ALIASES."""
-    switches = {"aliases": True, "closed-quotas": closes_quotas, "adds-base": adds_base}
+    switches = {"aliases": True, "closed-quotas": closes_quotas, "adds-base": adds_base, "assigns": assigns}
     aliases = {"version": 1, "aliases": [{"name": "nvidia.com/gpu-{model}", "of": "nvidia.com/gpu"}]}
     return {
         "metadata": {
             "name": "nvdp",
             "labels": {f"nvdp.local/{key}": json.dumps(value) for key, value in switches.items()},
-            "annotations": {"nvdp.local/aliases": json.dumps(aliases)},
+            "annotations": {"nvdp.local/aliases": json.dumps(aliases | told)},
         }
     }
 

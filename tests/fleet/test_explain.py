@@ -3,7 +3,17 @@ import pytest
 from nvdp.hardware import catalog
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
-from tests.fleet.fleets import ALIASES, BY_MODEL, closed, controller, json_of, policy, served_node, wanting
+from tests.fleet.fleets import (
+    ALIASES,
+    BY_MODEL,
+    MIXED_ALIASES,
+    closed,
+    controller,
+    json_of,
+    policy,
+    served_node,
+    wanting,
+)
 from tests.support.api_server import node, pod, quota
 
 RTX3090, RTX4090 = (gpu.uuid for gpu in catalog.load("workstation").gpus)
@@ -186,3 +196,58 @@ def test_tenant_is_told_what_could_not_be_seen(api, explain, command):
 def test_name_that_no_pod_can_have_reaches_no_server(api, command, name):
     status, _, errors = command("explain", name)
     assert (status, "is not a pod's name" in errors, api.requests) == (2, True, [])
+
+
+@pytest.fixture
+def two_models(api):
+    api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True, assigns=True)]
+    api.objects["deployments"] = [controller("team", "web", {"gpu": 1})]
+    api.objects["nodes"] = [served_node("a", ALIASES, "8xa100"), served_node("h", ALIASES, "8xh100")]
+    return api.objects["nodes"]
+
+
+def test_template_is_judged_with_the_model_that_its_quota_assigns(api, explain, command, two_models):
+    def with_used(**used):
+        made["status"] = {
+            "used": quota("", **{name.replace("_", "-"): n for name, n in used.items()})["spec"]["hard"]
+        }
+        return explain(None, *two_models, target="deployment/web")
+
+    made = json_of(command, "quota", "-n", "team", "--assign", "gpu-a100=1", "gpu-h100=1")
+    api.objects["resourcequotas"] = [made]
+    reasons = with_used(gpu=1, gpu_a100=1)
+    assert ("gpu-h100" in reasons["ModelGiven"], reasons["GpusAreFree"][-4:]) == (True, "on h")
+    assert list(with_used(gpu=2, gpu_a100=1, gpu_h100=1)) == ["QuotaExceeded"]
+    api.forbidden = {"validatingadmissionpolicies"}
+    assert "gpu-a100" in with_used()["ModelGiven"]
+
+
+def test_template_is_judged_with_its_namespaces_default_model(api, explain, command, two_models):
+    api.objects["namespaces"] = [{"metadata": {"name": "team", "labels": {"model": "gpu-h100"}}}]
+    api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", "gpu-h100=1")]
+    for label, code in (("model", "ModelGiven"), ("", "QuotaClosed")):
+        api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True, defaultModelLabel=label)]
+        assert next(iter(explain(None, *two_models, target="deployment/web"))) == code
+
+
+@pytest.mark.parametrize(
+    ("labels", "code"), [({"kueue.x-k8s.io/queue-name": "gpus"}, "SuspendedByKueue"), ({}, "JobSuspended")]
+)
+def test_suspended_job_names_kueue_if_it_has_a_queue(api, explain, labels, code):
+    job = controller("team", "train", ONE_4090)
+    job["spec"]["suspend"] = True
+    job["metadata"]["labels"] = labels
+    api.objects["jobs"] = [job]
+    assert list(explain(None, workstation(), target="job/train")) == [code, "GpusAreFree"]
+
+
+def test_pod_on_a_node_that_lacks_its_model_is_told_so(explain, two_models):
+    pinned = pod("team", "a", wanting({"gpu": 1, "gpu-h100": 1}), name="mine")
+    assert "does not offer nvidia.com/gpu-h100" in explain(pinned, *two_models)["NameNotOnNode"]
+
+
+def test_model_that_is_in_use_is_named_though_its_node_has_free_gpus_of_another(explain):
+    holder = pod("other", "n", wanting({"gpu": 2, "gpu-a100": 2}))
+    mixed = served_node("n", MIXED_ALIASES, "a100-t4")
+    full = explain(pending({"gpu": 1, "gpu-a100": 1}), mixed, others=[holder])["ClusterFull"]
+    assert "1 of nvidia.com/gpu-a100 on one node; on n, 2 of 2 are in use" in full

@@ -7,11 +7,17 @@ from nvdp.hardware import catalog
 from tests.fleet.fleets import (
     ALIASES,
     BY_MODEL,
+    MIXED_ALIASES,
     controller,
     json_of,
+    of_first_releases,
+    owned,
+    policy,
     served_node,
     settled,
     stock_node,
+    unlabelled,
+    unpublished,
     wanting,
 )
 from tests.support.api_server import node, pod, quota
@@ -72,6 +78,7 @@ def test_equal_nodes_are_grouped_and_names_are_shown_before_and_after(fleet, pre
 CONFIGS = [
     {},
     ALIASES,
+    MIXED_ALIASES,
     BY_MODEL,
     shared(gpu=3),
     shared(rename=True, gpu=2),
@@ -80,8 +87,11 @@ CONFIGS = [
 ]
 
 
+@pytest.mark.parametrize("source", [unlabelled, unpublished])
 @pytest.mark.parametrize("hardware", catalog.NAMES)
-def test_forecast_from_nvdps_own_labels_is_what_the_daemon_would_offer(api, preflight, hardware):
+def test_forecast_from_nvdps_status_or_labels_is_what_the_daemon_would_offer(
+    api, preflight, hardware, source
+):
     """Every present config against every new one."""
     excuses = {
         "workstation": {"SeveralModels"},
@@ -89,7 +99,9 @@ def test_forecast_from_nvdps_own_labels_is_what_the_daemon_would_offer(api, pref
         "gb200": {"PartitioningUnforeseeable"},  # once it is cut, nothing gives a whole card's memory
     }
     present = [config for config in CONFIGS if not settled(config, hardware).errors]
-    api.objects["nodes"] = [served_node(str(n), config, hardware) for n, config in enumerate(present)]
+    api.objects["nodes"] = [source(served_node(str(n), config, hardware)) for n, config in enumerate(present)]
+    if source is unlabelled:
+        excuses = {}
     for config in CONFIGS:
         document = preflight(config)
         for group in document["groups"]:
@@ -142,11 +154,6 @@ def test_gpus_that_a_node_leaves_out_now_are_a_stated_assumption(api, preflight)
     api.objects["nodes"] = [served_node("a", {"resources": {"ignore": ["*T4"]}}, "a100-t4")]
     (assumption,) = preflight(ALIASES)["assumptions"]
     assert (assumption["code"], assumption["facts"]) == ("AssumedLeftOut", {"cards": 6})
-
-
-def owned(item, kind, name):
-    item["metadata"]["ownerReferences"] = [{"kind": kind, "name": name, "controller": True}]
-    return item
 
 
 def test_every_kind_of_workload_is_found_once_whether_or_not_it_has_pods(fleet, preflight):
@@ -253,7 +260,7 @@ def relabelled(labelled, **labels):
         (relabelled(stock_node("n", A100, 8), count="2"), "LabelsDisagree"),
         (relabelled(stock_node("n", A100, 8), count="many"), "NoGpuLabels"),
         (stock_node("n", f"{A100}-MIG-INVALID", 1), "SlicesUnlabelled"),
-        (served_node("n", {}, "a100-t4"), "SeveralModels"),
+        (unpublished(served_node("n", {}, "a100-t4")), "SeveralModels"),
     ],
 )
 def test_node_that_cannot_be_judged_is_named_and_fails_strict(
@@ -309,3 +316,38 @@ def test_strict_does_not_pass_on_what_it_could_not_see(fleet, command, arguments
     fleet.forbidden = set()
     fleet.objects["nodes"] = []
     assert command(*arguments(ALIASES, "--strict"))[::2] == (2, "error: --strict: no GPU node was found\n")
+
+
+def test_daemon_of_the_first_releases_is_judged_by_its_models_unless_memory_matters(api, preflight):
+    api.objects["nodes"] = [of_first_releases(served_node("n", shared(gpu=2), "a100-t4"))]
+    assert capacities(preflight(BY_MODEL)["resources"]) == {"gpu-a100": 2, "gpu-t4": 6}
+    by_memory = {"resources": {"aliases": [{"name": "large", "minMemory": "40GB"}]}}
+    assert [entry["code"] for entry in preflight(by_memory)["unjudged"]] == ["MemoryUnknown"]
+
+
+def test_alias_is_needed_by_a_default_model_and_by_a_quota_that_assigns_it(api, command, preflight):
+    api.objects |= {
+        "nodes": [served_node("a", ALIASES, "8xa100"), served_node("h", ALIASES, "8xh100")],
+        "validatingadmissionpolicies": [policy(closes_quotas=True, assigns=True)],
+        "namespaces": [{"metadata": {"name": "old", "labels": {"nvidia.com/default-gpu": "gpu-h100"}}}],
+        "deployments": [controller(name, f"in-{name}", {"gpu": 1}) for name in ("old", "team", "free")],
+    }
+    api.objects["resourcequotas"] = [
+        json_of(command, "quota", "-n", "team", "--assign", "gpu-a100=1", "gpu-h100=1")
+    ]
+    assert preflight(ALIASES)["stranded"] == []
+    only_a100 = {"resources": {"aliases": [{"name": "gpu-a100", "patterns": ["*A100*"]}]}}
+    assert codes(preflight(only_a100)["stranded"]) == dict.fromkeys(
+        ["old", "in-old", "gpus", "in-team"], "NameWouldGo"
+    )
+
+
+def test_sharing_under_a_name_that_quotas_count_as_cards_is_warned_of(api, preflight):
+    def warned(config):
+        details = preflight(config)["warningDetails"]
+        return [(w["facts"]["name"], w["nodes"]) for w in details if w["code"] == "QuotaWouldCountReplicas"]
+
+    api.objects["nodes"] = [served_node("a", ALIASES, "8xa100"), served_node("s", shared(gpu=2), "8xa100")]
+    api.objects["resourcequotas"] = [quota("team", **{"gpu": 2, "gpu-a100": 2})]
+    assert warned(ALIASES | shared(gpu=4)) == [("nvidia.com/gpu", ["a"]), ("nvidia.com/gpu-a100", ["a"])]
+    assert warned(ALIASES | shared(rename=True, gpu=4)) == []

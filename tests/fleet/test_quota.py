@@ -1,10 +1,23 @@
 import json
+import re
+import shlex
 
 import pytest
 import yaml
 
-from tests.fleet.fleets import ALIASES, closed, json_of, policy, served_node, stock_node
-from tests.support.api_server import node, quota
+from tests.fleet.fleets import (
+    ALIASES,
+    MIXED_ALIASES,
+    closed,
+    controller,
+    json_of,
+    owned,
+    policy,
+    served_node,
+    stock_node,
+    wanting,
+)
+from tests.support.api_server import node, pod, quota
 from tests.support.configs import text_of
 
 OFFLINE = ("quota", "-n", "team-a", "--node=a100-t4", "--node=workstation", "--default-gpu-name={model}")
@@ -47,7 +60,7 @@ def test_kueue_queue_has_the_same_limits_and_covers_cpu_and_memory(command):
     assert local["spec"]["clusterQueue"] == queue["metadata"]["name"]
 
 
-def test_yunikorn_annotation_has_the_same_limits_and_is_never_all_zero(command):
+def test_yunikorn_annotation_has_the_same_limits_and_is_never_all_zero(api, command):
     def annotation(*limits):
         (made,) = manifests(command, *limits, "--format=yunikorn")
         return json.loads(made["metadata"]["annotations"]["yunikorn.apache.org/namespace.quota"])
@@ -130,9 +143,8 @@ def test_kueue_and_yunikorn_give_the_base_room_for_its_alias(aliased, command):
     _, queue, _ = yaml.safe_load_all(output)
     resources = queue["spec"]["resourceGroups"][0]["flavors"][0]["resources"]
     assert {entry["name"]: entry["nominalQuota"] for entry in resources}.items() > expected.items()
-    assert yaml.safe_load(errors.partition("Configuration: ")[2])["resources"]["transformations"] == [
-        {"input": "nvidia.com/gpu-a100", "strategy": "Retain", "outputs": {"nvidia.com/gpu": 1}}
-    ]
+    assert "names no model only to nvidia.com/gpu=2, on any model" in errors
+    assert "transformation" not in errors
     made = json_of(command, "quota", "-n", "a", "gpu-a100=2", "--format=yunikorn")
     (annotation,) = made["metadata"]["annotations"].values()
     assert json.loads(annotation) == {name: str(count) for name, count in expected.items()}
@@ -174,6 +186,9 @@ def test_namespace_comes_from_the_context_only_if_that_names_one(aliased, comman
         (["-A", "gpu=1"], "-A works with --check"),
         (["--check", "gpu=1"], "leave out counts"),
         (["-n", "a", "-l", "x=y"], "give one"),
+        (["--check", "--assign"], "leave out counts, --assign"),
+        (["-n", "a", "--assign", "--format=kueue", "gpu-a100=1"], "only a ResourceQuota can assign"),
+        (["-n", "a", "--node=8xa100", "--assign", "gpu=1"], "needs a count above 0 for an alias"),
     ],
 )
 def test_flags_that_contradict_each_other_are_refused(command, arguments, words):
@@ -220,3 +235,155 @@ def test_check_lists_each_namespace_that_leaves_a_name_open(api, command):
 def test_alias_whose_base_is_at_zero_is_not_open(aliased, command):
     aliased.objects["resourcequotas"] = [quota("a", gpu=0)]
     assert command("quota", "--check")[0] == 0
+
+
+@pytest.fixture
+def assigning(aliased):
+    aliased.objects["validatingadmissionpolicies"] = [
+        policy(closes_quotas=True, adds_base=True, assigns=True)
+    ]
+    return aliased
+
+
+def test_assigning_quota_keeps_the_order_and_the_labels_that_tell_its_models_apart(assigning, command):
+    for each, team in zip(assigning.objects["nodes"], "xy", strict=True):
+        each["metadata"]["labels"] |= {"team": team, "unused": team, "zone": "same"}
+    selector = {"team": "x", "zone": "same"}
+    assigning.objects["deployments"] = [controller("a", "web", {"gpu": 1}, nodeSelector=selector)]
+    made = json_of(command, "quota", "-n", "a", "--assign", "gpu-h100=2", "gpu-a100=1", "gpu=2")
+    annotations = {
+        key.partition("/")[2]: text.replace("nvidia.com/", "")
+        for key, text in made["metadata"]["annotations"].items()
+    }
+    assert annotations["assign"] == "gpu-h100 gpu-a100"
+    assert (
+        annotations["only-with-alias"] == "gpu=gpu-a100 gpu=gpu-h100"
+    )  # the base's count only caps the total
+    assert hard_limits(made) == {"gpu": 2, "gpu-a100": 1, "gpu-h100": 2}
+    labels = annotations["node-labels"]
+    assert {"gpu-a100=team=x", "gpu-h100=team=y", "gpu-h100=gpu.family=hopper"} <= set(labels.split())
+    assert "unused" not in labels and "zone" not in labels
+
+
+@pytest.mark.parametrize(
+    ("policies", "words"),
+    [
+        (
+            [policy(closes_quotas=True)],
+            "has MutatingAdmissionPolicy.*limits hold.*alone is refused: add an alias",
+        ),
+        ([], "admission.closedQuotas.enabled.*the chart's is off"),
+    ],
+)
+def test_cluster_that_cannot_assign_is_named_with_what_is_left(aliased, command, policies, words):
+    aliased.objects["validatingadmissionpolicies"] = policies
+    status, output, errors = command("quota", "-n", "a", "--assign", "gpu-a100=1")
+    assert (status, "nvdp.local/assign" in output, bool(re.search(words, errors))) == (0, True, True)
+
+
+def test_each_workload_whose_next_pod_would_be_refused_is_named(assigning, command):
+    def warned(*arguments):
+        status, _, errors = command("quota", "-n", "a", *arguments)
+        assert status == 0
+        return dict(re.findall(r"warning: \w+ (\S+) in a (.*)", errors))
+
+    on_h100 = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
+    assigning.objects |= {
+        "deployments": [
+            controller("a", "web", {"gpu": 1}, replicas=2),
+            controller("a", "cpu", {}),
+            controller("b", "elsewhere", {"gpu": 1}),
+        ],
+        "replicasets": [owned(controller("a", "web-1", {"gpu": 1}), "Deployment", "web")],
+        "statefulsets": [controller("a", "picky", {"gpu": 1}, nodeSelector=on_h100)],
+        "jobs": [
+            controller("a", "pinned", {"gpu-a100": 1}, nodeName="a"),
+            controller("a", "huge", {"gpu": 9}),
+        ],
+        "pods": [
+            *[owned(pod("a", "a", wanting({"gpu": 1})), "ReplicaSet", "web-1")] * 2,
+            owned(pod("a", "h", wanting({"gpu": 1, "gpu-h100": 1})), "RayCluster", "ray"),
+        ],
+    }
+    assert "only beside nvidia.com/gpu-a100" in warned("gpu-a100=3")["web"]
+    found = warned("--assign", "gpu-a100=3")
+    assert found.keys() == {"picky", "pinned", "huge", "ray"}  # its own pods leave room for web's next
+    assert "allows none of the models" in found["picky"]
+    assert "sets nodeName" in found["pinned"]
+    assert warned("--assign", "gpu-a100=2")["web"].startswith("would get 1 of its 2 pods")
+    found = warned("--assign", "gpu-a100=20", "gpu-h100=2")
+    assert found.keys() == {"pinned", "huge"}
+    assert found["huge"].startswith("may be given nvidia.com/gpu-a100, and no node")
+
+
+@pytest.mark.parametrize(
+    ("counts", "closes_quotas", "passable"),
+    [
+        (["gpu-a100=1", "gpu-h100=3", "gpu=3"], True, ["gpu-a100"]),
+        (["gpu-a100=0", "gpu=3"], True, ["gpu-a100", "gpu-h100"]),
+        (["gpu-a100=1", "gpu-h100=2"], False, ["gpu-a100", "gpu-h100"]),
+        (["gpu-a100=1", "gpu-h100=2"], True, []),
+        (["--assign", "gpu-a100=1", "gpu=3"], True, []),
+        (["gpu=3"], True, []),
+    ],
+)
+def test_check_calls_a_quota_open_if_the_base_can_pass_a_models_limit(
+    aliased, command, counts, closes_quotas, passable
+):
+    aliased.objects["validatingadmissionpolicies"] = [policy(closes_quotas=closes_quotas)]
+    aliased.objects["resourcequotas"] = [json_of(command, "quota", "-n", "a", *counts)]
+    status, output, _ = command("quota", "--check", "-o", "json")
+    listed = [name.partition("/")[2] for entry in json.loads(output)["open"] for name in entry["names"]]
+    assert (status, listed) == (2 if passable else 0, passable)
+
+
+def test_aliases_that_share_gpus_are_warned_of(assigning, command):
+    assigning.objects["nodes"] = [
+        served_node("a", {"resources": {"aliases": ["gpu-{model}", "large"]}}, "8xa100")
+    ]
+    _, output, errors = command("quota", "-n", "a", "gpu-a100=1", "large=4")
+    assigning.objects["resourcequotas"] = [yaml.safe_load(output)]
+    words = "through nvidia.com/large=4 a namespace can hold more than nvidia.com/gpu-a100=1"
+    assert words in errors and words in command("quota", "--check")[2]
+
+
+def test_yunikorn_manifest_repeats_what_was_applied_to_the_namespace_and_nothing_else(aliased, command):
+    live = namespace("a", level="restricted", served="1", by_hand="1")
+    applied = {"metadata": {"labels": {"level": "baseline", "removed": "1"}, "annotations": {"owner": "x"}}}
+    live["metadata"] |= {
+        "annotations": {
+            "owner": "x",
+            "kubectl.kubernetes.io/last-applied-configuration": json.dumps(applied),
+        },
+        "managedFields": [
+            {
+                "manager": "kubectl",
+                "operation": "Apply",
+                "fieldsV1": {"f:metadata": {"f:labels": {"f:served": {}}}},
+            }
+        ],
+    }
+    aliased.objects["namespaces"] = [live]
+    arguments = ("quota", "-n", "a", "gpu=1", "--format=yunikorn")
+    metadata = json_of(command, *arguments)["metadata"]
+    assert metadata["labels"] == {"level": "restricted", "served": "1"}
+    assert list(metadata["annotations"]) == ["owner", "yunikorn.apache.org/namespace.quota"]
+    assert command(*arguments)[2] == ""
+
+    aliased.forbidden = {"namespaces"}
+    *safe, annotation = shlex.split(command(*arguments)[2].partition("This is safe: ")[2])
+    assert safe == ["kubectl", "annotate", "--overwrite", "namespace", "a"]
+    assert annotation == "=".join(list(metadata["annotations"].items())[1])
+
+
+def test_product_label_of_a_node_with_two_models_is_not_taken_for_both(assigning, command):
+    mixed = served_node("n", MIXED_ALIASES, "a100-t4")
+    mixed["metadata"]["labels"]["nvidia.com/gpu.product"] = product = "NVIDIA-A100-SXM4-40GB"
+    assigning.objects["nodes"] = [mixed]
+    assigning.objects["jobs"] = [
+        controller("a", "j", {"gpu": 1}, nodeSelector={"nvidia.com/gpu.product": product})
+    ]
+    assigning.objects["resourcequotas"] = [
+        json_of(command, "quota", "-n", "a", "--assign", "gpu-t4=1", "gpu-a100=1")
+    ]
+    assert "is given nvidia.com/gpu-a100," in command("explain", "-n", "a", "job/j")[1]

@@ -5,7 +5,17 @@ import pytest
 import yaml
 
 from nvdp.cluster.api import parse_amount
-from tests.fleet.fleets import ALIASES, closed, decoded_pod, json_of, policy, served_node, stock_node, wanting
+from tests.fleet.fleets import (
+    ALIASES,
+    MIXED_ALIASES,
+    closed,
+    decoded_pod,
+    json_of,
+    policy,
+    served_node,
+    stock_node,
+    wanting,
+)
 from tests.support.api_server import asking, node, pod, quota
 from tests.support.configs import partitioned, shared
 
@@ -121,7 +131,15 @@ def test_kubectls_flags_and_formats(fleet, command):
 def test_what_is_left_of_an_alias_is_bounded_by_its_base(fleet, command):
     fleet.objects["resourcequotas"] = [quota("a", **{"gpu": 8, "gpu-a100": 6})]
     share = json_of(command, "usage")["namespaces"]["a"]["nvidia.com/gpu-a100"]
-    assert share == {"quota": 6, "used": 2, "left": 1, "aliasOf": "nvidia.com/gpu"}
+    assert share == {
+        "quota": 6,
+        "used": 2,
+        "left": 1,
+        "aliasOf": "nvidia.com/gpu",
+        "held": 7,
+        "overLimit": True,
+    }
+    assert "a nvidia.com/gpu-a100 6 2 1 7 (over the limit)" in cells(command("usage")[1])
 
 
 def test_closed_quota_leaves_nothing_unlimited_but_only_with_its_policy(fleet, command):
@@ -161,3 +179,87 @@ def test_tenant_sees_its_own_namespace(cluster, command):
     assert (status, cells(output)[1]) == (0, "team-a nvidia.com/a100 4 1 3")
     assert "not allowed to list nodes" in errors
     assert json_of(command, "usage", "-n", "team-a")["resources"] is None
+
+
+def held_by(command, namespace):
+    shares = json_of(command, "usage")["namespaces"][namespace].items()
+    return {
+        name.removeprefix("nvidia.com/"): (share["held"], share.get("heldAtMost"), share.get("overLimit"))
+        for name, share in shares
+        if "aliasOf" in share
+    }
+
+
+def test_held_counts_the_cards_of_scheduled_pods_whatever_they_asked_for(api, command):
+    api.objects["nodes"] = [
+        served_node("a", ALIASES, "8xa100"),
+        served_node("h", ALIASES, "8xh100"),
+        stock_node("not-switched", "NVIDIA-A100-SXM4-40GB", 8),
+    ]
+    api.objects["pods"] = [
+        pod("team", "a", wanting({"gpu": 4, "gpu-h100": 4})),  # past the scheduler
+        pod("team", "not-switched", wanting({"gpu": 2})),
+        pod("team", None, wanting({"gpu": 1, "gpu-h100": 1}), phase="Pending"),
+        pod("team", "h", wanting({"gpu": 1}), phase="Succeeded"),
+    ]
+    assert held_by(command, "team") == {"gpu-a100": (6, None, None), "gpu-h100": (0, None, None)}
+    for counts, is_over in (["gpu-h100=9"], True), (["gpu=9"], None), (["gpu-a100=6"], None):
+        api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", *counts)]
+        assert held_by(command, "team")["gpu-a100"] == (6, None, is_over)
+
+
+def test_zero_for_a_wider_alias_does_not_put_its_namespace_over_the_limit(api, command):
+    api.objects["nodes"] = [served_node("a", {"resources": {"aliases": ["gpu-{model}", "large"]}}, "8xa100")]
+    api.objects["pods"] = [pod("team", "a", wanting({"gpu": 1, "gpu-a100": 1}))]
+    api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", "gpu-a100=1")]
+    assert held_by(command, "team") == {"gpu-a100": (1, None, None), "large": (1, None, None)}
+
+
+def test_held_is_a_range_on_a_node_with_two_models(api, command):
+    mixed = served_node("mixed", ALIASES, "a100-t4")
+    api.objects["nodes"] = [mixed, served_node("a", ALIASES, "8xa100"), served_node("h", ALIASES, "8xh100")]
+    api.objects["validatingadmissionpolicies"] = [policy()]
+    api.objects["pods"] = [pod("team", "mixed", wanting({"gpu": 2})), pod("team", "a", wanting({"gpu": 1}))]
+    expected = {"gpu-a100": (1, 3, None), "gpu-h100": (0, None, None), "gpu-t4": (0, 2, None)}
+    assert held_by(command, "team") == expected
+    _, output, errors = command("usage")
+    assert "1, or up to 3" in output
+    assert "cannot tell the model of 2 of nvidia.com/gpu that team holds on mixed" in errors
+
+    api.objects["nodes"][0] = served_node("mixed", MIXED_ALIASES, "a100-t4")
+    api.objects["pods"].append(pod("team", "mixed", wanting({"gpu": 4, "gpu-t4": 4})))
+    assert held_by(command, "team") == expected | {"gpu-t4": (4, 6, None)}
+
+
+def test_no_row_adds_cards_to_replicas(api, command):
+    api.objects["nodes"] = [
+        served_node("a", ALIASES, "8xa100"),
+        served_node("s", ALIASES | shared(gpu=4), "8xa100"),
+    ]
+    api.objects["pods"] = [pod("team", "a", wanting({"gpu": 1})), pod("team", "s", wanting({"gpu": 3}))]
+    assert cells(command("usage")[1]) == [
+        "RESOURCE NODES CAPACITY HEALTHY REQUESTED FREE PENDING UNIT",
+        "nvidia.com/gpu 1 8 8 1 7 0 cards",
+        "nvidia.com/gpu 1 32 32 3 29 - replicas",
+        "nvidia.com/gpu-a100 1 8 8 0 7 0 alias of nvidia.com/gpu, in cards",
+        "nvidia.com/gpu-a100 1 32 32 0 29 - alias of nvidia.com/gpu, in replicas",
+        "",
+        "NAMESPACE RESOURCE QUOTA USED LEFT HELD",
+        "team nvidia.com/gpu unlimited 4 unlimited -",
+        "team nvidia.com/gpu-a100 unlimited 0 unlimited 1 cards, 3 replicas",
+    ]
+    (model,) = json_of(command, "usage")["models"].values()
+    assert [entry["capacity"] for entry in model["resources"]] == [8, 32, 8, 32]
+
+
+def test_held_needs_only_the_nodes_and_is_left_out_without_them(fleet, command):
+    def share(*flags):
+        return json_of(command, "usage", "-n", "a", "--alias=gpu-{model}", *flags)["namespaces"]["a"][
+            "nvidia.com/gpu-a100"
+        ]
+
+    assert share("-l", "pool=old")["held"] == 7
+    fleet.forbidden = {"pods"}
+    assert share()["held"] == 7
+    fleet.forbidden = {"pods", "nodes"}
+    assert "held" not in share()
