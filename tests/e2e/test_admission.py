@@ -4,6 +4,10 @@ import json
 
 import pytest
 
+from nvdp.cluster import api
+from nvdp.fleet import quota as quotas
+from nvdp.fleet.admission import Admission, default_model
+from nvdp.fleet.resource_names import ResourceNames
 from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, stored_pod, with_config
 from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
 from tests.support.waiting import eventually
@@ -78,6 +82,74 @@ def affinity(key, operator, *values):
     term = {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     return {"affinity": {"nodeAffinity": required}}
+
+
+def selecting(**labels):
+    return {
+        "nodeSelector": {key if key == "pool" else f"nvidia.com/gpu.{key}": v for key, v in labels.items()}
+    }
+
+
+ASSIGNED = {"gpu-l40": 2, "gpu-a100": 4, "gpu-shared-l40": 3}
+NODE_LABELS = """gpu-l40=nvidia.com/gpu.family=ada-lovelace gpu-a100=nvidia.com/gpu.family=ampere
+    gpu-l40=nvidia.com/gpu.memory=46068 gpu-a100=nvidia.com/gpu.memory=81920 gpu-l40=pool=- gpu-a100=pool=big
+    other=pool=old"""
+FIRST = [container("first", {"gpu": 2})]
+SIDE = [container("side", {"gpu": 1}, **SIDECAR)]
+# A pod, and the aliases that it is given, or the words and the code of its refusal.
+ASSIGNMENTS = [
+    ({"gpu": 2}, {}, ["gpu-l40"]),
+    ({"gpu": 3}, {}, ["gpu-a100"]),
+    ({"gpu": 5}, {}, ("exceeded quota", "QuotaExceeded")),
+    ({"gpu": 1, "gpu-l40": 0}, {}, ["gpu-l40"]),
+    ({"gpu.shared": 3}, {}, ["gpu-shared-l40"]),
+    ({"gpu": 1, "gpu.shared": 1}, {}, ["gpu-l40", "gpu-shared-l40"]),
+    ({"gpu-a100": 1}, {}, ["gpu-a100"]),
+    ({"gpu-h100": 1}, {}, ("does not list", "QuotaClosed")),
+    ({"gpu": 2}, {"initContainers": FIRST}, ["gpu-l40"]),
+    ({"gpu": 2}, {"initContainers": SIDE}, ["gpu-a100"]),
+    ({}, {"initContainers": SIDE + FIRST}, ["gpu-a100"]),
+    ({}, {"initContainers": FIRST + SIDE}, ["gpu-l40"]),
+    ({"gpu": 1, "gpu-a100": 1}, {"initContainers": FIRST}, ["gpu-a100"]),
+    ({"gpu": 1}, selecting(product="NVIDIA-A100-SXM4-80GB"), ["gpu-a100"]),
+    ({"gpu": 3}, selecting(product="NVIDIA-L40"), ("exceeded quota", "QuotaExceeded")),
+    ({"gpu": 1}, selecting(product="NVIDIA-L40S"), ("has no model", "QuotaLacksModel")),
+    ({"gpu.shared": 1}, selecting(product="NVIDIA-L40-SHARED"), ["gpu-shared-l40"]),
+    ({"gpu": 1}, selecting(family="ampere"), ["gpu-a100"]),
+    ({"gpu": 1}, selecting(family="hopper"), ("has no model", "QuotaLacksModel")),
+    ({"gpu": 1}, selecting(pool="big"), ["gpu-a100"]),
+    ({"gpu": 1}, selecting(pool="new"), ["gpu-l40"]),
+    ({"gpu": 1}, selecting(pool="old"), ("has no model", "QuotaLacksModel")),
+    ({"gpu": 1}, affinity("pool", "Exists"), ["gpu-a100"]),
+    ({"gpu": 1}, affinity("nvidia.com/gpu.memory", "Gt", "50000"), ["gpu-a100"]),
+    ({"gpu": 1}, affinity("nvidia.com/gpu.product", "NotIn", "NVIDIA-L40"), ["gpu-a100"]),
+    ({"gpu": 1}, affinity("nvidia.com/gpu.family", "NotIn", "ada-lovelace"), ["gpu-a100"]),
+    ({"gpu": 3}, affinity("nvidia.com/gpu.product", "In", "NVIDIA-L40", "A100-PCIE-40GB"), ["gpu-a100"]),
+    ({"gpu": 1}, {"nodeName": "node-1"}, ("kubernetes.io/hostname: node-1", "QuotaRefusesNodeName")),
+    ({"gpu-l40": 1}, {"nodeName": "node-1"}, ("kubernetes.io/hostname: node-1", "QuotaRefusesNodeName")),
+]
+
+
+def assign_quota(team):
+    def base_of(name):
+        return "nvidia.com/gpu.shared" if "shared-" in name else "nvidia.com/gpu"
+
+    wanted = quotas.parse(f"{name}={count}" for name, count in ASSIGNED.items())
+    labels = tuple(word if "other" in word else f"nvidia.com/{word}" for word in NODE_LABELS.split())
+    limits = quotas.limits(wanted, wanted, base_of, force=False, assign=True)
+    (manifest,) = quotas.resource_quota(quotas.Target(team, node_labels=labels), "gpus", limits)
+    kubectl("apply", "-f", "-", stdin=json.dumps(manifest))
+    eventually(lambda: "used" in get("-n", team, "quota/gpus")["status"])
+    eventually(lambda: gains("gpu-l40", {"gpu": 1}, team))
+
+
+def foreseen_admission(team):
+    """What the commands make of the cluster's own objects."""
+    names = ResourceNames()
+    for policy in get("validatingadmissionpolicies", "-l", "nvdp.local/aliases=true")["items"]:
+        names.add_policy(api._decode(policy, api.POLICIES))
+    default = default_model(api._decode(get(f"namespace/{team}"), api.NAMESPACES), names)
+    return Admission(names, [api._decode(get("-n", team, "quota/gpus"), api.QUOTAS)], default)
 
 
 class TestEveryPolicyTogether:
@@ -157,7 +229,8 @@ class TestEveryPolicyTogether:
         assert counts(pod["spec"]["initContainers"][0]) == {"a100": 4}
         assert counts(pod["spec"]["containers"][1]) == {"a100": 3, "t4": 1}
         assert pod["metadata"]["annotations"] == {
-            "nvdp.local/default-gpu": "replaced nvidia.com/gpu with nvidia.com/a100"
+            "nvdp.local/default-gpu": "replaced nvidia.com/gpu with nvidia.com/a100, "
+            "as the pod asks elsewhere"
         }
         assert tolerates_gpu_taint(pod)
         assert granted({"gpu": 1}) == {"gpu": 1}
@@ -235,6 +308,58 @@ class TestEveryPolicyTogether:
             {"gpu": 1}, team, nodeSelector={"nvidia.com/gpu.product": "Tesla-T4"}
         )
 
+    def test_quota_assigns_a_model_and_the_commands_foresee_it(self):
+        team = namespace("assigning")
+        assign_quota(team)
+        foreseen = foreseen_admission(team)
+        for limits, spec, expected in ASSIGNMENTS:
+            written = api._decode({"spec": {"containers": [container("main", limits)]} | spec}, api.PODS).spec
+            codes = [reason.code for reason in foreseen.refusals(written)]
+            if isinstance(expected, tuple):
+                assert expected[0] in refusal(limits, team, **spec), (limits, spec)
+                assert codes[0] == expected[1], (limits, spec)
+                continue
+            stored = api._decode(stored_pod(limits, team, **spec), api.PODS).spec
+            given = sorted(name.removeprefix("nvidia.com/") for name in stored.requests() if "-" in name)
+            assert (given, codes) == (expected, []), (limits, spec)
+            assert [one.requests() for one in foreseen.completed(written).all_containers] == [
+                one.requests() for one in stored.all_containers
+            ]
+
+    @pytest.mark.parametrize("default", ["gpu-a100", "a100", "gpu-shared-a100"])
+    def test_assignment_outranks_the_default_model_whichever_policy_runs_first(self, default):
+        team = namespace(f"outranked-{default}")
+        kubectl("label", "namespace", team, f"nvidia.com/default-gpu={default}")
+        eventually(lambda: gains(default, {"gpu": 1}, team))
+        defaulted = stored_pod({"gpu": 1}, team)
+        assign_quota(team)
+        # The first is as the assignment finds it when the default model has run before it.
+        again = kubectl("create", "--dry-run=server", "-o=json", "-f", "-", stdin=json.dumps(defaulted))
+        for pod in (json.loads(again), stored_pod({"gpu": 1}, team)):
+            assert counts(pod["spec"]["containers"][0]) == {"gpu": 1, "gpu-l40": 1}
+            assert pod["metadata"]["annotations"] == {
+                "nvdp.local/default-gpu": "the quota gpus added nvidia.com/gpu-l40 beside nvidia.com/gpu"
+            }
+        named = granted({"gpu": 1, "gpu-a100": 1}, team, initContainers=FIRST)
+        assert named == {"gpu": 1, "gpu-a100": 1}
+
+    def test_tenant_may_not_bind_a_pod_past_the_scheduler_under_a_quota_by_model(self):
+        team = namespace("binding")
+        kubectl("-n", team, "create", "role", "all", "--verb=*", "--resource=pods,bindings,pods/binding")
+        kubectl("-n", team, "create", "rolebinding", "all", "--role=all", "--user=tenant")
+        assign_quota(team)
+        Pod("own", {"gpu": 1}, team, schedulerName="none")
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "own"}}
+        binding = json.dumps(binding | {"target": {"name": "node-1"}})
+        for path in ("bindings", "pods/own/binding"):
+            url = f"/api/v1/namespaces/{team}/{path}?dryRun=All"
+            with pytest.raises(Refused, match="only a scheduler of the whole cluster"):
+                kubectl("create", "--as=tenant", "--raw", url, "-f", "-", stdin=binding)
+            assert "Success" in kubectl(
+                "create", "--as=system:kube-scheduler", "--raw", url, "-f", "-", stdin=binding
+            )
+        kubectl("delete", "-n", team, "pod/own")
+
     def test_base_with_a_count_of_its_own_may_be_asked_for_alone(self):
         team = namespace("counted")
         close_quota(team, {"gpu": 4, "gpu-a100": 1})
@@ -282,6 +407,7 @@ def test_quotas_close_again_when_the_policy_comes_back():
         team = namespace(f"round-{round_number}")
         with installed(only_policies("closedQuotas")):
             close_quota(team, {"gpu": 1})
+            assign_quota(namespace(f"assigning-{round_number}"))
         eventually(lambda team=team: refusal({"gpu-b200": 1}, team), "")
 
 

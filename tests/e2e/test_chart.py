@@ -251,7 +251,11 @@ def test_old_api_server_is_told_what_it_lacks():
     fleet = ["-f", CHART / "values-fleet.yaml"]
     assert "MutatingAdmissionPolicy" not in kinds({}, *fleet, "--kube-version=1.30.0")
     stable = "--api-versions=admissionregistration.k8s.io/v1/MutatingAdmissionPolicy"
-    assert "MutatingAdmissionPolicy" in kinds({}, *fleet, stable)
+    assert kinds({}, *fleet, stable).count("MutatingAdmissionPolicy") == 2
+    told = {"admission": {"aliases": {"addBase": True}}}
+    assert kinds(told, *fleet).count("MutatingAdmissionPolicy") == 2
+    told["admission"]["closedQuotas"] = {"assign": False}
+    assert kinds(told, *fleet).count("MutatingAdmissionPolicy") == 1
 
 
 def test_labels_without_node_feature_discovery_bring_a_warning_with_the_cure():

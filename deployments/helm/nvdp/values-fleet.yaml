@@ -8,6 +8,7 @@ admission:
   aliases:
     enabled: true
   # A namespace whose quota came from `nvdp quota` may ask only for what that quota lists.
+  # With --assign, a pod that names no model is given one of them.
   closedQuotas:
     enabled: true
 

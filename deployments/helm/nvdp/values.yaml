@@ -142,6 +142,7 @@ admission:
     addBase: null  # null: if the API server has MutatingAdmissionPolicy, which `helm template` cannot see
   closedQuotas:  # a quota from `nvdp quota` refuses the names that it does not list
     enabled: false
+    assign: null  # for `nvdp quota --assign`; null: if the API server has MutatingAdmissionPolicy, or addBase is true
   ownNode:  # holds the rights of the fence and the status to the pod's own Node
     enabled: true
   defaultModel:  # needs MutatingAdmissionPolicy

@@ -218,8 +218,9 @@ matchConditions:
 {{- define "nvdp.aliasAnnotation" -}}
 {{- $names := include "nvdp.names" . | fromJson }}
 {{- $aliases := list }}
-{{- range $name, $base := $names.aliases }}{{ $aliases = append $aliases (dict "name" $name "of" $base) }}{{ end -}}
-nvdp.local/aliases: {{ dict "version" 1 "aliases" $aliases "notAliases" $names.real "networkResources" (include "nvdp.networkPattern" .) | toJson | quote }}
+{{- range $name, $base := $names.aliases }}{{ $aliases = append $aliases (dict "name" $name "of" $base) }}{{ end }}
+{{- $default := .Values.admission.defaultModel -}}
+nvdp.local/aliases: {{ dict "version" 1 "defaultModelLabel" (and $default.enabled $default.namespaceLabel | default "") "aliases" $aliases "notAliases" $names.real "networkResources" (include "nvdp.networkPattern" .) | toJson | quote }}
 {{- end }}
 
 {{/* The API version of MutatingAdmissionPolicy, or nothing if the API server has none. */}}

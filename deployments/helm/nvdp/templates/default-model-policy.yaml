@@ -40,21 +40,17 @@ spec:
         !name.matches({{ include "nvdp.networkPattern" $ | toJson }}) &&
         (name.matches('^nvidia[.]com/(gpu|mig)[-.]') ||
           name.matches({{ include "nvdp.anyOf" (concat $names.models (keys $names.aliases | sortAlpha)) | toJson }}))))
-  - name: modelLabels  # GPU Feature Discovery's, and those of GKE, EKS, AKS and Karpenter
-    expression: "'^nvidia[.]com/.*[.](product|family|memory|compute[.](major|minor))$|(accelerator|gpu-name)$'"
-  - name: ownModel  # for gpu-rtx4090 it finds NVIDIA-GeForce-RTX-4090, and for a10 it does not find A100
-    expression: >-
-      '(?i)(^|-)' + variables.model.replace('nvidia.com/gpu-', '').replace('nvidia.com/', '').replace('-', '').split('').join('-?') + '(-|$)'
+  {{- include "nvdp.cel.selectorVariables" $ | nindent 2 }}
+  - name: nodeLabels  # a namespace's label says nothing of the nodes
+    expression: "[{'name': '', 'key': '', 'value': ''}]"
   - name: choseByNode
     expression: >-
       variables.base != '' && object.spec.?nodeName.orValue('') != '' ||
-      object.spec.?nodeSelector.orValue({}).exists(key,
-        key.matches(variables.modelLabels) && !object.spec.nodeSelector[key].matches(variables.ownModel)) ||
-      object.spec.?affinity.?nodeAffinity.?requiredDuringSchedulingIgnoredDuringExecution.?nodeSelectorTerms.orValue([]).exists(term,
-        term.?matchExpressions.orValue([]).exists(rule, rule.key.matches(variables.modelLabels) && has(rule.values) &&
-          rule.values.exists(value, value.matches(variables.ownModel)) == (rule.operator == 'NotIn')))
+      !{{ include "nvdp.cel.selectorsAllow" "variables.model" | indent 6 | trim }}
+  - name: assigned  # perhaps an alias that only the quota knows
+    expression: string(object.metadata.?annotations[?'nvdp.local/default-gpu'].orValue('')).startsWith('the quota ')
   - name: applies
-    expression: variables.model != 'nvidia.com/gpu' && !variables.choseByName && !variables.choseByNode
+    expression: variables.model != 'nvidia.com/gpu' && !variables.assigned && !variables.choseByName && !variables.choseByNode
   - name: renames
     expression: >-
       variables.applies && variables.device != 'nvidia.com/gpu' && variables.asked.exists(c, 'nvidia.com/gpu' in c.names)
@@ -62,19 +58,19 @@ spec:
     expression: >-
       variables.applies && variables.base != '' &&
       (variables.renames || variables.asked.exists(c, variables.base in c.names && !(variables.model in c.names)))
+  - name: record  # a quota that assigns models reads this, to take back what the pod did not ask for
+    expression: >-
+      ((variables.renames ? ['replaced nvidia.com/gpu with ' + variables.device] : []) +
+        (variables.addsAlias ? ['added ' + variables.model + ' beside ' + variables.base] : [])).join(', and ') +
+      (variables.asked.exists(c, variables.model in c.names || variables.renames && variables.device in c.names)
+        ? ', as the pod asks elsewhere' : '')
 
   mutations:
   - patchType: JSONPatch
     jsonPatch:
       expression: >-
         !variables.renames && !variables.addsAlias ? [] :
-        (has(object.metadata.annotations) ? [] : [JSONPatch{op: 'add', path: '/metadata/annotations', value: {}}]) +
-        [JSONPatch{
-          op: 'add',
-          path: '/metadata/annotations/nvdp.local~1default-gpu',
-          value: ((variables.renames ? ['replaced nvidia.com/gpu with ' + variables.device] : []) +
-            (variables.addsAlias ? ['added ' + variables.model + ' beside ' + variables.base] : [])).join(', and ')
-        }]
+        {{- include "nvdp.cel.recordChoice" "variables.record" | nindent 8 }}
   # One patch for all: between two, the API server would default the requests from half-renamed limits.
   - patchType: JSONPatch
     jsonPatch:
