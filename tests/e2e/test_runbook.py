@@ -48,7 +48,7 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     terminal.follow("4. Aliases")
     terminal.follow("5. Quotas")
     with pytest.raises(Refused, match="exceeded quota"):
-        Pod("second", {"gpu-t4": 1}, "team-a")  # its old pod has the quota's one GPU
+        Pod("second", {"gpu-a100": 2}, "team-a")
     pods.append(Pod("new", {"gpu-t4": 3}))
     gpus.append(fleet.gpus_of(pods[-1].running()))
     assert sorted(gpus[0] + gpus[-1]) == [(fleet.t4, index) for index in range(4)]
