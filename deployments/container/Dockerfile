@@ -15,6 +15,7 @@ RUN python3 -m venv /opt/nvdp \
 
 FROM ${BASE}
 COPY --from=build /opt/nvdp /opt/nvdp
+COPY deployments/container/config-manager /opt/nvdp/bin/
 ENV PATH=/opt/nvdp/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

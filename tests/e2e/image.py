@@ -79,7 +79,7 @@ def cached_build():
     recipe = [
         sys.version,
         *options,
-        *((CONTAINER / n).read_text() for n in ("Dockerfile", "constraints.txt")),
+        *((CONTAINER / n).read_text() for n in ("Dockerfile", "constraints.txt", "config-manager")),
     ]
     archive = CACHE / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.tar"
     CACHE.mkdir(parents=True, exist_ok=True)
