@@ -85,7 +85,7 @@ def test_free_tokens_are_as_many_as_the_pods_that_could_still_get_that_model(t4s
     most = max(n for n in range(7) if can_serve(free, dict.fromkeys(free, "t4"), [Need("", 1, {"t4"})] * n))
     # As under the base, a pod that stays on a faulty card keeps the scheduler from one healthy device.
     stranded = sum(uses[:replicas].count("named") for is_faulty, *uses in t4s if is_faulty)
-    assert (alias.capacity, alias.healthy - tokens) == (len(t4s) * replicas, max(most - stranded, 0))
+    assert (alias.capacity, alias.healthy - tokens) == (len(t4s) * replicas, most - stranded)
 
 
 def test_of_two_partial_aliases_that_share_a_card_the_first_is_offered():

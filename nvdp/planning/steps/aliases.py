@@ -85,6 +85,8 @@ def add_tokens(chosen: ChosenAliases, real: dict[str, Resource], facts: Facts) -
             offers = [offer for offer in real[base].offers if offer.unit.uuid in carriers]
             capacity = sum(offer.replicas for offer in offers)
             healthy = sum(offer.replicas for offer in offers if offer.state is State.OFFERED) - len(by_others)
+            if any(offer.state is not State.OFFERED for offer in offers):
+                numbers = _backed_tokens(held.get(alias, {}), healthy, real[base], facts)
             most_free = 0 if facts.pod_watch.is_blind else facts.pod_watch.awaited.get(alias, capacity)
             healthy = min(healthy, len(numbers) + most_free)
         # Pods may still hold GPUs under this name, from when it was a real one.
@@ -111,6 +113,21 @@ def _taken(alias: str, base: Resource, carriers: frozenset[str], facts: Facts) -
         and base.offers_now(claim.device_id)
     }
     return [claim for claim in claims.values() if alias not in facts.holders.covered.get(claim.key, ())]
+
+
+def _backed_tokens(held: dict[int, Claim], most: int, base: Resource, facts: Facts) -> set[int]:
+    """Those of a partial alias's held tokens that stay healthy while one of its cards is withdrawn.
+
+    One more than the cards on offer would draw the holder's replacement to this node, to be rejected. A
+    rejected pod takes the token too, so that would never end.
+    """
+    claims = facts.holders.claims
+    served = {
+        claim.holder for claim in claims if claim.resource == base.name and base.offers_now(claim.device_id)
+    }
+    ranked = sorted(held, key=lambda number: held[number].holder not in served)
+    rechecked = [number for number, claim in held.items() if claim.key in facts.holders.readmitting]
+    return {*ranked[: max(most, 0)], *rechecked}
 
 
 def _tokens(capacity: int, wanted_healthy: int, held: set[int]) -> Tokens:
