@@ -10,7 +10,7 @@ import click
 from nvdp.cli import nodes, options
 from nvdp.config import reader
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.serve_options import FENCE_SECONDS, NODE_LABEL, Options
+from nvdp.daemon.serve_options import EVICT_GRACE_SECONDS, FENCE_SECONDS, NODE_LABEL, Options
 from nvdp.hardware import catalog
 from nvdp.hardware.cdi import specs
 from nvdp.kubelet.paths import KubeletPaths
@@ -32,6 +32,14 @@ TERMINATION_LOG = Path("/dev/termination-log")
     "--fence-timeout", "the seconds after which the change goes ahead", options.seconds, FENCE_SECONDS
 )
 @options.switch("--publish-status", "show the GPUs' state as Node conditions, Events and an annotation")
+@options.switch("--evict-on-fault", "evict the pods of a faulty GPU, within their disruption budgets")
+@options.flag(
+    "--evict-grace-seconds", "how long a fault must last before that", options.seconds, EVICT_GRACE_SECONDS
+)
+@options.switch(
+    "--delete-rejected-pods", "delete the GPU pods that the kubelet has rejected, as after a reboot"
+)
+@options.switch("--remote-commands", "take the commands that are sent with --on through the Node")
 @options.kubelet
 @options.state_dir
 @options.flag("--metrics-address", "HOST:PORT for /metrics, /healthz and /readyz; off unless given")
@@ -51,6 +59,10 @@ def command(
     fence: bool,
     fence_timeout: float,
     publish_status: bool,
+    evict_on_fault: bool,
+    evict_grace_seconds: float,
+    delete_rejected_pods: bool,
+    remote_commands: bool,
     kubelet: KubeletPaths,
     state_dir: Path,
     metrics_address: str | None,
@@ -61,8 +73,16 @@ def command(
     log_format: str,
     log_level: str,
 ) -> None:
-    if (fence or publish_status) and not node_name:
-        raise click.UsageError(f"{'--fence' if fence else '--publish-status'} needs --node-name")
+    api_switches = {
+        "--fence": fence,
+        "--publish-status": publish_status,
+        "--evict-on-fault": evict_on_fault,
+        "--delete-rejected-pods": delete_rejected_pods,
+        "--remote-commands": remote_commands,
+    }
+    for name, is_on in api_switches.items():
+        if is_on and not node_name:
+            raise click.UsageError(f"{name} needs --node-name")
     switch = {name: given for name, given in config.overrides.items() if name == "mixed_aliases"}
     if reader.read_text("", switch).flags.mixed_aliases and not fence:
         raise click.UsageError("--mixed-aliases needs --fence")
@@ -78,6 +98,10 @@ def command(
         fence=fence,
         fence_seconds=fence_timeout,
         publish_status=publish_status,
+        evict_on_fault=evict_on_fault,
+        evict_grace_seconds=evict_grace_seconds,
+        delete_rejected_pods=delete_rejected_pods,
+        remote_commands=remote_commands,
         metrics_address=metrics_address,
         labels_file=labels_file,
         reboot_marker=reboot_marker_file,

@@ -17,7 +17,10 @@ from nvdp.model import State
 
 FAULT = "GpuFault"
 WAITING = "GpuWaiting"
-_WARNINGS = frozenset({FAULT, "GpuConfigRejected"})
+EVICTED = "GpuEvicted"
+EVICTION_BLOCKED = "GpuEvictionBlocked"
+EVICTION_SKIPPED = "GpuEvictionSkipped"
+_WARNINGS = frozenset({FAULT, "GpuConfigRejected", EVICTED, EVICTION_BLOCKED, EVICTION_SKIPPED})
 _MOST_MESSAGE_CHARACTERS = 1000
 _MOST_REMEMBERED = 256
 

@@ -9,7 +9,7 @@ import os
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +21,7 @@ from lightkube.config import client_adapter
 
 from nvdp import __version__
 from nvdp.cluster.api import parse_amount
+from nvdp.cluster.eviction_request import BUDGET_CAUSE, OWN_LABELS, POD_IS_GONE, eviction_of
 from nvdp.fleet.objects import ApiNode, Metadata, Pod
 from nvdp.support.errors import one_line
 from nvdp.support.reasons import Reason, ReasonType
@@ -77,9 +78,26 @@ class WatchForbidden(ApiFailure):
     """nvdp may list pods but not watch them. That is no failure, since lists can stand in."""
 
 
+class _BoundMetadata(Metadata, frozen=True):
+    finalizers: tuple[str, ...] = ()
+
+
+class BoundPod(Pod, frozen=True):
+    """A pod of this node."""
+
+    metadata: _BoundMetadata = _BoundMetadata()
+
+
 class PodList(NamedTuple):
-    pods: tuple[Pod, ...]
+    pods: tuple[BoundPod, ...]
     version: str
+
+
+class PodOutcome(NamedTuple):
+    """Of an eviction or a deletion. With neither field set, the pod had gone already."""
+
+    is_done: bool
+    refusal: str | None = None
 
 
 class _Call(NamedTuple):
@@ -128,6 +146,27 @@ class OwnNode:
         path = f"{self._path}/status"
         return self._request(call, "PATCH", path, ApiNode, json=patch, headers=_STRATEGIC_MERGE)
 
+    def annotate(self, feature: Feature, annotations: Mapping[str, str | None], version: str = "") -> bool:
+        """None removes a key. With a resourceVersion, it says False if the Node has changed since."""
+        call = _Call(feature, "patch", "nodes/status")
+        patch = {"metadata": {"annotations": annotations} | ({"resourceVersion": version} if version else {})}
+        expected = ("Conflict",) if version else ()
+        answer = self._request(
+            call, "PATCH", f"{self._path}/status", _Status, expected, json=patch, headers=_STRATEGIC_MERGE
+        )
+        return answer.code != HTTPStatus.CONFLICT
+
+    def evict_pod(self, feature: Feature, pod: Pod) -> PodOutcome:
+        call = _Call(feature, "create", "pods/eviction")
+        path = f"{_pod_path(pod)}/eviction"
+        body = eviction_of(pod, OWN_LABELS)
+        return _outcome(self._request(call, "POST", path, _Status, (*POD_IS_GONE, BUDGET_CAUSE), json=body))
+
+    def delete_pod(self, feature: Feature, pod: Pod) -> PodOutcome:
+        call = _Call(feature, "delete", "pods")
+        options = {"preconditions": {"uid": pod.metadata.uid}}
+        return _outcome(self._request(call, "DELETE", _pod_path(pod), _Status, POD_IS_GONE, json=options))
+
     def list_pods(self, feature: Feature) -> PodList:
         # With no resourceVersion, the API server may read every pod of the cluster from etcd.
         query = {"fieldSelector": f"spec.nodeName={self.name}", "resourceVersion": "0"}
@@ -143,7 +182,7 @@ class OwnNode:
 
     def watch_pods(
         self, feature: Feature, version: str, on_open: Callable[[], None]
-    ) -> Iterator[tuple[str, Pod]]:
+    ) -> Iterator[tuple[str, BoundPod]]:
         """The changes since the list of that version."""
         query = {"fieldSelector": f"spec.nodeName={self.name}", "resourceVersion": version}
         for change in self._watch(_Call(feature, "watch", "pods"), query, on_open):
@@ -206,20 +245,20 @@ class OwnNode:
             return _decode(response.content, kind)
 
     def _checked(self, resource: str, response: Any, expected: Collection[str] = ()) -> Any:
-        """Raises ApiFailure for an error, unless its reason is one of `expected`."""
+        """Raises ApiFailure for an error, unless its reason or a cause is one of `expected`."""
         if response.is_success:
+            return response
+        try:
+            status = msgspec.json.decode(response.read(), type=_Status)
+        except msgspec.DecodeError:
+            status = _Status(message=response.text.strip())  # from a proxy, or the server's rate limiter
+        reasons = {status.reason, *(cause.reason for cause in status.details.causes)}
+        if reasons & {*expected, "NamespaceTerminating"}:
             return response
         retry_after = response.headers.get("Retry-After", "")
         if retry_after.isdecimal():
             seconds = min(int(retry_after), _LONGEST_RETRY_AFTER_SECONDS)
             self._retry_at[resource] = self._workers.clock() + seconds * random.uniform(1.0, 1.25)
-        try:
-            status = msgspec.json.decode(response.read(), type=_Status)
-        except msgspec.DecodeError:
-            status = _Status(message=response.text.strip())  # from a proxy, or the server's rate limiter
-        is_namespace_ending = any(cause.reason == "NamespaceTerminating" for cause in status.details.causes)
-        if status.reason in expected or is_namespace_ending:
-            return response
         raise ApiFailure(status.message, response.status_code)
 
     @contextmanager
@@ -319,6 +358,7 @@ def _reason_of(call: _Call, failure: ApiFailure) -> Reason:
 
 class _Cause(msgspec.Struct, frozen=True):
     reason: str = ""
+    message: str = ""
 
 
 class _Details(msgspec.Struct, frozen=True):
@@ -346,10 +386,21 @@ def _decode(content: bytes | str | msgspec.Raw, kind: type[T]) -> T:
     return msgspec.json.decode(content, type=kind, dec_hook=lambda _, text: parse_amount(str(text)))
 
 
-def _pod(content: msgspec.Raw) -> Pod | None:
+def _pod_path(pod: Pod) -> str:
+    return f"/api/v1/namespaces/{pod.metadata.namespace}/pods/{pod.metadata.name}"
+
+
+def _outcome(answer: _Status) -> PodOutcome:
+    """A success may be answered with the pod itself, which has no code."""
+    if answer.code == HTTPStatus.TOO_MANY_REQUESTS:
+        return PodOutcome(False, "; ".join(cause.message for cause in answer.details.causes))
+    return PodOutcome((answer.code or HTTPStatus.OK) < HTTPStatus.BAD_REQUEST)
+
+
+def _pod(content: msgspec.Raw) -> BoundPod | None:
     """Anyone may put a pod on the node, so one that cannot be read must cost only itself."""
     try:
-        return _decode(content, Pod)
+        return _decode(content, BoundPod)
     except ValueError as error:
         log.warning("skipping a pod of this node that nvdp cannot read: %s", one_line(str(error)))
         return None

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from nvdp.cluster.own_node import Feature, OwnNode, WatchForbidden
-from nvdp.fleet.objects import ApiNode, Pod
+from nvdp.cluster.own_node import BoundPod, Feature, OwnNode, WatchForbidden
+from nvdp.fleet.objects import ApiNode
 from nvdp.support.pacing import Backoff
 from nvdp.support.workers import TryAgain, Workers
 
@@ -21,7 +21,7 @@ _SHORTEST_WATCH_SECONDS = 10.0
 _ASK_AGAIN_SECONDS = 300.0
 
 OnNode = Callable[[ApiNode, bool], None]  # with whether the change has only just happened
-OnPods = Callable[[tuple[Pod, ...] | None], None]  # None: there is no watch
+OnPods = Callable[[tuple[BoundPod, ...] | None], None]  # None: there is no watch
 
 
 class Watches:
@@ -32,7 +32,7 @@ class Watches:
         self._workers = workers
         self._lock = threading.Lock()
         self._node: ApiNode | None = None
-        self._pods: tuple[Pod, ...] | None = None
+        self._pods: tuple[BoundPod, ...] | None = None
         self._on_node: list[OnNode] = []
         self._on_pods: list[OnPods] = []
 
@@ -51,7 +51,7 @@ class Watches:
             if len(self._on_pods) == 1:
                 self._workers.side_job("pod-watch", partial(self._watch_pods, feature), _BACKOFF)
 
-    def pods(self, feature: Feature) -> tuple[Pod, ...]:
+    def pods(self, feature: Feature) -> tuple[BoundPod, ...]:
         """From the watch, or from a list where there is none."""
         watched = self._pods
         return self.own_node.list_pods(feature).pods if watched is None else watched
@@ -62,7 +62,7 @@ class Watches:
             for on_node in self._on_node:
                 on_node(node, is_news)
 
-    def show_pods(self, pods: tuple[Pod, ...] | None) -> None:
+    def show_pods(self, pods: tuple[BoundPod, ...] | None) -> None:
         with self._lock:
             self._pods = pods
             for on_pods in self._on_pods:

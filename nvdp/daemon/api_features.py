@@ -1,14 +1,17 @@
-"""This module starts the features that need the API server: the node label, the fence and the status.
+"""This module starts the features that need the API server, such as the fence, the status and eviction.
 
 Their client is in the optional `cluster` extra, so it is imported only once one of them is wanted. Without
 the extra the daemon serves on, with a warning.
 """
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from nvdp.daemon import control_socket
 from nvdp.daemon.config_store import NO_LABEL
 from nvdp.daemon.serve_options import Options
+from nvdp.planning.faults.faulty_claims import faulty_claims
 from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
@@ -16,9 +19,12 @@ from nvdp.support.reasons import Reason
 from nvdp.support.workers import NEVER, Workers
 
 if TYPE_CHECKING:
+    from nvdp.cluster.eviction_schedule import FaultReport
+    from nvdp.cluster.evictor import Evictor
     from nvdp.cluster.node_fence import NodeFence
     from nvdp.cluster.node_label import NodeLabel
     from nvdp.cluster.publisher import StatusPublisher
+    from nvdp.cluster.rejected_pods import RejectedPods
     from nvdp.cluster.watches import Watches
 
 
@@ -30,6 +36,8 @@ class ApiFeatures:
         self._boot = boot
         self._watches: Watches | None = None
         self._publisher: StatusPublisher | None = None
+        self._evictor: Evictor | None = None
+        self._rejected_pods: RejectedPods | None = None
         if options.fence and (watches := self._connect()):
             from nvdp.cluster import node_fence
 
@@ -38,13 +46,33 @@ class ApiFeatures:
             from nvdp.cluster import publisher
 
             self._publisher = publisher.StatusPublisher(watches, workers)
+        if options.evict_on_fault and (watches := self._connect()):
+            from nvdp.cluster import evictor
+
+            self._evictor = evictor.Evictor(watches, workers, options.evict_grace_seconds)
+        if options.delete_rejected_pods and (watches := self._connect()):
+            from nvdp.cluster import rejected_pods
+
+            self._rejected_pods = rejected_pods.RejectedPods(watches, workers)
+
+    def serve_remote_commands(self, answer: Callable[[control_socket.Request], control_socket.Reply]) -> None:
+        if self._options.remote_commands and (watches := self._connect()):
+            from nvdp.cluster.remote_commands import RemoteCommands, Responder
+
+            responder = Responder(partial(control_socket.respond, answer), control_socket.refusal)
+            RemoteCommands(watches, self._workers, responder)
 
     def node_label(self) -> str | None:
         if self._options.node_name is None:
             return NO_LABEL
         return self._label.value() if self._label else None
 
-    def publish(self, view: View) -> None:
+    def follow(self, view: View) -> None:
+        """Hand each feature what the last pass means for it."""
+        if self._evictor:
+            self._evictor.follow(fault_report(view))
+        if self._rejected_pods and view.plan:
+            self._rejected_pods.follow(frozenset(view.plan.resources))
         if self._publisher:
             self._publisher.publish(report_of(view, self._boot))
 
@@ -78,3 +106,14 @@ class ApiFeatures:
             client = own_node.OwnNode(self._options.node_name or "", self._workers)
             self._watches = watches.Watches(client, self._workers)
         return self._watches
+
+
+def fault_report(view: View) -> "FaultReport":
+    from nvdp.cluster.eviction_schedule import FaultReport
+
+    plan = view.plan
+    if plan is None:
+        return FaultReport()
+    is_watching = view.driver_problem is None and view.released_until is None
+    claims = faulty_claims(plan.node, view.faults, view.readings if is_watching else {}, view.holders)
+    return FaultReport(claims, {name: resource.healthy for name, resource in plan.resources.items()})

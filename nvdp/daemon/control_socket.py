@@ -1,6 +1,7 @@
 """This module has both ends of the daemon's control socket, and the requests and replies that pass over it.
 
-Commands such as `nvdp status` reach the daemon through it, with one JSON line each way.
+Commands such as `nvdp status` reach the daemon through it, with one JSON line each way. With `--on NODE` the
+same lines pass through the Node's annotations instead.
 """
 
 import json
@@ -20,6 +21,8 @@ SOCKET = "control.sock"
 LONGEST_RELEASE_SECONDS = 86400
 _SECONDS = 30.0  # closing a slow driver takes the longest
 _MOST_REQUEST_BYTES = 64 << 10
+_LONGEST_CORDON_REASON = 256
+_TOO_LONG = f"the request is longer than {_MOST_REQUEST_BYTES} bytes; shorten its arguments"
 
 
 class _Request(msgspec.Struct, tag_field="command", tag=str.lower):
@@ -30,6 +33,12 @@ class Status(_Request):
     pass
 
 
+class Inspect(_Request):
+    """What `nvdp drain` must know of a card."""
+
+    gpu: str
+
+
 class Clear(_Request):
     gpu: str
 
@@ -37,6 +46,13 @@ class Clear(_Request):
 class Cordon(_Request):
     gpu: str
     reason: str
+
+    def __post_init__(self) -> None:
+        """It runs at both ends, so a reason that is too long even to send gets this error too."""
+        if len(self.reason) > _LONGEST_CORDON_REASON:
+            raise InputError(
+                f"--reason has {len(self.reason)} characters; shorten it to {_LONGEST_CORDON_REASON}"
+            )
 
 
 class Uncordon(_Request):
@@ -51,7 +67,15 @@ class Release(_Request):
     seconds: Annotated[int, msgspec.Meta(ge=0, le=LONGEST_RELEASE_SECONDS)]
 
 
-Request = Status | Clear | Cordon | Uncordon | Handover | Release
+Request = Status | Inspect | Clear | Cordon | Uncordon | Handover | Release
+
+
+class InspectReply(JsonObject):
+    node: str | None  # the daemon's --node-name
+    gpus: dict[str, str]  # each GPU's name, by its UUID
+    is_cordoned: bool  # by the plan in force, which may wait for the fence
+    pods: list[str]  # each holder's UID, or else its "namespace/name"; some may have ended
+    healthy: dict[str, int]  # each resource's count
 
 
 class ClearReply(JsonObject):
@@ -79,8 +103,10 @@ class ErrorReply(JsonObject):
     exit_status: int = InputError.exit_status
 
 
-Reply = StatusDocument | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
+Reply = StatusDocument | InspectReply | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
 R = TypeVar("R", bound=Reply)
+# The daemon's state folder, or else a function that sends one line and gives the line that comes back.
+Channel = Path | Callable[[bytes], bytes]
 
 
 class ControlServer:
@@ -115,15 +141,25 @@ class ControlServer:
 
     def _answer_client(self, connection: socket.socket) -> None:
         with connection.makefile("rb") as stream:
-            line = stream.readline(_MOST_REQUEST_BYTES)
-        try:
-            reply = self._answer(_parse(line))
-        except NvdpError as error:
-            reply = ErrorReply(str(error), error.exit_status)
-        connection.sendall(json.dumps(reply.as_dict()).encode() + b"\n")
+            line = stream.readline(_MOST_REQUEST_BYTES + 1)
+        connection.sendall(respond(self._answer, line.rstrip(b"\n")).encode() + b"\n")
+
+
+def respond(answer: Callable[[Request], Reply], line: bytes) -> str:
+    try:
+        reply = answer(_parse(line))
+    except NvdpError as error:
+        reply = ErrorReply(str(error), error.exit_status)
+    return json.dumps(reply.as_dict())
+
+
+def refusal(problem: str) -> str:
+    return json.dumps(ErrorReply(problem, MachineError.exit_status).as_dict())
 
 
 def _parse(line: bytes) -> Request:
+    if len(line) > _MOST_REQUEST_BYTES:
+        raise InputError(_TOO_LONG)
     try:
         request: Request = msgspec.json.decode(line, type=Request)
     except (ValueError, RecursionError):
@@ -131,34 +167,44 @@ def _parse(line: bytes) -> Request:
     return request
 
 
-def ask_for(kind: type[R], state_dir: Path, request: Request) -> R:
-    return _read(kind, ask(state_dir, request))
+def ask_for(kind: type[R], channel: Channel, request: Request) -> R:
+    return _read(kind, ask(channel, request))
 
 
-def ask(state_dir: Path, request: Request) -> dict[str, Any]:
+def ask(channel: Channel, request: Request) -> dict[str, Any]:
     """The reply as it came. An ErrorReply is raised."""
-    path = state_dir / SOCKET
     try:
-        line = msgspec.json.encode(request) + b"\n"
+        line = msgspec.json.encode(request)
     except UnicodeEncodeError:
         raise InputError("an argument is not valid UTF-8; check the terminal's encoding") from None
+    if len(line) > _MOST_REQUEST_BYTES:
+        raise InputError(_TOO_LONG)
+    answer = _exchange(channel, line) if isinstance(channel, Path) else channel(line)
+    try:
+        reply = msgspec.json.decode(answer, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise MachineError(f"cannot read the daemon's reply ({error}); see its log") from None
+    if "error" in reply:
+        refused = _read(ErrorReply, reply)
+        is_machines_fault = refused.exit_status == MachineError.exit_status
+        raise MachineError(refused.error) if is_machines_fault else InputError(refused.error)
+    return reply
+
+
+def _exchange(state_dir: Path, line: bytes) -> bytes:
+    path = state_dir / SOCKET
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_SECONDS)
             connection.connect(str(path))
-            connection.sendall(line)
+            connection.sendall(line + b"\n")
             with connection.makefile("rb") as stream:
-                reply: dict[str, Any] = json.loads(stream.readline())
+                return stream.readline()
     except PermissionError:
         raise MachineError(f"{path} is for the daemon's own user; run this as root") from None
-    except (OSError, ValueError) as error:
-        fix = "run this in the daemon's pod (kubectl exec), or give its --state-dir"
+    except OSError as error:
+        fix = "give --on NODE, or on the node the daemon's --state-dir"
         raise MachineError(f"no daemon answers at {path} ({error}); {fix}") from None
-    if "error" in reply:
-        refusal = _read(ErrorReply, reply)
-        is_machines_fault = refusal.exit_status == MachineError.exit_status
-        raise MachineError(refusal.error) if is_machines_fault else InputError(refusal.error)
-    return reply
 
 
 def _read(kind: type[R], reply: dict[str, Any]) -> R:

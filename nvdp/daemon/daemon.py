@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 
 from nvdp import __version__
-from nvdp.daemon import control_socket, requests
+from nvdp.daemon import control_socket, readiness, requests
 from nvdp.daemon.api_features import ApiFeatures
 from nvdp.daemon.config_store import ConfigStore
 from nvdp.daemon.config_watch import ConfigWatch
@@ -71,6 +71,7 @@ class Daemon:
         sys.setswitchinterval(_SWITCH_SECONDS)
         with ExitStack() as stack:
             stack.callback(self._workers.stop)
+            readiness.notify_when_ready(self._workers, self.view)
             self._serve_web(stack)
             if self._lock_node(stack):
                 self._serve(stack)
@@ -109,7 +110,7 @@ class Daemon:
             self._driver.configure(config.settings.flags)  # it is the slowest to start
         parts, kubelet_watch = self._build_parts(stack, boot, config, api)
         reconciler = Reconciler(parts)
-        self._serve_control(stack, parts)
+        self._serve_control(stack, parts, api)
         mps_watch = FolderWatch(self._on_mps_file)
         stack.callback(mps_watch.stop)
 
@@ -188,7 +189,7 @@ class Daemon:
         self._passed_at = self._workers.clock()
         self._calls.keep(view.plan.resources if view.plan else ())
         try:
-            api.publish(view)
+            api.follow(view)
             self._publishing_failures = []
         except Exception as error:
             self._publishing_failures = [side_job_failure("status", error)]
@@ -220,13 +221,14 @@ class Daemon:
             stack.callback(server.close)
             self._workers.blocking_job("metrics", server.serve)
 
-    def _serve_control(self, stack: ExitStack, parts: Parts) -> None:
+    def _serve_control(self, stack: ExitStack, parts: Parts, api: ApiFeatures) -> None:
         def answer(request: control_socket.Request) -> control_socket.Reply:
-            reply = requests.answer(request, parts, self._view)
-            if not isinstance(request, control_socket.Status):
+            reply = requests.answer(request, parts, self._view, self._options.node_name)
+            if not isinstance(request, control_socket.Status | control_socket.Inspect):
                 self._workers.wake("an operator's request")
             return reply
 
         server = control_socket.ControlServer(self._options.state_dir, answer)
         stack.callback(server.close)
         self._workers.blocking_job("control", server.serve)
+        api.serve_remote_commands(answer)

@@ -293,6 +293,8 @@ class Reconciler:
             config=parts.config.status,
             registered=frozenset(parts.kubelet.delivered()),
             faults=facts.faults,
+            readings=inventory.readings,
+            holders=parts.plans.holders,
             unmonitored=inventory.unmonitored,
             failed_checks=parts.health.failed_checks,
             xid_counts=parts.health.xid_counts,

@@ -10,20 +10,24 @@ from nvdp.config import selectors
 from nvdp.config.fields import Invalid
 from nvdp.daemon import control_socket
 from nvdp.daemon.reconciler import Parts
-from nvdp.model import Claim, Gpu, Node, Unit
+from nvdp.model import Claim, Gpu, Node, Plan, Unit
+from nvdp.planning.steps import handover
 from nvdp.reporting import status_document
 from nvdp.reporting.view import View
 from nvdp.support.errors import InputError, quoted
 
 log = logging.getLogger(__name__)
-_LONGEST_CORDON_REASON = 256
 
 
-def answer(request: control_socket.Request, parts: Parts, view: View) -> control_socket.Reply:
+def answer(
+    request: control_socket.Request, parts: Parts, view: View, node_name: str | None = None
+) -> control_socket.Reply:
     node = view.plan.node if view.plan else Node()
     match request:
         case control_socket.Status():
             return status_document.describe(view)
+        case control_socket.Inspect():
+            return _inspect(_gpus(request.gpu, node), view, node_name)
         case control_socket.Clear():
             return control_socket.ClearReply(
                 parts.health.clear({unit.uuid for unit in _units(request.gpu, node)})
@@ -43,11 +47,22 @@ def answer(request: control_socket.Request, parts: Parts, view: View) -> control
     assert_never(request)
 
 
+def _inspect(gpus: list[Gpu], view: View, node_name: str | None) -> control_socket.InspectReply:
+    plan = view.plan or Plan()
+    held = handover.place(view.holders, plan.node, [])
+    claims = {placed.claim for gpu in gpus for placed in held.get(gpu.uuid, ())}
+    return control_socket.InspectReply(
+        node=node_name,
+        gpus={gpu.uuid: str(gpu) for gpu in gpus},
+        is_cordoned=all(gpu.uuid in plan.cordons for gpu in gpus),
+        pods=sorted({claim.pod_uid or claim.holder for claim in claims if claim.pod_uid or claim.listed}),
+        healthy={
+            name: resource.healthy for name, resource in plan.resources.items() if not resource.contested
+        },
+    )
+
+
 def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control_socket.CordonReply:
-    if len(request.reason) > _LONGEST_CORDON_REASON:
-        raise InputError(
-            f"--reason has {len(request.reason)} characters; shorten it to {_LONGEST_CORDON_REASON}"
-        )
     gpus = _gpus(request.gpu, node)
     for gpu in gpus:
         parts.cordons.cordon(gpu.uuid, request.reason)

@@ -15,6 +15,7 @@ from nvdp.planning.faults.health import HOLD_DOWN_SECONDS
 
 NODE_LABEL = "nvidia.com/device-plugin.config"
 FENCE_SECONDS = 15
+EVICT_GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Options:
     fence: bool = False
     fence_seconds: float = FENCE_SECONDS
     publish_status: bool = False
+    evict_on_fault: bool = False
+    evict_grace_seconds: float = EVICT_GRACE_SECONDS
+    delete_rejected_pods: bool = False
+    remote_commands: bool = False
     metrics_address: str | None = None
     labels_file: Path | None = None
     reboot_marker: Path | None = None

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from nvdp.fence.state import FenceStatus
-from nvdp.model import EMPTY, FailedCheck, Plan
+from nvdp.model import EMPTY, FailedCheck, Plan, Reading
+from nvdp.planning.facts import Holders
 from nvdp.support.reasons import Reason
 
 
@@ -21,6 +22,8 @@ class View(NamedTuple):
     config: ConfigStatus = ConfigStatus()
     registered: frozenset[str] = frozenset()
     faults: dict[str, str] = EMPTY
+    readings: dict[str, Reading] = EMPTY  # of the last poll, by GPU UUID
+    holders: Holders = Holders()
     unmonitored: frozenset[str] = frozenset()
     xid_counts: dict[tuple[str, int], int] = EMPTY  # by GPU UUID and XID
     driver_problem: str | None = None

@@ -45,12 +45,17 @@ def pod(name, *containers, init=(), node=NODE, metadata=(), **status):
     }
 
 
+def controlled_by(kind):
+    """A pod's metadata."""
+    return {"ownerReferences": [{"kind": kind, "name": "owner", "controller": True}]}
+
+
 class NodeApi(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.lock = threading.RLock()
         self.node = {
-            "metadata": {"name": NODE},
+            "metadata": {"name": NODE, "resourceVersion": "1"},
             "status": {
                 "capacity": {"cpu": "8"},
                 "allocatable": {"cpu": "7910m"},
@@ -58,6 +63,7 @@ class NodeApi(ThreadingHTTPServer):
             },
         }
         self.pods = []
+        self.budgeted = set()  # the names of the pods that a disruption budget protects
         self.events = {}
         self.ending_namespaces = set()
         self.requests = []
@@ -114,6 +120,8 @@ class NodeApi(ThreadingHTTPServer):
         with self.lock:
             before = copy.deepcopy(self.node)
             _merge(self.node, patch)
+            if self.node != before:
+                self.node["metadata"]["resourceVersion"] = str(int(before["metadata"]["resourceVersion"]) + 1)
             after = copy.deepcopy(self.node)
             if after != before and not self.is_watch_silent:
                 self.send_to_watches({"type": "MODIFIED", "object": after})
@@ -126,6 +134,13 @@ class NodeApi(ThreadingHTTPServer):
 
     def annotation(self):
         return json.loads(self.node["metadata"].get("annotations", {}).get(ANNOTATION, "{}"))
+
+    def annotations(self):
+        with self.lock:
+            return dict(self.node["metadata"].get("annotations", {}))
+
+    def pod_names(self):
+        return sorted(pod["metadata"]["name"] for pod in self.pods)
 
     def condition(self, kind):
         with self.lock:
@@ -145,9 +160,13 @@ class NodeApi(ThreadingHTTPServer):
 def _merge(target, patch):
     for key, value in patch.items():
         if key == "conditions":
-            target[key] = list({entry["type"]: entry for entry in (*target[key], *value)}.values())
+            by_type = {entry["type"]: entry for entry in (*target[key], *value)}
+            target[key] = [entry for entry in by_type.values() if entry.get("$patch") != "delete"]
         elif key in ("capacity", "allocatable"):
-            target[key] |= {name: re.sub("000$", "k", count) for name, count in value.items()}
+            counts = target[key] | {
+                name: count and re.sub("000$", "k", count) for name, count in value.items()
+            }
+            target[key] = {name: count for name, count in counts.items() if count is not None}
         elif isinstance(value, dict):
             _merge(target.setdefault(key, {}), value)
         elif value is None:
@@ -182,16 +201,23 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             getattr(self, re.sub("[ /]", "_", right))()
 
-    do_GET = do_PATCH = do_POST = answer
+    do_GET = do_PATCH = do_POST = do_DELETE = answer
 
     def right(self):
         if "events" in self.parts:
             return "create events" if self.command == "POST" else "patch events"
         if self.command == "PATCH":
-            return f"patch nodes/{self.parts[2]}"
+            return "/".join(["patch nodes", *self.parts[2:]])
+        if self.parts[0] == "namespaces":
+            return "delete pods" if self.command == "DELETE" else "create pods/eviction"
         if self.parts == ["pods"]:
             return "watch pods" if "watch" in self.query else "list pods"
-        return "watch nodes" if "watch" in self.query else "get nodes"
+        if self.parts == ["nodes"]:
+            return "watch nodes" if "watch" in self.query else "list nodes"
+        return "get nodes"
+
+    def list_nodes(self):
+        self.reply(200, {"items": [self.server.patch_node({})], "metadata": {}})
 
     def get_nodes(self):
         if self.parts[1] != NODE:
@@ -200,14 +226,54 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(200, self.server.patch_node({}))
 
     def patch_nodes_status(self):
-        if self.headers["Content-Type"] != "application/strategic-merge-patch+json":
-            self.refuse(HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
-        else:
-            self.reply(200, self.server.patch_node(self.body))
+        metadata = self.body.get("metadata", {})
+        with self.server.lock:
+            annotations = self.server.annotations() | metadata.get("annotations", {})
+            if self.headers["Content-Type"] != "application/strategic-merge-patch+json":
+                self.refuse(HTTPStatus.UNSUPPORTED_MEDIA_TYPE)
+            elif metadata.get("resourceVersion") not in (
+                None,
+                self.server.node["metadata"]["resourceVersion"],
+            ):
+                self.refuse(HTTPStatus.CONFLICT)
+            elif sum(len(key + text) for key, text in annotations.items() if text) > 256 << 10:
+                self.refuse(HTTPStatus.UNPROCESSABLE_ENTITY, reason="Invalid")
+            else:
+                self.reply(200, self.server.patch_node(self.body))
+
+    patch_nodes = patch_nodes_status
+
+    def create_pods_eviction(self):
+        if self.parts[3] in self.server.budgeted:
+            cause = {
+                "reason": "DisruptionBudget",
+                "message": "The disruption budget web needs 1 healthy pods",
+            }
+            status = {
+                "kind": "Status",
+                "code": 429,
+                "reason": "TooManyRequests",
+                "details": {"causes": [cause]},
+            }
+            self.reply(429, status, retry_after=10)
+        elif self.remove_pod(self.body["deleteOptions"]):
+            self.reply(201, {"kind": "Status", "status": "Success", "code": 201})
+
+    def delete_pods(self):
+        if removed := self.remove_pod(self.body):
+            self.reply(200, removed)
+
+    def remove_pod(self, options):
+        found = next((pod for pod in self.server.pods if pod["metadata"]["name"] == self.parts[3]), None)
+        if found and found["metadata"]["uid"] == options["preconditions"]["uid"]:
+            self.server.change_pod("DELETED", found)
+            return found
+        self.refuse(HTTPStatus.CONFLICT if found else HTTPStatus.NOT_FOUND)
+        return None
 
     def list_pods(self):
-        node = self.query["fieldSelector"].removeprefix("spec.nodeName=")
-        pods = [pod for pod in self.server.pods if pod["spec"]["nodeName"] == node]
+        node = self.query.get("fieldSelector", "").removeprefix("spec.nodeName=")
+        pods = [pod for pod in self.server.pods if node in ("", pod["spec"]["nodeName"])]
         self.reply(200, {"items": pods, "metadata": {"resourceVersion": "7"}})
 
     def watch_nodes(self):

@@ -1,0 +1,63 @@
+import pytest
+
+from nvdp.cluster.own_node import OwnNode
+from nvdp.cluster.rejected_pods import RejectedPods
+from nvdp.cluster.watches import Watches
+from tests.cluster.node_api import NODE, container, controlled_by, pod
+from tests.support.virtual_time import VirtualWorkers
+
+
+def rejected(name="web", kind="ReplicaSet", asks=None, reason="UnexpectedAdmissionError", **metadata):
+    owned = controlled_by(kind) if kind else {}
+    return pod(name, asks or container(gpu=1), metadata=owned | metadata, phase="Failed", reason=reason)
+
+
+def start(node_api, *pods):
+    node_api.pods = list(pods)
+    workers = VirtualWorkers()
+    watches = Watches(OwnNode(NODE, workers), VirtualWorkers())
+    RejectedPods(watches, workers).follow(frozenset({"example.com/t4"}))
+    workers.advance(1)
+    return workers, watches
+
+
+@pytest.mark.parametrize(
+    ("candidate", "goes"),
+    [
+        pytest.param(rejected(), True, id="a Deployment's"),
+        pytest.param(rejected(kind="Job"), True, id="counted by its Job"),
+        pytest.param(
+            rejected(kind="Job", finalizers=["batch.kubernetes.io/job-tracking"]), False, id="not yet"
+        ),
+        pytest.param(rejected(kind=None), False, id="no controller"),
+        pytest.param(rejected(kind="Workflow"), False, id="an unknown controller"),
+        pytest.param(rejected(kind="DaemonSet"), False, id="a controller that deletes its own"),
+        pytest.param(rejected(reason="Evicted"), False, id="failed otherwise"),
+        pytest.param(rejected(asks=container()), False, id="no GPU"),
+        pytest.param(rejected(asks=container(hostdev=1)), False, id="a network device"),
+        pytest.param(
+            rejected(asks={"resources": {"limits": {"example.com/t4": "1"}}}), True, id="own domain"
+        ),
+        pytest.param(
+            rejected(asks={"resources": {"limits": {"amd.com/gpu": "1"}}}), False, id="another plugin's"
+        ),
+    ],
+)
+def test_only_a_rejected_gpu_pod_that_is_accounted_for_goes(node_api, candidate, goes):
+    start(node_api, candidate)
+    assert node_api.pod_names() == ([] if goes else ["web"])
+
+
+def test_refusal_is_named_and_tried_again_and_a_lagging_watch_costs_no_second_request(node_api):
+    node_api.fail(403, only="delete pods")
+    workers, watches = start(node_api, rejected("a"), rejected("b"))
+    assert "recovery.deleteRejected=true" in watches.own_node.problems()[0]
+    stale = watches.own_node.list_pods(None).pods
+    watches.show_pods(stale)
+    node_api.recover()
+    node_api.requests.clear()
+    workers.advance(60)
+    watches.show_pods(stale)
+    workers.advance(60)
+    assert (node_api.pod_names(), len(node_api.made("delete pods"))) == ([], 2)
+    assert (watches.own_node.problems(), workers.failures()) == ((), [])
