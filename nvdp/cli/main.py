@@ -31,6 +31,7 @@ COMMANDS = {
     "usage": "show the cluster's GPU use by model and namespace",
     "quota": "print a namespace's GPU quota as a manifest",
     "mps-daemon": "run the MPS control daemons that the plugin needs",
+    "config-manager": "pick the node's config in the GPU Operator's pods",
     "completion": "print the script that completes nvdp's commands in a shell",
 }
 COMPLETION_VARIABLE = "_NVDP_COMPLETE"

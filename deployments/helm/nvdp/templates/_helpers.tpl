@@ -42,7 +42,7 @@ labels:
 {{/* As JSON: the pod's service account, and whether the chart creates it. */}}
 {{- define "nvdp.serviceAccount" -}}
 {{- $given := .Values.serviceAccount | default dict }}
-{{- $needed := or (include "nvdp.needs" . | fromJson).api (not (empty $given.annotations)) }}
+{{- $needed := or (include "nvdp.needs" . | fromJson).api (not (empty $given.annotations)) (not (empty (include "nvdp.onOpenShift" .))) }}
 {{- $create := kindIs "bool" $given.create | ternary $given.create (and $needed (empty $given.name)) }}
 {{- $name := $given.name | default (ternary (include "nvdp.fullname" .) "default" $create) }}
 {{- dict "name" $name "create" $create | toJson }}

@@ -14,8 +14,8 @@ terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows 
   {{- /* The Operator changes this label to pause the plugin for a driver upgrade or a MIG change. */}}
   {{- $_ := set $selector "nvidia.com/gpu.deploy.device-plugin" "true" }}
 {{- end }}
-{{- $fields := dict "nodeSelector" $selector "securityContext" $v.podSecurityContext }}
-{{- range $key := list "affinity" "tolerations" "priorityClassName" "runtimeClassName" "imagePullSecrets" }}
+{{- $fields := dict "nodeSelector" $selector "securityContext" $v.podSecurityContext "runtimeClassName" (include "nvdp.runtimeClass" .root) }}
+{{- range $key := list "affinity" "tolerations" "priorityClassName" "imagePullSecrets" }}
   {{- $_ := set $fields $key (get $v $key) }}
 {{- end }}
 {{- $given := dict "enableServiceLinks" false }}

@@ -101,7 +101,7 @@ spec:
     metadata:
       labels:
         {{- toYaml $labels | nindent 8 }}
-      {{- with $v.podAnnotations }}
+      {{- with merge dict ($v.podAnnotations | default dict) (include "nvdp.driverAnnotations" (dict "root" . "container" "nvdp") | fromJson) }}
       annotations:
         {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -34,12 +34,17 @@ spec:
     metadata:
       labels:
         {{- toYaml $labels | nindent 8 }}
+      {{- with include "nvdp.driverAnnotations" (dict "root" . "container" "mps") | fromJson }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       {{- include "nvdp.placement" (dict "root" . "nodeLabels" (ternary (dict "nvidia.com/mps.capable" "true") dict $v.gfd.enabled)) | nindent 6 }}
       hostPID: {{ $v.mps.enableHostPID }}
       hostNetwork: {{ or $v.mps.enableHostNetwork $v.devicePlugin.enableHostNetwork false }}
       automountServiceAccountToken: false
-      {{- include "nvdp.runAs" (($v.serviceAccount).name | default "default") | nindent 6 }}
+      {{- $account := include "nvdp.onOpenShift" . | empty | ternary $v.serviceAccount (include "nvdp.serviceAccount" . | fromJson) }}
+      {{- include "nvdp.runAs" (($account).name | default "default") | nindent 6 }}
       {{- if $v.gpuOperator.enabled }}
       {{- include "nvdp.awaitToolkit" . | nindent 6 }}
       {{- end }}

@@ -60,7 +60,9 @@ spec:
         resources:
           requests: {cpu: 10m, memory: 64Mi}
         securityContext:
+          {{- if not (include "nvdp.onOpenShift" .) }}{{/* which picks the user itself, and refuses any other */}}
           runAsUser: 65534
+          {{- end }}
           runAsNonRoot: true
           readOnlyRootFilesystem: true
           allowPrivilegeEscalation: false
