@@ -59,11 +59,13 @@ class Holdings:
             is_in_doubt = False
             for alias in self._aliases.get(base, set()) | asked:
                 certain, possible = self._share(alias, count, stock, asked, requests)
-                holding = self._held[namespace][alias]
-                holding.by_unit += Counter({stock.unit: certain})
-                holding.unnamed += 0 if asked & (stock.whole | stock.partial) else certain
-                holding.possible += possible
-                is_in_doubt |= possible > 0
+                if certain:
+                    holding = self._held[namespace][alias]
+                    holding.by_unit[stock.unit] += certain
+                    holding.unnamed += 0 if asked & (stock.whole | stock.partial) else certain
+                if possible:
+                    self._held[namespace][alias].possible += possible
+                    is_in_doubt = True
             if is_in_doubt:
                 self._doubts[namespace, base, bool(stock.partial or stock.kinds)][node] += count
 

@@ -20,7 +20,7 @@ _OTHER_NODES = "other"
 _MOST_VALUES = 32  # of one key, since the policy reads them for every pod
 
 
-class NodeLabel(NamedTuple):
+class AliasLabel(NamedTuple):
     name: str  # an alias that the node offers
     key: str
     value: str
@@ -41,7 +41,7 @@ def record(
     for key in keys & present:
         is_models = bool(re.search(_MODEL_LABELS, key))
         labels = {
-            NodeLabel(name, key, node.metadata.labels.get(key, _ABSENT))
+            AliasLabel(name, key, node.metadata.labels.get(key, _ABSENT))
             for node in nodes
             for name in _described(node, aliases, by_model_label=is_models)
         }
@@ -59,11 +59,11 @@ def _described(node: ApiNode, aliases: Mapping[str, str], *, by_model_label: boo
     return offered or [_OTHER_NODES]
 
 
-def recorded(annotation: str) -> list[NodeLabel]:
-    return [NodeLabel(*word.split("=")) for word in annotation.split() if word.count("=") == 2]
+def recorded(annotation: str) -> list[AliasLabel]:
+    return [AliasLabel(*word.split("=")) for word in annotation.split() if word.count("=") == 2]
 
 
-def allows(spec: PodSpec, name: str, labels: Collection[NodeLabel] = ()) -> bool:
+def allows(spec: PodSpec, name: str, labels: Collection[AliasLabel] = ()) -> bool:
     return any(all(_rule_allows(rule, name, labels) for rule in term) for term in _terms(spec))
 
 
@@ -74,7 +74,7 @@ def _terms(spec: PodSpec) -> list[tuple[Requirement, ...]]:
     return [selector + term.match_expressions for term in terms] or [selector]
 
 
-def _rule_allows(rule: Requirement, name: str, labels: Collection[NodeLabel]) -> bool:
+def _rule_allows(rule: Requirement, name: str, labels: Collection[AliasLabel]) -> bool:
     known = [label for label in labels if label.key == rule.key]
     fitting = {
         label.name
