@@ -8,6 +8,7 @@ import re
 import time
 from pathlib import Path
 
+from nvdp.config.name_table import SHARED
 from nvdp.config.settings import Flags
 from nvdp.model import DEFAULT_DOMAIN, Node, Offer, Plan, Sharing, Unit
 from nvdp.support.files import read_text, replace_file
@@ -72,7 +73,7 @@ def _offers_by_name(plan: Plan) -> dict[str, list[Offer]]:
     }
     # Selectors written for GPU Feature Discovery use the name before `.shared`, and `gpu`.
     for name, offers in list(by_name.items()):
-        by_name.setdefault(name.removesuffix(".shared"), offers)
+        by_name.setdefault(name.removesuffix(SHARED), offers)
     if whole := [
         offer for offer in plan.offers if offer.resource and offer.unit.gpu and not offer.unit.slice
     ]:

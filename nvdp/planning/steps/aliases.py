@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nvdp.config import names
+from nvdp.config.name_table import SHARED, PossibleNames, unshared_templates
 from nvdp.config.settings import AliasRule, Settings
 from nvdp.model import (
     DEFAULT_DOMAIN,
@@ -27,7 +28,6 @@ from nvdp.model import (
     uuid_of,
 )
 from nvdp.planning.facts import Facts
-from nvdp.planning.steps import sharing
 from nvdp.planning.steps.draft import Draft
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -185,15 +185,15 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
         draft.notices.append(Notice(level, reason))
 
     kinds = {base: _kinds(real.get(base), draft.outgoing) for base in {rule.of for rule in rules}}
-    possible = sharing.PossibleNames(_real_templates(settings))
+    possible = PossibleNames(_real_templates(settings))
     for rule in rules:
         if kinds[rule.of]:
             continue
-        shared = f"{rule.of}.shared"
+        shared = rule.of + SHARED
         if shared in real and shared not in kinds:
             why = f'this node shares its GPUs as {shared}; add an alias with "of: {shared}"'
             decline(rule.name, rule, "warning", "base-renamed", why)
-        elif rule.of.removesuffix(".shared") not in possible and rule.of not in possible:
+        elif rule.of.removesuffix(SHARED) not in possible and rule.of not in possible:
             why = f'no GPU is ever named {rule.of}; set "of" to a name that the config gives'
             decline(rule.name, rule, "warning", "unknown-base", why)
         else:
@@ -279,7 +279,7 @@ def _meets(unit: Unit, rule: AliasRule) -> bool:
 
 def _real_templates(settings: Settings) -> list[str]:
     renames = [rule.rename for rule in settings.sharing if rule.rename]
-    return [*sharing.unshared_templates(settings), *renames]
+    return [*unshared_templates(settings), *renames]
 
 
 def _spelled_out_names(settings: Settings) -> set[str]:
