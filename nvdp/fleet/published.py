@@ -53,6 +53,7 @@ class PublishedResource(_Part, frozen=True):
     healthy: int = 0
     cards: int = 0  # the physical GPUs behind it; 0 for an alias or an IMEX domain
     base: str | None = None  # set for an alias
+    carriers: tuple[str, ...] = ()  # for an alias that fits only some devices of its base, their indices
 
 
 class PublishedDevices(_Part, frozen=True):
@@ -81,6 +82,7 @@ class WithheldDevice(_Part, frozen=True):
     uuid: str | None = None
     resource: str | None = None
     waits_for: tuple[str, ...] = ()  # pods, as "namespace/name"; the first ten
+    pods: tuple[str, ...] = ()  # likewise, those that hold it while it has a fault
 
 
 class PublishedWarning(_Part, frozen=True):
@@ -101,6 +103,7 @@ class NodeStatus(_Part, frozen=True):
     omitted: int = 0  # entries that were dropped to keep within MOST_BYTES
     mig: dict[str, str] = {}  # the layout of each GPU that is in MIG mode, by its index
     models: dict[str, int] = {}  # how many cards the node has, by the driver's product name
+    released: bool = False  # `nvdp release` keeps the driver closed, so health is not watched
     devices: tuple[PublishedDevices, ...] = ()  # in the order of their indices; the first releases have none
 
 

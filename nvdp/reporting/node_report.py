@@ -25,7 +25,7 @@ from nvdp.fleet.published import (
     WithheldDevice,
     summary,
 )
-from nvdp.model import Gpu, Offer, Plan, Resource, Sharing, State
+from nvdp.model import Claim, Gpu, Offer, Plan, Resource, Sharing, State
 from nvdp.reporting.status_document import index_of, warnings_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import one_line
@@ -53,12 +53,13 @@ def report_of(view: View, boot_id: str) -> NodeReport:
             problems=tuple(map(_text, config.problems[:_MOST_PROBLEMS])),
         ),
         resources={
-            name: _resource(resource) for name, resource in plan.resources.items() if resource.capacity
+            name: _resource(resource, plan) for name, resource in plan.resources.items() if resource.capacity
         },
-        withheld=_withheld(plan),
+        withheld=_withheld(plan, view),
         warnings=_warnings(view),
         mig={str(gpu.index): _layout(gpu) for gpu in plan.node.gpus if gpu.mig},
         models=dict(Counter(_text(gpu.product) for gpu in plan.node.gpus)),
+        released=view.released_until is not None,
         devices=_devices(plan),
     )
     present = frozenset(name for unit in plan.node.units() for name in (unit.uuid, unit.index))
@@ -78,10 +79,14 @@ def _text(text: str, most_bytes: int = _MOST_MESSAGE_BYTES) -> str:
     return encoded[: most_bytes - 3].decode(errors="ignore") + "..."
 
 
-def _resource(resource: Resource) -> PublishedResource:
+def _resource(resource: Resource, plan: Plan) -> PublishedResource:
     cards = {offer.unit.parent for offer in resource.offers if offer.unit.gpu}
     return PublishedResource(
-        capacity=resource.capacity, healthy=resource.healthy, cards=len(cards), base=resource.base
+        capacity=resource.capacity,
+        healthy=resource.healthy,
+        cards=len(cards),
+        base=resource.base,
+        carriers=tuple(index_of(offer.unit) for offer in plan.offers if offer.unit.uuid in resource.carriers),
     )
 
 
@@ -114,15 +119,15 @@ def _fault(offer: Offer, view: View) -> str | None:
     return view.faults.get(offer.unit.uuid) or view.faults.get(offer.unit.parent)
 
 
-def _withheld(plan: Plan) -> tuple[WithheldDevice, ...]:
-    devices = [_withheld_offer(offer) for offer in plan.offers if offer.state is not State.OFFERED]
+def _withheld(plan: Plan, view: View) -> tuple[WithheldDevice, ...]:
+    devices = [_withheld_offer(offer, view) for offer in plan.offers if offer.state is not State.OFFERED]
     for index, problem in plan.node.skipped.items():
         state = State.UNHEALTHY if index in plan.node.unreadable else State.LEFT_OUT
         devices.append(WithheldDevice(index, state.value, plan.skipped[index].code, _text(problem)))
     return tuple(sorted(devices, key=lambda device: _STATES_BY_URGENCY.index(State(device.state))))
 
 
-def _withheld_offer(offer: Offer) -> WithheldDevice:
+def _withheld_offer(offer: Offer, view: View) -> WithheldDevice:
     unit = offer.unit
     awaited = (offer.blockers or offer.holders) if offer.state is State.WAITING else ()
     return WithheldDevice(
@@ -132,8 +137,13 @@ def _withheld_offer(offer: Offer) -> WithheldDevice:
         message=_text(offer.reason),
         uuid=unit.uuid,
         resource=offer.resource,
-        waits_for=tuple(sorted({claim.holder for claim in awaited if claim.listed})[:_MOST_PODS]),
+        waits_for=_pods(awaited),
+        pods=_pods(offer.holders if _fault(offer, view) else ()),
     )
+
+
+def _pods(claims: Iterable[Claim]) -> tuple[str, ...]:
+    return tuple(sorted({claim.holder for claim in claims if claim.listed})[:_MOST_PODS])
 
 
 def _warnings(view: View) -> tuple[PublishedWarning, ...]:

@@ -5,13 +5,16 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from nvdp.config.reader import Override, read_text
 from nvdp.fleet import published
 from nvdp.fleet.published import NodeStatus, PublishedConfig, PublishedResource, WithheldDevice
-from nvdp.model import Gpu
+from nvdp.model import Gpu, Node
+from nvdp.planning.facts import Facts
+from nvdp.planning.plan import plan
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
 from tests.cluster.views import GPU, cut, held, report, report_of, uuid, whole
-from tests.support.configs import named, shared
+from tests.support.configs import named, shared, text_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/node-status.json"
 
@@ -148,3 +151,30 @@ def test_reader_tells_a_stale_status():
     assert published.staleness(status, "boot", {GPU: 0}).code == "StatusNotServed"
     all_faulty = report(faults={uuid(0): "XID 79", uuid(1): "XID 79"}).status
     assert published.staleness(all_faulty, "boot", {GPU: 0}) is None
+
+
+def test_annotation_names_the_live_pods_of_a_faulty_gpu_and_of_no_other():
+    claims = [
+        held(0, "spared", 0),
+        held(1, "b", 0),
+        held(1, "a", 1),
+        held(1, "gone", 2)._replace(listed=False),
+    ]
+    faulty = report(shared(gpu=3), claims=claims, faults={uuid(1): "XID 48"}, cordons={uuid(0): "noisy"})
+    status = published.decode(published.encode(faulty.status))
+    assert [(device.index, device.pods) for device in status.withheld] == [
+        ("1", ("default/a", "default/b")),
+        ("0", ()),
+    ]
+
+
+def test_annotation_shows_a_released_driver():
+    assert (report().status.released, report(view={"released_until": 1.0}).status.released) == (False, True)
+
+
+def test_partial_alias_lists_the_devices_that_it_fits():
+    aliases = {"resources": {"aliases": ["gpu-any", {"name": "gpu-small", "patterns": ["*T4"]}]}}
+    settings = read_text(text_of(aliases), {"mixed_aliases": Override("mixed_aliases", "true")})
+    node = Node((whole(0), Gpu(uuid(1), 1, "NVIDIA L4"), whole(2)))
+    resources = report_of(View(plan(Facts(settings, node))), "boot").status.resources
+    assert [resources[f"{GPU}{name}"].carriers for name in ("", "-any", "-small")] == [(), (), ("0", "2")]
