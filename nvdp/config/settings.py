@@ -40,7 +40,7 @@ from nvdp.config.value_types import (
     rules_of,
     within_limit,
 )
-from nvdp.model import Layout, Sharing
+from nvdp.model import Check, Layout, Sharing
 from nvdp.support.errors import quoted
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -57,6 +57,13 @@ _DEVICE_WORDS = "id ids index indices indexes uuid uuids gpu gpus deviceids"
 _NAME_WORDS = "resource resourcename"
 _PATTERN_WORDS = "match model product glob profile"
 _REPLICA_WORDS = "count shares slices"
+
+# `one_of` reads its value in lower case, and the checks' names have capitals.
+_CHECK_NAMES = {check.lower(): check.value for check in Check}
+_CHECK = replace(
+    one_of(*_CHECK_NAMES.values()),
+    parse=lambda field: _CHECK_NAMES.get(field.text().lower()) or field.choice(*Check),
+)
 
 # The formatter would give each argument a line of its own, and triple the length of this file.
 # fmt: off
@@ -475,6 +482,13 @@ class Settings:
     fatal_xids: Annotated[tuple[int, ...], Key(
         "health.fatalXids", list_of(XID, _MOST_XIDS),
         "XIDs that withdraw a GPU, whatever NVIDIA's catalogue says",
+    )] = ()
+    withdraw_for: Annotated[tuple[str, ...], Key(
+        "health.withdrawFor", list_of(_CHECK),
+        "the checks that withdraw a GPU; the others only report",
+    )] = (Check.ROW_REMAP_FAILURE.value,)
+    ignore_checks: Annotated[tuple[str, ...], Key(
+        "health.ignoreChecks", list_of(_CHECK), "checks that neither report nor withdraw",
     )] = ()
     warnings: tuple[Reason, ...] = field(default=(), compare=False)
 

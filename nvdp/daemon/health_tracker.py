@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nvdp.config.settings import Settings
 from nvdp.hardware.driver.interface import GpuInventory
-from nvdp.model import Check, Event, FailedCheck
+from nvdp.model import Event, FailedCheck
 from nvdp.planning.faults import checks, health, xids
 from nvdp.support.state_file import StateFile
 
@@ -56,9 +56,11 @@ class HealthTracker:
                 self._checks = checks.step(self._checks, inventory.node, readings, now)
                 self._checked_readings = readings
             self.file.save(SavedHealth(self._boot, self._health, self._checks))
-            withdrawing = () if xids.are_all_disabled(settings) else (Check.ROW_REMAP_FAILURE,)
+            withdrawing = () if xids.are_all_disabled(settings) else settings.withdraw_for
             self.failed_checks = tuple(
-                checks.failed(self._checks, inventory.node, inventory.missing, withdrawing, ())
+                checks.failed(
+                    self._checks, inventory.node, inventory.missing, withdrawing, settings.ignore_checks
+                )
             )
             faults = health.faults(self._health)
             for failed in self.failed_checks:

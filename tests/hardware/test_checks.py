@@ -4,11 +4,13 @@ import pynvml
 import pytest
 
 from nvdp.config import reader
+from nvdp.config.reader import Override
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.hardware import pci_bus
 from nvdp.hardware.child import check_queries, session
 from nvdp.hardware.driver import nvml
 from nvdp.hardware.driver.messages import Poll
+from nvdp.model import Check
 from tests.support.configs import text_of
 from tests.support.gpu_node import (
     A100,
@@ -39,6 +41,7 @@ class Watched:
         self.monkeypatch = monkeypatch
         self.folder = folder
         self.config = {}
+        self.overrides = {}
         self.flags = {}
         self.now = 100.0
         self.faults = {}
@@ -72,7 +75,7 @@ class Watched:
     def poll(self, after=0):
         """Gives what is reported."""
         self.now += after
-        settings = reader.read_text(text_of(self.config))
+        settings = reader.read_text(text_of(self.config), self.overrides)
         self.faults = self.tracker.update(settings, self.driver.inventory(**self.flags), [], self.now)
         return [str(failed.reason) for failed in self.tracker.failed_checks]
 
@@ -272,6 +275,7 @@ def jetson(node):
     ],
 )
 def test_healthy_node_raises_no_alarm(node, kind):
+    node.config = {"health": {"withdrawFor": list(map(str, Check))}}
     kind(node)
     assert (node.lasting(), node.faults) == ([], {})
 
@@ -453,6 +457,52 @@ def test_clear_accepts_the_links_as_they_are_until_they_get_worse(node):
     assert problems(node) == ["GPU 2: only 17 of 18 NVLinks are up"]
     node.set(1, nvlinks_down=3)
     assert problems(node)[0] == "GPU 1: only 15 of 16 NVLinks are up"
+
+
+# The config.
+
+
+def fail_every_check(node):
+    hgx(node)
+    node.set(0, remap_failed=1)
+    node.set(1, fabric_state=IN_PROGRESS)
+    node.set(2, nvlinks_down=1)
+    node.set(3, pcie_width=8)
+    node.set(7, removed=UNOPENABLE)
+
+
+@pytest.mark.parametrize(
+    ("health", "reported", "withdrawn"),
+    [
+        ({}, 5, [0]),
+        ({"withdrawFor": []}, 5, []),
+        ({"withdrawFor": "fabric, PCIeWidth"}, 5, [1, 3]),
+        ({"withdrawFor": list(map(str, Check))}, 5, [0, 1, 2, 3]),
+        ({"ignoreChecks": ["missingGpu", "rowRemapFailure"]}, 3, []),
+        ({"withdrawFor": ["fabric"], "ignoreChecks": list(map(str, Check))}, 0, []),
+    ],
+)
+def test_config_chooses_what_reports_and_what_withdraws_also_afterwards(node, health, reported, withdrawn):
+    fail_every_check(node)
+    node.lasting()
+    node.config = {"health": health}
+    assert (len(node.poll()), list(node.faults)) == (reported, list(map(uuid, withdrawn)))
+
+
+def test_disabling_all_health_checks_leaves_only_the_reports(node):
+    fail_every_check(node)
+    node.overrides = {"disabled_checks": Override("disabled_checks", "all")}
+    assert (len(node.lasting()), node.faults) == (5, {})
+
+
+def test_chosen_fabric_holds_a_gpu_back_from_the_start_and_lets_it_go_at_once(node):
+    fail_every_check(node)
+    node.config = {"health": {"withdrawFor": ["fabric", "nvlinkDown"]}}
+    node.poll()
+    assert node.faults == {uuid(1): "it has not joined the NVLink fabric"}
+    node.set(1, fabric_state=COMPLETED)
+    node.poll()
+    assert node.faults == {}
 
 
 # Cost.
