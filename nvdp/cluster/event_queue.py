@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from nvdp.cluster import events
 from nvdp.cluster.events import Announcement, EventRecorder
 from nvdp.cluster.own_node import Feature
@@ -61,8 +63,9 @@ class EventQueue:
             self._old_faults = {
                 device.uuid or "" for device in before.withheld if device.state == "unhealthy"
             }
-        self._announced = report.status
-        self._queue(*events.node_events(before, report.status, report.present))
+        self._announced = after = report.status_after(before)
+        present = report.present | _slices_gone_with_their_faults(before, after, report.present)
+        self._queue(*events.node_events(_with_every_fault(before), _with_every_fault(after), present))
 
         lasting_at = self._clock() + _LASTING_WAIT_SECONDS
         self._wait_due_at = {
@@ -131,6 +134,19 @@ class EventQueue:
             with self._lock:
                 self._handled_hits |= handled
         return NEVER
+
+
+def _with_every_fault(status: NodeStatus) -> NodeStatus:
+    return replace(status, withheld=(*status.withheld, *status.failing, *status.earlier_faults))
+
+
+def _slices_gone_with_their_faults(
+    before: NodeStatus, after: NodeStatus, present: frozenset[str]
+) -> set[str]:
+    """A reboot or a reset destroys a faulty slice, so only its GPU can show that the fault has ended."""
+    well = present - {device.index.partition(":")[0] for device in after.faults()}
+    slices = ((device.uuid, *device.index.partition(":")) for device in before.faults())
+    return {uuid for uuid, gpu, is_slice, _ in slices if uuid and is_slice and gpu in well}
 
 
 def _inherited_status(annotation: str, current: NodeStatus) -> NodeStatus:

@@ -7,12 +7,13 @@ reports, and never waits.
 
 import random
 import threading
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from nvdp.cluster.event_queue import EventQueue
 from nvdp.cluster.events import timestamp
-from nvdp.cluster.own_node import ApiObject, Feature
+from nvdp.cluster.own_node import ApiFailure, ApiObject, Feature
 from nvdp.cluster.watches import Watches
 from nvdp.fleet import published
 from nvdp.fleet.objects import ApiCondition, ApiNode
@@ -21,6 +22,7 @@ from nvdp.support.pacing import Backoff, RateLimit
 from nvdp.support.workers import NEVER, Workers
 
 _STATUS = Feature("publish the node's status", chart_value="status.enabled=true")
+_CONDITIONS = Feature("publish the node's conditions", chart_value="status.enabled=true")
 _BACKOFF = Backoff(first_seconds=1.0, longest_seconds=60.0)
 _GATHER_SECONDS = 0.3  # one change often takes the reconciler several passes
 _START_SECONDS = 10.0  # a daemon that has no plan yet says so only after this long
@@ -37,15 +39,17 @@ class StatusPublisher:
         self._seen_node: ApiNode | None = None
         self._reread_at = 0.0
         self._limit = RateLimit(burst=5, interval_seconds=10.0)
+        self._is_refused = False  # the last write got an answer, and that was no
         self._is_stopping = False
         self._has_stopped = threading.Event()
         self._job = workers.side_job("status-publisher", self._write_status, _BACKOFF)
 
     def publish(self, report: NodeReport) -> None:
         if report != self._report:
+            has_new_condition = self._report is not None and report.conditions != self._report.conditions
             self._report = report
             self._events.observe(report)
-            self._job.wake()
+            self._job.wake(skip_backoff=self._is_refused and has_new_condition)
 
     def stop(self, seconds: float) -> None:
         """Mark the annotation as stopped, and wait that long at most for the write."""
@@ -70,12 +74,25 @@ class StatusPublisher:
             if now < due_at and not is_stopping:
                 return due_at
             self._seen_node = None  # a patch that gets no answer may have been applied
-            self._seen_node = self._node.patch_status(_STATUS, patch)
-            self._limit.spend(now)
+            self._seen_node = self._write(patch, now)
         self._changed_at = None
         if is_stopping:
             self._has_stopped.set()
         return self._reread_at
+
+    def _write(self, patch: ApiObject, now: float) -> ApiNode:
+        """A policy, or the limit on a Node's annotations, may refuse the annotation alone."""
+        self._is_refused = False
+        try:
+            node = self._node.patch_status(_STATUS, patch)
+        except ApiFailure as failure:
+            self._is_refused = failure.status is not None and not failure.is_busy
+            if self._is_refused and patch.keys() == {"metadata", "status"}:
+                self._node.patch_status(_CONDITIONS, {"status": patch["status"]})
+                self._limit.spend(now)
+            raise
+        self._limit.spend(now)
+        return node
 
     def _current_node(self, now: float) -> ApiNode:
         if self._seen_node is None or now >= self._reread_at:
@@ -92,7 +109,10 @@ def _annotation(node: ApiNode) -> str:
 def _patch(node: ApiNode, report: NodeReport, *, stopped: bool) -> ApiObject:
     """What the Node lacks of the report. Empty if nothing."""
     patch: ApiObject = {}
-    text = published.encode(replace(report.status, stopped=stopped))
+    status = report.status
+    with suppress(ValueError):
+        status = report.status_after(published.decode(_annotation(node)))
+    text = published.encode(replace(status, stopped=stopped))
     if text != _annotation(node):
         patch["metadata"] = {"annotations": {ANNOTATION: text}}
     existing = {entry.type: entry for entry in node.status.conditions}

@@ -35,7 +35,7 @@ VERSION = 1
 MOST_BYTES = 8192
 HEALTHY_CONDITION = "GPUsHealthy"
 CONFIG_CONDITION = "GPUConfigInForce"
-_LISTS = ("withheld", "warnings", "resources", "mig", "models")
+_LISTS = ("withheld", "warnings", "resources", "mig", "models", "failing", "earlier_faults")
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -104,6 +104,14 @@ class NodeStatus(_Part, frozen=True):
     mig: dict[str, str] = {}  # the layout of each GPU that is in MIG mode, by its index
     models: dict[str, int] = {}  # how many cards the node has, by the driver's product name
     released: bool = False  # `nvdp release` keeps the driver closed, so health is not watched
+    failing: tuple[WithheldDevice, ...] = ()  # GPUs with a fault that withholds nothing, or that are missing
+    earlier_faults: tuple[WithheldDevice, ...] = ()  # while no GPU can be seen, those last known
+
+    def faults(self) -> tuple[WithheldDevice, ...]:
+        """Every fault that is not known to have ended."""
+        withdrawn = (device for device in self.withheld if device.state == "unhealthy")
+        return (*withdrawn, *self.failing, *self.earlier_faults)
+
     devices: tuple[PublishedDevices, ...] = ()  # in the order of their indices; the first releases have none
 
 
@@ -128,7 +136,14 @@ class NodeReport(NamedTuple):
     status: NodeStatus
     conditions: tuple[Condition, ...]
     hits: tuple[FaultHit, ...] = ()
-    present: frozenset[str] | None = None  # the UUID and index of every device; None before the first plan
+    present: frozenset[str] | None = None  # each device's UUID, index and address; None before the first plan
+
+    def status_after(self, before: NodeStatus) -> NodeStatus:
+        """After a reboot, nvdp may start several times before a driver can show that a fault is gone."""
+        if self.present:
+            return self.status
+        unjudged = (device for device in before.faults() if device not in self.status.faults())
+        return replace(self.status, earlier_faults=tuple(dict.fromkeys(unjudged)))
 
 
 class _Header(msgspec.Struct):

@@ -26,7 +26,7 @@ from nvdp.fleet.published import (
     summary,
 )
 from nvdp.model import Claim, Gpu, Offer, Plan, Resource, Sharing, State
-from nvdp.reporting.status_document import index_of, warnings_of
+from nvdp.reporting.status_document import faults_of_checks, index_of, warnings_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import one_line
 
@@ -60,9 +60,11 @@ def report_of(view: View, boot_id: str) -> NodeReport:
         mig={str(gpu.index): _layout(gpu) for gpu in plan.node.gpus if gpu.mig},
         models=dict(Counter(_text(gpu.product) for gpu in plan.node.gpus)),
         released=view.released_until is not None,
+        failing=_failing(plan, view),
         devices=_devices(plan),
     )
     present = frozenset(name for unit in plan.node.units() for name in (unit.uuid, unit.index))
+    present |= {gpu.pci for gpu in plan.node.gpus if gpu.pci}
     return NodeReport(
         status=status,
         conditions=(_health_condition(status, view), _config_condition(status, view)),
@@ -146,6 +148,17 @@ def _pods(claims: Iterable[Claim]) -> tuple[str, ...]:
     return tuple(sorted({claim.holder for claim in claims if claim.listed})[:_MOST_PODS])
 
 
+def _failing(plan: Plan, view: View) -> tuple[WithheldDevice, ...]:
+    """As with any fault, a GPU that the config leaves out does not count."""
+    gpus = (offer.unit.gpu for offer in plan.offers if offer.state is not State.LEFT_OUT)
+    indices = {gpu.uuid: str(gpu.index) for gpu in gpus if gpu}
+    return tuple(
+        WithheldDevice(index, State.UNHEALTHY.value, failed.reason.code, failed.problem, failed.uuid or None)
+        for failed in faults_of_checks(view)
+        if (index := indices.get(failed.uuid) if failed.uuid else failed.pci)
+    )
+
+
 def _warnings(view: View) -> tuple[PublishedWarning, ...]:
     # The daemon's own come first, since the annotation is cut from the end.
     reasons = sorted(warnings_of(view), key=lambda reason: reason not in view.warnings)
@@ -180,7 +193,7 @@ def _condition(kind: str, verdict: str, reason: str, parts: Iterable[str]) -> Co
 
 
 def _health_condition(status: NodeStatus, view: View) -> Condition:
-    faults = summary(_in_state(status, State.UNHEALTHY))
+    faults = summary(status.faults())
     cordons = summary(_in_state(status, State.CORDONED))
     if faults:
         return _condition(HEALTHY_CONDITION, "False", "GpuFault", faults + cordons)

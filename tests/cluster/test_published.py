@@ -13,7 +13,7 @@ from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
-from tests.cluster.views import GPU, cut, held, report, report_of, uuid, whole
+from tests.cluster.views import GPU, cut, failing, held, report, report_of, uuid, whole
 from tests.support.configs import named, shared, text_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/node-status.json"
@@ -178,3 +178,26 @@ def test_partial_alias_lists_the_devices_that_it_fits():
     node = Node((whole(0), Gpu(uuid(1), 1, "NVIDIA L4"), whole(2)))
     resources = report_of(View(plan(Facts(settings, node))), "boot").status.resources
     assert [resources[f"{GPU}{name}"].carriers for name in ("", "-any", "-small")] == [(), (), ("0", "2")]
+
+
+@pytest.mark.parametrize(
+    ("config", "check", "message"),
+    [
+        ({}, "fabric", "GPU 1: trouble"),
+        ({}, "rowRemapFailure", "GPU 1: trouble"),
+        ({}, "missingGpu", "GPU 0000:a1:00.0: trouble"),
+        ({}, "nvlinkDown", None),
+        ({}, "pcieWidth", None),
+        ({"resources": {"ignore": [1]}}, "fabric", None),
+    ],
+)
+def test_check_that_withdraws_nothing_sets_the_condition_unless_the_gpu_is_only_slow(config, check, message):
+    condition = report(config, view=failing(check, 1, "trouble")).conditions[0]
+    assert (condition.status, condition.message) == (
+        ("False", message) if message else ("True", "no GPU has a fault")
+    )
+
+
+def test_check_that_withdraws_its_gpu_is_told_once():
+    withdrawn = report(faults={uuid(1): "trouble"}, view=failing("fabric", 1, "trouble", withdraws=True))
+    assert withdrawn.conditions[0].message == "GPU 1: trouble"

@@ -1,4 +1,6 @@
-from nvdp.cluster.own_node import OwnNode
+import pytest
+
+from nvdp.cluster.own_node import ApiFailure, OwnNode
 from nvdp.cluster.publisher import StatusPublisher
 from nvdp.cluster.watches import Watches
 from nvdp.fleet.published import ANNOTATION
@@ -6,7 +8,7 @@ from nvdp.model import Claim
 from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
 from tests.cluster.node_api import DOWN, NODE, pod
-from tests.cluster.views import GPU, cut, held, report, uuid, whole
+from tests.cluster.views import GPU, cut, failing, held, report, uuid, whole
 from tests.support.configs import named, shared
 from tests.support.virtual_time import VirtualWorkers
 
@@ -213,3 +215,59 @@ def test_status_that_someone_removed_or_spoilt_comes_back(node_api):
     node_api.patch_node({"metadata": {"annotations": {ANNOTATION: "[]"}}})
     publisher.wait(451)
     assert node_api.annotation() == written
+
+
+def messages(node_api):
+    return [(event["reason"], event["message"]) for event in node_api.events_on(NODE)]
+
+
+@pytest.mark.parametrize("status", [403, 422, 500])
+def test_faults_reach_the_condition_at_once_while_the_annotation_is_refused(node_api, monkeypatch, status):
+    patch_status = OwnNode.patch_status
+
+    def refuse_annotations(self, feature, patch):
+        if "metadata" in patch:
+            raise ApiFailure("metadata.annotations: Too long", status)
+        return patch_status(self, feature, patch)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(OwnNode, "patch_status", refuse_annotations)
+        publisher = start(report()).wait(300)
+        assert node_api.condition("GPUsHealthy")["status"] == "True"
+        publisher.publish(report(faults=XID_48))
+        assert (node_api.condition("GPUsHealthy")["message"], node_api.annotation()) == ("GPU 1: XID 48", {})
+        assert len(node_api.made("patch nodes/status")) == 2
+    publisher.wait(90)
+    assert node_api.annotation()["withheld"][0]["message"] == "XID 48"
+
+
+@pytest.mark.parametrize(
+    ("faulty", "gpu"),
+    [
+        (report(faults=XID_48), "1"),
+        (report(MIXED, gpus=[whole(0), cut(1, 2)], faults={"MIG-1-1": "XID 48"}), "1:1"),
+        (report(view=failing("fabric", 1, "XID 48")), "1"),
+        (report(gpus=[whole(0)], view=failing("missingGpu", 1, "XID 48")), "0000:a1:00.0"),
+    ],
+    ids=["gpu", "slice", "check", "missing"],
+)
+@pytest.mark.parametrize("false_starts", [0, 2])
+def test_fault_that_a_reboot_clears_gets_its_event_once_the_driver_shows_it(
+    node_api, faulty, gpu, false_starts
+):
+    start(faulty).stop()
+    for _ in range(false_starts):
+        start(report_of(View(), "next boot")).stop()
+    publisher = start(report(boot="next boot", gpus=[], view={"driver_problem": "not loaded"})).wait(5)
+    assert messages(node_api) == [("GpuFault", f"GPU {gpu}: XID 48")]
+    assert node_api.condition("GPUsHealthy")["reason"] == "DriverUnavailable"
+    publisher.publish(report(boot="next boot"))
+    assert messages(node_api)[1] == ("GpuRecovered", f"GPU {gpu}: the fault is gone")
+    assert "earlierFaults" not in node_api.annotation()
+    assert events_on(node_api)[:2] == [("GpuFault", 1), ("GpuRecovered", 1)]
+
+
+def test_slice_whose_fault_has_passed_to_its_gpu_has_not_recovered(node_api):
+    publisher = start(report(MIXED, gpus=[cut(1, 2)], faults={"MIG-1-1": "XID 48"}))
+    publisher.publish(report(MIXED, gpus=[cut(1, 1)], faults=XID_48))
+    assert [reason for reason, _ in messages(node_api)] == ["GpuFault", "GpuFault", "MigLayoutChanged"]

@@ -1,19 +1,20 @@
 """Reports of a made-up node, by way of the real plan()."""
 
 from nvdp.config.reader import read_text
-from nvdp.model import Claim, Gpu, Node, Slice
+from nvdp.model import Check, Claim, FailedCheck, Gpu, Node, Slice
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.plan import plan
 from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import ConfigStatus, View
+from nvdp.support.reasons import Reason
 from tests.support.configs import text_of
-from tests.support.gpu_node import uuid
+from tests.support.gpu_node import pci, uuid
 
 GPU = "nvidia.com/gpu"
 
 
 def whole(index):
-    return Gpu(uuid(index), index, "Tesla T4")
+    return Gpu(uuid(index), index, "Tesla T4", pci(index))
 
 
 def cut(index, count):
@@ -26,10 +27,17 @@ def held(index, pod, replica=None):
     return Claim(GPU, device_id, f"default/{pod}", "main", listed=True)
 
 
-def report(config=(), *, gpus=None, unreadable=(), claims=(), problems=(), view=(), **facts):
+def report(config=(), *, boot="boot", gpus=None, unreadable=(), claims=(), problems=(), view=(), **facts):
     gpus = (whole(0), whole(1)) if gpus is None else tuple(gpus)
     node = Node(gpus=gpus, skipped=dict.fromkeys(unreadable, "no answer"), unreadable=unreadable)
     settings = read_text(text_of(dict(config)))
     made = plan(Facts(settings, node, holders=Holders(tuple(claims)), **facts))
     status = ConfigStatus(hash="0123456789ab", problems=tuple(problems))
-    return report_of(View(plan=made, config=status, faults=facts.get("faults", {}), **dict(view)), "boot")
+    return report_of(View(plan=made, config=status, faults=facts.get("faults", {}), **dict(view)), boot)
+
+
+def failing(check, index, problem, withdraws=False):
+    """The part of a view for one failed check."""
+    gpu = "" if check == "missingGpu" else uuid(index)
+    failed = FailedCheck(Check(check), Reason(problem, "Failed"), pci(index), gpu, problem, withdraws)
+    return {"failed_checks": (failed,)}
