@@ -226,12 +226,47 @@ def test_users_account_gets_the_rights_and_users_volumes_are_mounted():
             {"status": {"enabled": True}},
             {"nodes": "get", "nodes/status": "patch", "pods": "list watch", "events": "create patch"},
         ),
+        (
+            {"recovery": {"evict": True}},
+            {"nodes": "get watch", "pods": "list watch", "pods/eviction": "create", "events": "create patch"},
+        ),
+        ({"recovery": {"deleteRejected": True}}, {"nodes": "get", "pods": "list watch delete"}),
+        ({"remoteCommands": {"enabled": True}}, {"nodes": "get watch", "nodes/status": "patch"}),
     ],
 )
 def test_each_switch_brings_only_the_rights_that_it_needs(values, rights):
     roles = {role["metadata"]["name"]: role for role in rendered(values) if role["kind"] == "ClusterRole"}
     rules = roles[FULL_NAME]["rules"]
     assert {resource: " ".join(rule["verbs"]) for rule in rules for resource in rule["resources"]} == rights
+
+
+@pytest.mark.parametrize(
+    ("values", "variable", "policies"),
+    [
+        ({"recovery": {"evict": True}}, "EVICT_ON_FAULT", {"own-node", "evict", "evict-label"}),
+        ({"recovery": {"deleteRejected": True}}, "DELETE_REJECTED_PODS", {"own-node", "delete"}),
+        ({"remoteCommands": {"enabled": True}}, "REMOTE_COMMANDS", {"own-node"}),
+    ],
+)
+def test_each_recovery_switch_alone_brings_its_variable_and_its_policies(values, variable, policies):
+    manifests = rendered(values)
+    (daemons,) = [manifest for manifest in manifests if manifest["kind"] == "DaemonSet"]
+    assert env_of(daemons["spec"]["template"]["spec"]["containers"][0]).keys() >= {variable, "NODE_NAME"}
+    bound = {m["spec"]["policyName"] for m in manifests if m["kind"] == "ValidatingAdmissionPolicyBinding"}
+    assert bound == {f"{FULL_NAME}-{policy}" for policy in policies}
+
+
+def test_config_in_another_configmap_makes_no_folder_in_the_hosts_etc_unless_it_needs_cdi():
+    def below_etc(values):
+        (pod,) = pods({"config": {"name": "mine"}} | values)
+        return [host for host, _ in host_folders(pod).values() if str(host).startswith("/etc")]
+
+    assert (below_etc({}), below_etc({"cdi": {"enabled": True}})) == ([], ["/etc/cdi"])
+
+
+def test_grace_of_no_seconds_is_passed_on():
+    (pod,) = pods({"recovery": {"evict": True, "graceSeconds": 0}})
+    assert env_of(pod["spec"]["containers"][0])["EVICT_GRACE_SECONDS"] == "0"
 
 
 def test_grace_period_outlasts_the_fence():

@@ -87,6 +87,12 @@ mixedAliases:  # aliases also on a node with two models; needs fence.enabled
   enabled: false
 status:  # Node conditions, Events, and the annotation that `nvdp status --cluster` reads
   enabled: false
+recovery:
+  evict: false  # evicts the pods of a faulty GPU, within their disruption budgets; quickest with the fence
+  graceSeconds: 5  # how long the fault must last first
+  deleteRejected: false  # deletes the GPU pods that the kubelet has rejected, as it does after a reboot
+remoteCommands:  # lets `nvdp cordon --on NODE` and the like reach the daemon with no exec
+  enabled: false
 preflight:  # a hook that checks every config before Helm changes anything
   enabled: false
   nodeSelector: {}  # it needs no GPU
@@ -143,7 +149,7 @@ admission:
   closedQuotas:  # a quota from `nvdp quota` refuses the names that it does not list
     enabled: false
     assign: null  # for `nvdp quota --assign`; null: if the API server has MutatingAdmissionPolicy, or addBase is true
-  ownNode:  # holds the rights of the fence and the status to the pod's own Node
+  ownNode:  # holds every right to write to the pod's own Node and that node's GPU pods
     enabled: true
   defaultModel:  # needs MutatingAdmissionPolicy
     enabled: false

@@ -77,6 +77,10 @@ so it may need MIG, as the stock chart also assumes. */}}
 {{- $_ := set $needs "label" (or $external (gt $configCount 1) (and (eq $configCount 1) (has "empty" $v.config.fallbackStrategies))) }}
 {{- $_ := set $needs "fence" (($v.fence).enabled | default false) }}
 {{- $_ := set $needs "status" (($v.status).enabled | default false) }}
-{{- $_ := set $needs "api" (or $needs.label $needs.fence $needs.status) }}
+{{- $_ := set $needs "evict" (($v.recovery).evict | default false) }}
+{{- $_ := set $needs "deleteRejected" (($v.recovery).deleteRejected | default false) }}
+{{- $_ := set $needs "remote" (($v.remoteCommands).enabled | default false) }}
+{{- $_ := set $needs "writes" (or $needs.fence $needs.status $needs.evict $needs.deleteRejected $needs.remote) }}
+{{- $_ := set $needs "api" (or $needs.label $needs.writes) }}
 {{- toJson $needs }}
 {{- end }}

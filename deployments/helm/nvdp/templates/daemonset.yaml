@@ -27,6 +27,9 @@
 {{- end }}
 {{- if or $needs.cdi $v.config.name }}
 - {name: cdi, host: /var/run/cdi, type: DirectoryOrCreate, writable: true}
+{{- end }}
+{{- if $needs.cdi }}
+# Not on the mere chance of CDI, since the kubelet would make this folder, and some hosts' /etc is read-only.
 - {name: static-cdi, host: /etc/cdi, type: DirectoryOrCreate}
 {{- end }}
 {{- if or $needs.mps $v.config.name }}
@@ -45,6 +48,7 @@
 {{- $v := .Values }}
 {{- $needs := include "nvdp.needs" . | fromJson }}
 {{- $fenceSeconds := ($v.fence).timeoutSeconds | default 15 | int }}
+{{- $graceSeconds := ($v.recovery).graceSeconds }}
 {{- $update := $v.updateStrategy | default dict }}
 
 {{- /* nvdp makes the device nodes of IMEX channels, and of the MIG slices that it cuts. */}}
@@ -55,8 +59,11 @@
 
 {{- $env := merge (include "nvdp.settings" . | fromJson) (dict
   "CONFIG_FILE" (and $needs.configMap "/config")
+  "DELETE_REJECTED_PODS" (ternary "true" "" $needs.deleteRejected)
   "DEV_ROOT_CTR_PATH" (empty $mountsDev | ternary "" "/host")
   "DRIVER_READY_FILE" (ternary "/validations/driver-ready" "" $needs.hostRoot)
+  "EVICT_GRACE_SECONDS" (ternary (toString (int $graceSeconds)) "" (and $needs.evict (not (kindIs "invalid" $graceSeconds))))
+  "EVICT_ON_FAULT" (ternary "true" "" $needs.evict)
   "FENCE_TIMEOUT" (ternary $fenceSeconds "" $needs.fence)
   "LABELS_FILE" (ternary "/features.d/nvdp" "" $v.gfd.enabled)
   "LOG_FORMAT" $v.logFormat
@@ -67,7 +74,8 @@
   "NVIDIA_MIG_CONFIG_DEVICES" (ternary "all" "" $needs.partitioning)
   "NVIDIA_MIG_MONITOR_DEVICES" (ternary "all" "" $needs.mig)
   "NVIDIA_VISIBLE_DEVICES" "all"
-  "PUBLISH_STATUS" (ternary "true" "" $needs.status)) }}
+  "PUBLISH_STATUS" (ternary "true" "" $needs.status)
+  "REMOTE_COMMANDS" (ternary "true" "" $needs.remote)) }}
 
 {{- $labels := merge dict (include "nvdp.selector" . | fromYaml) (include "nvdp.identity" . | fromYaml) ($v.podLabels | default dict) }}
 {{- if $v.gpuOperator.enabled }}

@@ -1,18 +1,9 @@
 {{- /* The right to patch nodes/status covers every Node, with its labels and its CPU count. A pod's token
 names its node, so this policy can hold nvdp to that Node, and to the fields that its switches need. */}}
 {{- $needs := include "nvdp.needs" . | fromJson }}
-{{- if and .Values.devicePlugin.enabled (or $needs.fence $needs.status) (ne (toString (.Values.admission.ownNode).enabled) "false") }}
+{{- if and .Values.devicePlugin.enabled $needs.writes (ne (toString (.Values.admission.ownNode).enabled) "false") }}
 {{- $name := printf "%s-own-node" (include "nvdp.fullname" .) }}
-{{- $user := printf "system:serviceaccount:%s:%s" (include "nvdp.namespace" .) (include "nvdp.serviceAccount" . | fromJson).name }}
-
-{{- /* The fence sets a name to 0 after the upgrade that took it out of the config, so earlier names stay. */}}
-{{- $names := include "nvdp.names" . | fromJson }}
-{{- $earlier := lookup "admissionregistration.k8s.io/v1" "ValidatingAdmissionPolicy" "" $name
-  | dig "metadata" "annotations" "nvdp.local/other-names" "" | splitList " " }}
-{{- $otherNames := list }}
-{{- range concat $earlier $names.real (keys $names.aliases) | compact | uniq | sortAlpha }}
-  {{- if not (hasPrefix "nvidia.com/" .) }}{{ $otherNames = append $otherNames . }}{{ end }}
-{{- end -}}
+{{- $otherNames := include "nvdp.otherNames" . | splitList " " | compact -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -26,11 +17,10 @@ spec:
     - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
     - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
   matchConditions:
-  - name: from-nvdp
-    expression: {{ printf "request.userInfo.username == %s" (toJson $user) | quote }}
+  {{- include "nvdp.cel.fromNvdp" . | nindent 2 }}
   variables:
   - name: node
-    expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    expression: {{ include "nvdp.cel.ownNode" . }}
   - {name: new, expression: dyn(object)}
   - {name: old, expression: dyn(oldObject)}
   - {name: isEvent, expression: "request.resource.resource == 'events'"}
@@ -38,6 +28,7 @@ spec:
     expression: {{ concat (ternary (list "allocatable" "capacity") list $needs.fence) (ternary (list "conditions") list $needs.status) | toJson | quote }}
   - name: annotationKeys
     expression: {{ ternary (list "nvdp.local/status") list $needs.status | toJson | quote }}
+  - {name: takesRequests, expression: {{ toJson $needs.remote | quote }}}
   - name: conditionTypes
     expression: "['GPUsHealthy', 'GPUConfigInForce']"
   - name: bothWays  # comparing in both directions finds what was added, changed and removed
@@ -52,13 +43,15 @@ spec:
   - message: nvdp may change only the Node that its pod runs on
     reason: Forbidden
     expression: variables.isEvent || variables.new.metadata.name == variables.node
-  - message: nvdp may change no label, and no annotation but nvdp.local/status, which needs status.enabled=true
+  - message: nvdp may change no label, and no annotation but nvdp.local/status, which needs status.enabled=true, and those of --on, which need remoteCommands.enabled=true
     reason: Forbidden
     expression: >-
       variables.isEvent || variables.bothWays.all(pair,
         pair.one.metadata.all(field, field in ['annotations', 'managedFields', 'resourceVersion'] ||
           pair.one.metadata[?field] == pair.other.metadata[?field]) &&
         pair.one.metadata.?annotations.orValue({}).all(key, key in variables.annotationKeys ||
+          variables.takesRequests && (key.startsWith('nvdp.local/answer-') ||
+            key.startsWith('nvdp.local/request-') && !(key in variables.new.metadata.?annotations.orValue({}))) ||
           pair.one.metadata.annotations[?key] == pair.other.metadata.?annotations[?key]))
   - message: nvdp may change only a Node's GPU counts, which needs fence.enabled=true, and its own conditions, which needs status.enabled=true
     reason: Forbidden

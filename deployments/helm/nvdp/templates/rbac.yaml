@@ -19,13 +19,18 @@ kind: ClusterRole
 metadata:
   {{- include "nvdp.metadata" . | nindent 2 }}
 rules:
-- {apiGroups: [""], resources: [nodes], verbs: [get{{ if or $needs.label $needs.fence }}, watch{{ end }}]}
-{{- if or $needs.fence $needs.status }}
-# RBAC cannot hold these to one node. The own-node policy does that for the writes.
+- {apiGroups: [""], resources: [nodes], verbs: [get{{ if or $needs.label $needs.fence $needs.evict $needs.remote }}, watch{{ end }}]}
+{{- /* RBAC cannot hold the rest to one node. The own-node and own-pods policies do that for the writes. */}}
+{{- if or $needs.fence $needs.status $needs.remote }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 {{- end }}
-{{- if $needs.status }}
+{{- if or $needs.fence $needs.status $needs.evict $needs.deleteRejected }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch{{ if $needs.deleteRejected }}, delete{{ end }}]}
+{{- end }}
+{{- if $needs.evict }}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+{{- end }}
+{{- if or $needs.status $needs.evict }}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 {{- end }}
 ---

@@ -74,7 +74,7 @@
 {{- end }}
 {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
   {{- $seen := printf "Helm sees %s; `helm template` takes yours from --kube-version" .Capabilities.KubeVersion.Version }}
-  {{- if and (or $needs.fence $needs.status) (ne (toString ($v.admission.ownNode).enabled) "false") }}
+  {{- if and $needs.writes (ne (toString ($v.admission.ownNode).enabled) "false") }}
     {{- fail (printf "holding nvdp's rights to its own Node needs Kubernetes 1.30 (%s): to grant them on every Node, set admission.ownNode.enabled=false" $seen) }}
   {{- end }}
   {{- if or ($v.admission.aliases).enabled ($v.admission.closedQuotas).enabled }}
