@@ -1,10 +1,9 @@
 """`nvdp handover` tells the daemon that a GPU is free, since it waits whenever it cannot be sure of that."""
 
-from pathlib import Path
-
 import click
 
-from nvdp.cli import options
+from nvdp.cli import daemon_access, options
+from nvdp.cli.daemon_access import DaemonAddress
 from nvdp.daemon import control_socket
 from nvdp.support.errors import InputError
 
@@ -14,9 +13,9 @@ from nvdp.support.errors import InputError
     "Check first that nothing uses it. GPU is an index, a UUID, a PCI address, or all."
 )
 @click.argument("gpu")
-@options.state_dir
-def command(gpu: str, state_dir: Path) -> None:
-    reply = control_socket.ask_for(control_socket.HandoverReply, state_dir, control_socket.Handover(gpu))
+@daemon_access.flags
+def command(gpu: str, daemon: DaemonAddress) -> None:
+    reply = daemon.ask_for(control_socket.HandoverReply, control_socket.Handover(gpu))
     for holder in reply.dropped:
         print(f"nvdp no longer waits for {holder}.")
     if reply.running:

@@ -1,10 +1,9 @@
 """`nvdp health clear` lets an operator put a repaired GPU back on offer without waiting for evidence."""
 
-from pathlib import Path
-
 import click
 
-from nvdp.cli import options
+from nvdp.cli import daemon_access, options
+from nvdp.cli.daemon_access import DaemonAddress
 from nvdp.daemon import control_socket
 
 
@@ -14,9 +13,9 @@ from nvdp.daemon import control_socket
 )
 @click.argument("action", type=click.Choice(["clear"]), metavar="clear")
 @click.argument("gpu")
-@options.state_dir
-def command(action: str, gpu: str, state_dir: Path) -> None:
-    cleared = control_socket.ask_for(control_socket.ClearReply, state_dir, control_socket.Clear(gpu)).cleared
+@daemon_access.flags
+def command(action: str, gpu: str, daemon: DaemonAddress) -> None:
+    cleared = daemon.ask_for(control_socket.ClearReply, control_socket.Clear(gpu)).cleared
     for uuid, fault in cleared.items():
         print(f"{uuid}: cleared {fault}")
     if not cleared:

@@ -221,12 +221,13 @@ log = _together(
     flag("--log-format", "text or json", one_of("text", "json"), "text"),
     flag("--log-level", "debug, info, warning or error", one_of("debug", "info", "warning", "error"), "info"),
 )
-cluster = _together(
+kubeconfig = _together(
     # KUBECONFIG may list several files, so it is read where they are merged.
     flag("--kubeconfig", "in place of KUBECONFIG and ~/.kube/config"),
     flag("--context", "the kubeconfig's context to use"),
-    flag("--resource", "names outside nvidia.com that are GPUs too, such as example.com/*", words, ()),
 )
+resources = flag("--resource", "names outside nvidia.com that are GPUs too, such as example.com/*", words, ())
+cluster = _together(kubeconfig, resources)
 
 
 def kubelet(callback: Callback) -> Callback:

@@ -1,8 +1,7 @@
 """`nvdp release` closes the driver for a while, since a GPU that NVML has open cannot be reset."""
 
-from pathlib import Path
-
-from nvdp.cli import options
+from nvdp.cli import daemon_access, options
+from nvdp.cli.daemon_access import DaemonAddress
 from nvdp.daemon import control_socket
 
 
@@ -16,10 +15,11 @@ from nvdp.daemon import control_socket
     options.integer(0, control_socket.LONGEST_RELEASE_SECONDS),
     120,
 )
-@options.state_dir
-def command(seconds: int, state_dir: Path) -> None:
-    control_socket.ask(state_dir, control_socket.Release(seconds))
+@daemon_access.flags
+def command(seconds: int, daemon: DaemonAddress) -> None:
+    daemon.ask(control_socket.Release(seconds))
     if seconds:
-        print(f"nvdp has closed the driver for {seconds} s. To end that sooner: nvdp release --seconds 0")
+        ending = f"nvdp release --seconds 0{daemon.flag}"
+        print(f"nvdp has closed the driver for {seconds} s. To end that sooner: {ending}")
     else:
         print("nvdp is opening the driver again.")

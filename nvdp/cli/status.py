@@ -1,9 +1,9 @@
 """`nvdp status` shows the daemon's account of its node, or with --cluster what every node has published."""
 
 import json
-from pathlib import Path
 
-from nvdp.cli import cluster_status, options, render
+from nvdp.cli import cluster_status, daemon_access, options, render
+from nvdp.cli.daemon_access import DaemonAddress
 from nvdp.daemon import control_socket
 from nvdp.reporting.json_formats import StatusDocument
 from nvdp.support.errors import InputError
@@ -11,29 +11,30 @@ from nvdp.support.errors import InputError
 
 @options.command("Ask the running daemon what it offers, who holds it and what waits.")
 @options.output
-@options.state_dir
+@daemon_access.flags
 @options.switch("--cluster", "ask the API server about every node instead; the daemons need --publish-status")
 @options.flag("--selector -l", "with --cluster, only the nodes that have these labels")
-@options.cluster
+@options.resources
 def command(
     output: str,
-    state_dir: Path,
+    daemon: DaemonAddress,
     cluster: bool,
     selector: str | None,
-    kubeconfig: str | None,
-    context: str | None,
     resource: tuple[str, ...],
 ) -> None:
-    if cluster:
+    if cluster and not daemon.node:  # under kubectl, --cluster is the default
         cluster_status.show(
-            kubeconfig=kubeconfig, context=context, output=output, selector=selector, resources=resource
+            kubeconfig=daemon.kubeconfig,
+            context=daemon.context,
+            output=output,
+            selector=selector,
+            resources=resource,
         )
         return
     if selector:
-        raise InputError("--selector chooses among the cluster's nodes; add --cluster")
+        fix = "leave out --on" if daemon.node else "add --cluster"
+        raise InputError(f"--selector chooses among the cluster's nodes; {fix}")
     if output == "json":  # as it came, since a newer daemon may send keys that are unknown here
-        print(json.dumps(control_socket.ask(state_dir, control_socket.Status()), indent=2))
+        print(json.dumps(daemon.ask(control_socket.Status()), indent=2))
     else:
-        print(
-            render.status_tables(control_socket.ask_for(StatusDocument, state_dir, control_socket.Status()))
-        )
+        print(render.status_tables(daemon.ask_for(StatusDocument, control_socket.Status())))

@@ -1,4 +1,4 @@
-"""This module reads the API server for the commands: typed objects in pages, and errors that say what to do.
+"""This is the commands' client of the API server: typed objects in pages, and errors that say what to do.
 
 nvdp has no credential code. kubectl makes the connection where the user has it, and lightkube otherwise.
 lightkube skips the kubeconfig fields that it does not know, and would so act as another user or bypass a
@@ -18,6 +18,7 @@ import msgspec
 import yaml
 
 from nvdp.cluster import kubectl
+from nvdp.cluster.eviction_request import BUDGET_CAUSE, POD_IS_GONE, eviction_of
 from nvdp.fleet import objects
 from nvdp.fleet.objects import Quantity
 from nvdp.support.errors import InputError, MachineError, NvdpError, one_line, quoted
@@ -28,6 +29,8 @@ try:
     from lightkube.config.models import User
     from lightkube.generic_resource import create_global_resource, create_namespaced_resource
     from lightkube.utils.quantity import parse_quantity
+
+    from nvdp.cluster.lightkube_clients import LenientParams, PatientClient
 except ImportError:
     raise MachineError(
         "the API server needs nvdp's `cluster` extra; in its checkout, run pip install '.[cluster]'"
@@ -93,13 +96,22 @@ class Api:
         self._remedy = remedy
         self._progress = progress
 
-    def list(self, kind: Kind[T], namespace: str | None = None, selector: str | None = None) -> Iterator[T]:
-        """Across the cluster unless a namespace is given."""
+    def list(
+        self,
+        kind: Kind[T],
+        namespace: str | None = None,
+        selector: str | None = None,
+        node: str | None = None,
+    ) -> Iterator[T]:
+        """Across the cluster unless a namespace is given. `node` chooses among pods."""
         scope = (namespace or "*") if kind.namespaced else None
         # lightkube writes a key without a value as it stands, so the API server parses the selector.
         labels: Any = {selector: None} if selector else None
-        with self._explained("list", kind, namespace):
-            items = self._client.list(kind.resource(), namespace=scope, labels=labels, chunk_size=_PAGE)
+        fields: Any = {"spec.nodeName": node} if node else None
+        with self._explained("list", kind.plural, namespace):
+            items = self._client.list(
+                kind.resource(), namespace=scope, labels=labels, fields=fields, chunk_size=_PAGE
+            )
             for count, item in enumerate(items, 1):
                 yield _decode(item, kind)
                 if count % _PAGE == 0:
@@ -107,11 +119,36 @@ class Api:
         self._progress("")
 
     def get(self, kind: Kind[T], namespace: str | None, name: str) -> T:
-        with self._explained("get", kind, namespace):
+        with self._explained("get", kind.plural, namespace):
             return _decode(self._client.get(kind.resource(), name, namespace=namespace), kind)
 
+    def patch(self, kind: Kind[T], name: str, patch: dict[str, Any], *, status: bool = False) -> T:
+        """A strategic merge patch of an object that has no namespace. Gives the object after it."""
+        resource, plural = kind.resource(), kind.plural
+        if status:
+            resource, plural = resource.Status, f"{plural}/status"
+        with self._explained("patch", plural, None):
+            return _decode(self._client.patch(resource, name, patch), kind)
+
+    def evict(self, pod: objects.Pod) -> str | None:
+        """Gives the refusal of a disruption budget. A pod that has gone already counts as evicted."""
+        from lightkube.resources.core_v1 import PodEviction  # slow to import, and only one command evicts
+
+        namespace = pod.metadata.namespace
+        with self._explained("create", "pods/eviction", namespace):
+            try:
+                eviction: Any = PodEviction.from_dict(eviction_of(pod))
+                self._client.create(eviction, pod.metadata.name, namespace=namespace)
+            except ApiError as error:
+                causes = (error.status.details and error.status.details.causes) or ()
+                if budgets := [str(cause.message) for cause in causes if cause.reason == BUDGET_CAUSE]:
+                    return one_line("; ".join(budgets))
+                if error.status.reason not in POD_IS_GONE:
+                    raise
+        return None
+
     @contextmanager
-    def _explained(self, verb: str, kind: Kind[T], namespace: str | None) -> Iterator[None]:
+    def _explained(self, verb: str, resource: str, namespace: str | None) -> Iterator[None]:
         try:
             yield
         except ApiError as error:
@@ -124,10 +161,16 @@ class Api:
                     raise MachineError(f"the API server says: {message}; log in again") from error
                 case 403 if "impersonate" in message:
                     raise MachineError(f"the API server says: {message}; check the kubeconfig") from error
+                case 403 if "denied" in message:  # by an admission policy or webhook, and not by RBAC
+                    raise MachineError(f"the API server says: {message}") from error
                 case 403:
-                    raise Forbidden(f"not allowed to {verb} {kind.plural} {where}") from error
+                    raise Forbidden(f"not allowed to {verb} {resource} {where}") from error
                 case 404:
                     raise NotFound(f"the API server at {self._server} says: {message}") from error
+                case 429:
+                    raise MachineError(
+                        f"the API server is busy, and stays so ({message}); try again later"
+                    ) from error
             if error.status.kind == "Status":
                 raise MachineError(f"the API server says: {message}; try again") from error
             raise self._unreachable(message) from error  # kubectl or another proxy has answered
@@ -140,7 +183,11 @@ class Api:
 
 @contextmanager
 def connect(
-    kubeconfig: str | None, context: str | None, progress: Callable[[str], None] = lambda _: None
+    kubeconfig: str | None,
+    context: str | None,
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    writes: bool = False,
 ) -> Iterator[Api]:
     program = shutil.which("kubectl")
     files = _kubeconfig_files(kubeconfig)
@@ -160,12 +207,14 @@ def connect(
                 remedy += f"; if the login plugin is at fault, {_GET_KUBECTL}"
         else:
             assert program
-            proxy = stack.enter_context(kubectl.proxy(program, kubeconfig and str(files[0]), context))
+            proxy = stack.enter_context(
+                kubectl.proxy(program, kubeconfig and str(files[0]), context, writes=writes)
+            )
             server = proxy.server
-            client = Client(
+            transport = httpx2.HTTPTransport(uds=str(proxy.socket))
+            client = PatientClient(
                 _with_user(KubeConfig.from_server("http://localhost", proxy.namespace).get()),
-                transport=httpx2.HTTPTransport(uds=str(proxy.socket)),
-                timeout=_LOGIN_TIMEOUT,
+                LenientParams(_LOGIN_TIMEOUT, transport=transport),
             )
         stack.enter_context(closing(client))
         stack.callback(progress, "")
@@ -220,7 +269,7 @@ def _with_user(config: SingleConfig | None) -> SingleConfig:
 
 def _direct_client(config: SingleConfig) -> Client:
     with _usable_kubeconfig():
-        return Client(config, timeout=_TIMEOUT)
+        return PatientClient(config, LenientParams(_TIMEOUT))
 
 
 @contextmanager

@@ -16,8 +16,6 @@ from typing import NamedTuple
 
 from nvdp.support.errors import InputError, MachineError, one_line
 
-_READ_ONLY = "--reject-methods=^(POST|PUT|PATCH|DELETE)$"
-
 
 class Proxy(NamedTuple):
     socket: Path
@@ -26,7 +24,7 @@ class Proxy(NamedTuple):
 
 
 @contextmanager
-def proxy(program: str, kubeconfig: str | None, context: str | None) -> Iterator[Proxy]:
+def proxy(program: str, kubeconfig: str | None, context: str | None, *, writes: bool) -> Iterator[Proxy]:
     kubectl = [program, f"--kubeconfig={kubeconfig or ''}", f"--context={context or ''}"]
     shown = subprocess.run([*kubectl, "config", "view", "--minify", "-o", "json"], capture_output=True)
     if shown.returncode:
@@ -44,11 +42,14 @@ def proxy(program: str, kubeconfig: str | None, context: str | None) -> Iterator
         socket = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nvdp-")), "api")
         previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         stack.callback(signal.signal, signal.SIGTERM, previous_handler)
+        rejected = "PUT|DELETE" if writes else "POST|PUT|PATCH|DELETE"
+        flags = [f"--unix-socket={socket}", "--append-server-path", f"--reject-methods=^({rejected})$"]
         process = stack.enter_context(
             subprocess.Popen(
-                [*kubectl, "proxy", f"--unix-socket={socket}", "--append-server-path", _READ_ONLY],
+                [*kubectl, "proxy", *flags],
                 stdin=None if logs_in else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
+                preexec_fn=_ignore_interrupts if writes else None,
             )
         )
         stack.callback(process.kill)
@@ -57,3 +58,8 @@ def proxy(program: str, kubeconfig: str | None, context: str | None) -> Iterator
         if not socket.exists():
             raise MachineError("`kubectl proxy` did not start; mend what it reports above")
         yield Proxy(socket, server, config["contexts"][0]["context"].get("namespace"))
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C reaches the proxy too, and the command still needs it to withdraw its request."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

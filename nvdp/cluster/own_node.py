@@ -22,6 +22,7 @@ from lightkube.config import client_adapter
 from nvdp import __version__
 from nvdp.cluster.api import parse_amount
 from nvdp.cluster.eviction_request import BUDGET_CAUSE, OWN_LABELS, POD_IS_GONE, eviction_of
+from nvdp.cluster.lightkube_clients import LenientParams
 from nvdp.fleet.objects import ApiNode, Metadata, Pod
 from nvdp.support.errors import one_line
 from nvdp.support.reasons import Reason, ReasonType
@@ -334,7 +335,7 @@ def _new_client(timeout: float) -> Any:
     path = os.environ.get("KUBECONFIG")
     try:
         config: Any = (KubeConfig.from_file(path) if path else KubeConfig.from_env()).get()
-        client = client_adapter.Client(config, client_adapter.ConnectionParams())
+        client = client_adapter.Client(config, LenientParams())
     except Exception as error:  # lightkube lets through whatever a malformed file causes
         fix = "mount the pod's service account, or set KUBECONFIG to one file"
         raise ApiFailure(f"there are no credentials for the API server ({error}); {fix}") from error
