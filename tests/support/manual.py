@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tests import PROJECT
-from tests.support.page_edits import edited
 
 _DONE = "the block is done"
 _PARTS = re.compile(
@@ -30,7 +29,7 @@ class Block(NamedTuple):
 def blocks(page):
     heading = ""
     config = ""
-    for part in _PARTS.finditer(edited(page)):
+    for part in _PARTS.finditer((PROJECT / page).read_text()):
         heading = part["heading"] or heading
         config = part["config"] or config
         if part["commands"]:
