@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden, NotFound
-from nvdp.fleet import node_gpus
+from nvdp.fleet import neighbours, node_gpus
 from nvdp.fleet.objects import ApiNode, Namespace
 from nvdp.fleet.published import ANNOTATION
 from nvdp.fleet.quota_audit import Quotas
@@ -20,12 +20,15 @@ class Census:
         self.api = api
         self.names = ResourceNames(resources, aliases)
         self.hidden: list[str] = []  # for each thing that was skipped, the right that the user lacks
+        self.karpenter_nodes: set[str] = set()  # with GPUs or without; `nodes` finds them
 
     def nodes(self, selector: str | None = None) -> list[ApiNode]:
         """Those that have or might have GPUs. Their names, and the policies' aliases, go into `names`."""
         nodes = []
         for node in self.api.list(NODES, selector=selector):
             self.names.add_node(node)
+            if neighbours.is_karpenters(node):
+                self.karpenter_nodes.add(node.name)
             is_extended = any("/" in name for name in node.status.capacity)
             if is_extended or ANNOTATION in node.metadata.annotations or node_gpus.has_gpus(node, self.names):
                 nodes.append(node)
