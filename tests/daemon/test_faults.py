@@ -128,12 +128,12 @@ def test_gpu_that_a_host_process_uses_is_partitioned_after_it(served, gpus, cloc
 
 
 @pytest.mark.parametrize("text", ["", "{", '{"version": 99}', '{"version": 1, "boot": 7}', "\x00\udcff"])
-def test_corrupt_state_costs_a_warning(served, caplog, text):
+def test_corrupt_state_costs_a_warning(served, text):
     served.state.mkdir()
     for name in ("health", "served", "holders", "config"):
         (served.state / f"{name}.json").write_text(text, errors="surrogateescape")
     served.start({}).expect(gpu=2)
-    assert caplog.text.count("so starting without it") == 4
+    eventually(lambda: [each["code"] for each in served.status()["warningDetails"]], ["StateUnreadable"] * 4)
     assert json.loads((served.state / "config.json").read_text())["version"] == 1
 
 
