@@ -7,8 +7,8 @@ for the driver.
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -18,7 +18,7 @@ from nvdp.kubelet import checkpoint, transport
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.kubelet.stubs import deviceplugin_pb2_grpc as api_grpc
-from nvdp.model import Resource
+from nvdp.model import Device, Resource, Tokens
 from nvdp.planning.allocation import Allocation, BadRequest, Withheld
 from nvdp.planning.holders.allocation_state import KubeletSnapshot, still_held
 from nvdp.planning.matching import Choose, NoCardFits
@@ -29,6 +29,7 @@ RecordCall = Callable[[str, str, str, float], None]  # resource, method, status 
 # It takes the base and the request, yields while it waits, and returns the answer.
 Steer = Callable[[str, Sequence[str], Sequence[str], int], Generator[None, None, list[str]]]
 _STEER_POLL_SECONDS = 0.01
+_TOKEN_LIST_LOCK = threading.Lock()
 _MOST_STREAMS = transport.THREADS // 2  # the kubelet opens one, and Allocate needs a thread too
 
 
@@ -241,9 +242,22 @@ def _fill(response: api.ContainerAllocateResponse, allocation: Allocation) -> No
 
 
 def _device_list(resource: Resource) -> api.ListAndWatchResponse:
+    if resource.offers or resource.readmitted:
+        return _listed(resource.devices())
+    # The aliases of one base mostly have equal lists, and each would take as long to make as the base's.
+    with _TOKEN_LIST_LOCK:
+        return _token_list(resource.tokens)
+
+
+@lru_cache(maxsize=4)
+def _token_list(tokens: Tokens) -> api.ListAndWatchResponse:
+    return _listed(tokens.devices())
+
+
+def _listed(devices: Iterable[Device]) -> api.ListAndWatchResponse:
     response = api.ListAndWatchResponse()
     add = response.devices.add
-    for device in resource.devices():
+    for device in devices:
         entry = add(ID=device.id, health="Healthy" if device.healthy else "Unhealthy")
         for numa_node in device.numa:
             entry.topology.nodes.add(ID=numa_node)

@@ -61,6 +61,7 @@ def test_every_rule_and_panel_finds_what_a_real_prometheus_scrapes(node, plugin,
         Pod("b", {"t4": 1, "small": 1}).running()
         eventually(lambda: bool(query("nvdp_fences_total")))
         node.xid(0, 79)
+        node.gpus[0].remap_failed = 1
         with api_server_stopped():  # so that the fence stays closed for a scrape
             assert plugin.run("cordon", 5, "--reason=noisy").returncode == 0
             eventually(lambda: bool(query("nvdp_fence_closed == 1")))
