@@ -1,6 +1,7 @@
 """The chart's admission policies, on the real API server. No pod here is stored."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -8,7 +9,7 @@ from nvdp.cluster import api
 from nvdp.fleet import quota as quotas
 from nvdp.fleet.admission import Admission, default_model
 from nvdp.fleet.resource_names import ResourceNames
-from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, stored_pod, with_config
+from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, rendered, stored_pod, with_config
 from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
 from tests.support.waiting import eventually
 
@@ -399,6 +400,108 @@ class TestEveryPolicyTogether:
         with pytest.raises(Refused, match="ask for the resource"):
             kubectl("debug", "a", "--image=x", "--profile=general", "--env=NVIDIA_VISIBLE_DEVICES=all")
         pod.delete()
+
+
+DEVICE_ANNOTATIONS = [
+    *("cdi.k8s.io/gpu", "nvidia.cdi.k8s.io/container.main", "cdi-devices.nri.io/pod", "cdi.nri.io/pod"),
+    *("devices.nri.io", "cdi-devices.noderesource.dev/container.main", "devices.gke.io/container.main"),
+]
+
+
+def test_device_annotation_is_refused_by_every_route_and_an_older_pod_can_still_be_changed():
+    team = namespace("annotating")
+    waiting = {"schedulerName": "none", "containers": [container("main", {})]}
+    every_gpu = "nvidia.com/gpu=all"
+    kept, unused = "nvidia.cdi.k8s.io/container.main", "nvidia.cdi.k8s.io/container.later"
+
+    def create(name, annotations):
+        metadata = {"name": name, "annotations": annotations}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": waiting}
+        kubectl("create", "-n", team, "-f", "-", stdin=json.dumps(pod))
+
+    def patch(name, change, *flags):
+        kubectl("patch", "-n", team, f"pod/{name}", *flags, "-p", json.dumps(change))
+
+    def annotate(name, annotations, *flags):
+        patch(name, {"metadata": {"annotations": annotations}}, *flags)
+
+    def bind(name, annotations, path):
+        binding = {"apiVersion": "v1", "kind": "Binding", "target": {"name": "elsewhere"}}
+        binding["metadata"] = {"name": name, "annotations": annotations}
+        url = f"/api/v1/namespaces/{team}/{path}"
+        kubectl("create", "--raw", url, "-f", "-", stdin=json.dumps(binding))
+
+    def debug(name, container_name, *flags):
+        kubectl("debug", "-n", team, name, "--image=x", "--profile=general", "-c", container_name, *flags)
+
+    def is_guarded():
+        own_devices = [container("own", {}, env=[{"name": "NVIDIA_IMEX_CHANNELS", "value": "1"}])]
+        return bool(refusal({}, team, containers=own_devices))
+
+    # With no policy, each of these routes does put the annotation on the pod.
+    eventually(lambda: not is_guarded())
+    create("older", {kept: "nvidia.com/gpu=0"})
+    debug("older", "first", "--env=NVIDIA_VISIBLE_DEVICES=all")
+    annotate("older", {unused: every_gpu}, "--subresource=status")
+    create("bound", {})
+    bind("bound", {kept: every_gpu}, "bindings")
+    assert get("-n", team, "pod/older")["metadata"]["annotations"][unused] == every_gpu
+    assert get("-n", team, "pod/bound")["metadata"]["annotations"][kept] == every_gpu
+    create("clean", {})
+
+    with installed(only_policies("denyDeviceVariables")):
+        eventually(is_guarded)
+        for attempt in (
+            *(partial(annotate, "clean", {key: every_gpu}) for key in DEVICE_ANNOTATIONS),
+            partial(create, "new", {kept: every_gpu}),
+            partial(annotate, "clean", {kept: every_gpu}, "--subresource=status"),
+            partial(bind, "clean", {kept: every_gpu}, "bindings"),
+            partial(bind, "clean", {kept: every_gpu}, "pods/clean/binding"),
+            partial(annotate, "older", {kept: every_gpu}),
+            partial(debug, "older", "second", "--env=NVIDIA_VISIBLE_DEVICES=all"),
+        ):
+            with pytest.raises(Refused, match="ask for the resource"):
+                attempt()
+        with pytest.raises(Refused, match="names the new container"):
+            debug("older", "later")
+
+        # These two subresources drop a change of the metadata.
+        annotate("clean", {kept: every_gpu}, "--subresource=resize")
+        url = f"/api/v1/namespaces/{team}/pods/clean/ephemeralcontainers"
+        pod = get("-n", team, "pod/clean")
+        pod["metadata"]["annotations"] = {kept: every_gpu}
+        kubectl("replace", "--raw", url, "-f", "-", stdin=json.dumps(pod))
+        assert "annotations" not in get("-n", team, "pod/clean")["metadata"]
+
+        patch("older", {"metadata": {"labels": {"a": "b"}, "annotations": {"netdevices.nri.io/pod": "b"}}})
+        patch("older", {"status": {"message": "seen"}}, "--subresource=status")
+        debug("older", "second")
+        annotate("older", {kept: None})
+        bind("clean", {"note": "a"}, "pods/clean/binding")
+        assert [one["name"] for one in get("-n", team, "pod/older")["spec"]["ephemeralContainers"]] == [
+            "first",
+            "second",
+        ]
+        kubectl("delete", "-n", team, "pods", "--all", "--force")
+
+
+@pytest.mark.parametrize(
+    ("release", "served", "written"),
+    [
+        ("1.36.0", ["v1", "v1beta1"], "v1"),
+        ("1.36.1-eks-1", [], "v1"),
+        ("1.35.2", ["v1beta1"], "v1beta1"),
+        ("1.34.3", [], "v1beta1"),
+    ],
+)
+def test_mutating_policies_are_written_in_the_newest_version_that_the_server_has(release, served, written):
+    values = only_policies("aliases", "closedQuotas", "defaultModel") | {"aliases": ["gpu-{model}"]}
+    values["admission"]["aliases"]["addBase"] = True
+    group = "admissionregistration.k8s.io"
+    kinds = [f"--api-versions={group}/{version}/MutatingAdmissionPolicy" for version in served]
+    manifests = rendered(values, f"--kube-version={release}", *kinds)
+    versions = [manifest["apiVersion"] for manifest in manifests if manifest["kind"].startswith("Mutating")]
+    assert versions == [f"{group}/{written}"] * 6
 
 
 def test_quotas_close_again_when_the_policy_comes_back():

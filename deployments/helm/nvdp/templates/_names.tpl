@@ -231,3 +231,9 @@ admissionregistration.k8s.io/v1
 admissionregistration.k8s.io/v1beta1
 {{- end }}
 {{- end }}
+
+{{/* The API version to write such a policy in. `helm template` sees no kinds, so there --kube-version decides. */}}
+{{- define "nvdp.mutatingApiToWrite" -}}
+{{- $byRelease := semverCompare ">=1.36-0" .Capabilities.KubeVersion.Version | ternary "v1" "v1beta1" }}
+{{- include "nvdp.mutatingApi" . | default (print "admissionregistration.k8s.io/" $byRelease) }}
+{{- end }}

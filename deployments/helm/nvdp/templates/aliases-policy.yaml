@@ -2,8 +2,7 @@
 {{- with .Values.admission.aliases }}
 {{- if .enabled }}
 {{- $name := printf "%s-aliases" (include "nvdp.fullname" $) }}
-{{- $mutatingApi := include "nvdp.mutatingApi" $ }}
-{{- $addsBase := kindIs "bool" .addBase | ternary .addBase (not (empty $mutatingApi)) -}}
+{{- $addsBase := kindIs "bool" .addBase | ternary .addBase (not (empty (include "nvdp.mutatingApi" $))) -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -44,7 +43,7 @@ spec:
   validationActions: [Deny]
 
 {{- if $addsBase }}
-{{- $mutatingApi = $mutatingApi | default "admissionregistration.k8s.io/v1beta1" }}
+{{- $mutatingApi := include "nvdp.mutatingApiToWrite" $ }}
 ---
 apiVersion: {{ $mutatingApi }}
 kind: MutatingAdmissionPolicy

@@ -3,7 +3,7 @@ The API server runs its policies in no fixed order, so this one first takes back
 model has done, and that policy leaves alone a pod that has an alias. */}}
 {{- if include "nvdp.assigns" . }}
 {{- $name := printf "%s-assign" (include "nvdp.fullname" .) }}
-{{- $api := include "nvdp.mutatingApi" . | default "admissionregistration.k8s.io/v1beta1" }}
+{{- $api := include "nvdp.mutatingApiToWrite" . }}
 {{- $lists := list "initContainers" "containers" }}
 {{- $count := "quantity(string(c.?resources.?limits[?entry.base].orValue('0'))).asApproximateFloat()" -}}
 apiVersion: {{ $api }}

@@ -2,7 +2,7 @@
 replaces nvidia.com/gpu, and an alias is added beside its base. */}}
 {{- with .Values.admission.defaultModel }}
 {{- if .enabled }}
-{{- $api := include "nvdp.mutatingApi" $ | default "admissionregistration.k8s.io/v1beta1" }}
+{{- $api := include "nvdp.mutatingApiToWrite" $ }}
 {{- $names := include "nvdp.names" $ | fromJson }}
 {{- $lists := list "initContainers" "containers" -}}
 apiVersion: {{ $api }}
