@@ -87,3 +87,46 @@ def test_pattern_for_slices(pattern, suggested):
 def test_sharing_rule_that_names_a_product_is_told_to_name_a_resource():
     assert codes_of(plan_of(shared(**{"*T4*": 2}), NODE)) == ["SharingNamesAProduct"]
     assert codes_of(plan_of(shared(**{"*H100*": 2}), NODE)) == []
+
+
+def sharing_warnings(config, name, node=NODE):
+    rule = {"sharing": {"timeSlicing": {"resources": [{"name": name, "replicas": 2}]}}}
+    return [
+        notice.text for notice in plan_of(config | rule, node).notices if notice.text.code == "SharesNothing"
+    ]
+
+
+@pytest.mark.parametrize("strategy", ["none", "single", "mixed"])
+@pytest.mark.parametrize(
+    ("rules", "name", "cure"),
+    [
+        ({"card": "*"}, "nvidia.com/gpu", "nvidia.com/card"),
+        ({"card": "**"}, "nvidia.com/gpu*", "nvidia.com/card"),
+        ({"{model}": "*"}, "gpu", "nvidia.com/*"),
+        ({"t4": "*T4", "gpu-{model}": "*"}, "gpu", "nvidia.com/gpu-*"),
+        ({"card": "*", "t4": "*T4"}, "t4", "nvidia.com/card"),
+    ],
+)
+def test_rule_for_every_gpu_that_leaves_nothing_to_share_is_warned_about(rules, name, cure, strategy):
+    config = named(**rules) | {"flags": {"migStrategy": strategy}}
+    (warning,) = sharing_warnings(config, name)
+    assert warning.endswith(f"so share {cure}")
+    assert sharing_warnings(config, cure) == []
+
+
+def test_rule_for_every_slice_that_leaves_nothing_to_share_is_warned_about():
+    config = {"flags": {"migStrategy": "mixed"}, "resources": {"mig": [{"pattern": "*", "name": "slice"}]}}
+    (warning,) = sharing_warnings(config, "mig-1g.5gb")
+    assert warning.endswith("so share nvidia.com/slice")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        named(a100="*A100*", t4="*T4"),
+        {"resources": {"gpus": [{"pattern": "*", "name": "card", "devices": [0, 1, 2, 3]}]}},
+        named(card="*") | partitioned("1g.10gb", key="*H100*") | {"flags": {"migStrategy": "single"}},
+    ],
+)
+def test_name_that_another_node_can_have_is_shared_with_no_warning(config):
+    assert sharing_warnings(config, "gpu") == []

@@ -3,14 +3,14 @@
 It also gives the names that result, and refuses more replicas than the kubelet can be told of.
 """
 
+import re
 from collections import defaultdict
+from collections.abc import Callable
 
 from nvdp.config import names
-from nvdp.config.name_table import SHARED
-from nvdp.config.name_table import PossibleNames as PossibleNames
-from nvdp.config.name_table import unshared_templates as unshared_templates
+from nvdp.config.name_table import DEFAULT_MIG_NAMES, SHARED, STOCK_NAME, PossibleNames, unshared_templates
 from nvdp.config.selectors import Pattern
-from nvdp.config.settings import Settings, SharingRule
+from nvdp.config.settings import NamingRule, Settings, SharingRule
 from nvdp.model import TOKEN_PREFIX, Node, Notice, Offer, Sharing, Unit
 from nvdp.planning.steps.draft import Draft
 from nvdp.planning.steps.naming import refuse_names_of_aliases
@@ -65,6 +65,7 @@ def share(draft: Draft, settings: Settings, node: Node, expected: list[Offer]) -
     """
     staying = [offer for offer in draft.offers if offer.unit.parent not in draft.outgoing]
     takers = _takers(settings, [*staying, *expected], draft)
+    names_here = {offer.resource for offer in (*draft.offers, *expected) if offer.resource}
     if draft.outgoing:
         as_it_is = _takers(settings, draft.offers, Draft())
         for unit in node.units():
@@ -88,7 +89,7 @@ def share(draft: Draft, settings: Settings, node: Node, expected: list[Offer]) -
         else:
             draft.offers[position] = shared
     refuse_names_of_aliases(draft, settings)
-    _warn_of_unknown_names(draft, settings)
+    _warn_of_unknown_names(draft, settings, names_here)
     return rules
 
 
@@ -173,15 +174,55 @@ def _shared(offer: Offer, rule: SharingRule) -> Offer:
     )
 
 
-def _warn_of_unknown_names(draft: Draft, settings: Settings) -> None:
+def _warn_of_unknown_names(draft: Draft, settings: Settings, names_here: set[str]) -> None:
     """A rule that matches nothing here is normal. One that can match on no node is a slip."""
-    templates = unshared_templates(settings)
-    possible = PossibleNames(templates)
-    slips = [rule for rule in settings.sharing if "*" not in rule.name and rule.name not in possible]
+    templates = _reachable_templates(settings)
+    can_match = _matcher([*templates, *names_here])
+    slips = [rule for rule in settings.sharing if not can_match(rule)]
     for number, rule in enumerate(slips):
-        guess = closest(rule.name, templates) if number < _MOST_GUESSES else None
-        fix = f"did you mean {guess}?" if guess else "add a rule under resources.gpus"
+        is_advised = number < _MOST_GUESSES
+        rules = settings.naming.mig if "/mig-" in rule.name else settings.naming.gpus
+        guess = closest(rule.name, templates) if is_advised else None
+        if is_advised and (catch_all := _catch_all(rules)) and _matcher(unshared_templates(settings))(rule):
+            shared = re.sub(r"\{\w+\}", "*", catch_all.name)
+            fix = f"the rule at {catch_all.where} names all that are left, so share {shared}"
+        else:
+            fix = f"did you mean {guess}?" if guess else "add a rule under resources.gpus"
         draft.warn(SHARES_NOTHING(where=rule.where, resource=rule.name, fix=fix))
+
+
+def _reachable_templates(settings: Settings) -> list[str]:
+    """A rule for every GPU, or for every slice, leaves nothing to later rules or to the default name."""
+    naming = settings.naming
+    # Under `single` slices have the stock name. It counts where the config cuts some, or this node has some.
+    strategy = "single" if settings.flags.mig_strategy == "single" and settings.partitions else "mixed"
+    defaults = settings.flags.default_gpu_name, naming.default_mig or DEFAULT_MIG_NAMES[strategy]
+    templates = []
+    for rules, default in zip((naming.gpus, naming.mig), defaults, strict=True):
+        last = _catch_all(rules)
+        templates += [rule.name for rule in (rules[: rules.index(last) + 1] if last else rules)]
+        templates += [] if last else [default]
+    return templates
+
+
+def _catch_all(rules: tuple[NamingRule, ...]) -> NamingRule | None:
+    return next((rule for rule in rules if rule.devices is None and rule.pattern.covers(Pattern("*"))), None)
+
+
+def _matcher(templates: list[str]) -> Callable[[SharingRule], bool]:
+    """Says whether a rule could refer to a name that one of the templates gives."""
+    possible = PossibleNames(templates)
+    folded = [template.lower().replace("_", "-") for template in templates]
+    before_placeholders = tuple(template.partition("{")[0] for template in folded if "{" in template)
+
+    def can_match(rule: SharingRule) -> bool:
+        if "*" not in rule.name:
+            # "{model}" would fit the stock name, but no model is called "gpu".
+            return rule.name in (templates if rule.name == STOCK_NAME else possible)
+        fixed = re.sub("[ _]", "-", rule.name.partition("*")[0].lower())
+        return fixed.startswith(before_placeholders) or any(name.startswith(fixed) for name in folded)
+
+    return can_match
 
 
 def refuse_oversized_lists(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
