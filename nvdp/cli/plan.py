@@ -70,7 +70,7 @@ class _Outcome(NamedTuple):
 
 @options.command(
     "Show what a config would offer and why. Changes nothing. FILE is the same as --config-file: a config, "
-    "a ConfigMap, chart values, a Flux HelmRelease or an Argo CD Application, or - for standard input."
+    "a ConfigMap, chart values, a release of Flux, Argo CD or Kustomize, or - for standard input."
 )
 @click.argument("file", required=False, type=click.Path(readable=False, path_type=Path))
 @options.flag(

@@ -8,16 +8,18 @@ from dataclasses import replace
 from msgspec.structs import asdict
 
 from nvdp.cli.options import warn
+from nvdp.config.chart_values import PLUGIN_OFF
 from nvdp.config.settings import Settings
 from nvdp.hardware.cdi import ctk
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.watcher import KubeletReader
-from nvdp.model import Gpu, Node, Notice, Plan
+from nvdp.model import Gpu, Node, Notice, Plan, Unit
 from nvdp.planning.facts import Facts, OtherPlugins
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.plan import plan
 from nvdp.planning.steps import imex, partitioning
+from nvdp.planning.steps.draft import left_out
 from nvdp.reporting import changes, status_document
 from nvdp.reporting.json_formats import PreviewDocument
 from nvdp.support.errors import InputError
@@ -29,6 +31,8 @@ _ANY_GPU = Gpu("GPU-00000000-0000-0000-0000-000000000000", 0, "any model")
 
 def settled_plan(settings: Settings, node: Node, machine: RuntimeFiles) -> Plan:
     """The plan once the node is idle and its MIG layouts are in place."""
+    if without_plugin := _without_plugin(settings, node):
+        return without_plugin
     flags = settings.flags
     future, assumed = partitioning.foreseen(settings, node)
     missing = machine.missing_channels(flags, imex.channels_wanted(settings), create=False)
@@ -57,7 +61,7 @@ def describe(
     if old_settings is None:
         return PreviewDocument(**planned, mig_layouts=changes.describe_layouts(node, after.node))
     old_node, _ = partitioning.foreseen(old_settings, node)
-    before = plan(Facts(old_settings, old_node))
+    before = _without_plugin(old_settings, node) or plan(Facts(old_settings, old_node))
     busy = _with_holders(kubelet, settings, node) if kubelet else None
     return PreviewDocument(
         **planned,
@@ -73,6 +77,15 @@ def errors_on_any_node(settings: Settings) -> list[Reason]:
         alone = Settings(sharing=(replace(rule, name="*", devices=None),))
         errors += plan(Facts(alone, Node((_ANY_GPU,)))).errors
     return errors
+
+
+def _without_plugin(settings: Settings, node: Node) -> Plan | None:
+    """The plan of chart values that turn the plugin off, or None for any others."""
+    off = next((warning for warning in settings.warnings if warning.code == PLUGIN_OFF.code), None)
+    if off is None:
+        return None
+    offers = tuple(left_out(Unit.whole(gpu), off) for gpu in node.gpus)
+    return Plan(node, offers, notices=tuple(Notice("warning", warning) for warning in settings.warnings))
 
 
 def _with_holders(kubelet: KubeletPaths, settings: Settings, node: Node) -> Plan | None:

@@ -6,15 +6,18 @@ a subchart's key. `nvdp plan` must show what would really run.
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from nvdp.config import advice
+from nvdp.config import advice, chart_refusals, chart_schema
+from nvdp.config.chart_refusals import UNREAD_VALUE
 from nvdp.config.document import (
     Entry,
     Mapping,
     Scalar,
     Sequence,
     Value,
+    elements,
     entries,
     get,
     is_null,
@@ -22,7 +25,7 @@ from nvdp.config.document import (
     text_at,
 )
 from nvdp.config.fields import BOOLEANS
-from nvdp.config.settings import FLAG_KEYS
+from nvdp.config.settings import FLAG_KEYS, SECTIONS
 from nvdp.support.errors import InputError, closest, quoted
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -34,10 +37,10 @@ NEEDS_FEATURE_DISCOVERY = ReasonType(
     "The chart places its pods by Node Feature Discovery's labels, and removing the stock release removes "
     "the copy that came with it. Install it on its own first, or label the GPU nodes yourself.",
 )
-UNREAD_VALUE = ReasonType(
-    "UnreadChartValue",
-    "{where}: the chart does not read {key}; {advice}",
-    "The value looks like a setting of the plugin, but never reaches it. The plan leaves it out too.",
+PLUGIN_OFF = ReasonType(
+    "PluginTurnedOff",
+    "{where}: {value} is false, so these values run no device plugin, and offer nothing",
+    "Plan the values of the release that runs the plugin, or set the value to true.",
 )
 SEVERAL_CHARTS = ReasonType(
     "SeveralCharts",
@@ -61,28 +64,20 @@ _TELLING = (
 )
 # Values that any chart may have. They count where they make up most of the file.
 _ORDINARY = {
-    *("affinity", "nodeselector", "tolerations", "resources", "image", "imagepullsecrets", "updatestrategy"),
-    *("runtimeclassname", "priorityclassname", "podannotations", "podlabels", "securitycontext", "config"),
-    *("podsecuritycontext", "nameoverride", "fullnameoverride", "namespaceoverride", "namespace", "global"),
-    *("selectorlabelsoverride", "allowdefaultnamespace", "enabled", "nfd", "gfd", "mps", "cdi", "driver"),
-    *("operator", "platform", "psa", "psp", "node-feature-discovery", "hostpaths", "aliases", "admission"),
-    *(
-        "fence",
-        "status",
-        "preflight",
-        "metrics",
-        "extraenv",
-        "kubelet",
-        "partitioning",
-        "imex",
-        "args",
-        "env",
-    ),
+    *(key.lower() for key in chart_schema.VALUES["properties"]),
+    *("driver", "operator", "platform", "psa", "psp", "node-feature-discovery", "hostpaths", "args", "env"),
+}
+# What is under these is the chart's own, or a config's, however much it looks like a subchart's values.
+_NEVER_A_SUBCHART = {
+    *(key.lower() for key in (*chart_schema.VALUES["properties"], *chart_schema.FOREIGN, *SECTIONS)),
+    "plugin",
+    "resource",  # of Terraform's JSON
 }
 # Charts and configs both have `resources`, `partitioning` and `imex`, but only charts have these in them.
 _CHART_SUBKEYS = {"limits", "requests", "claims", "enabled", "createchannels"}
 _CONFIG_SUBKEYS = ("name", "map", "default", "fallbackStrategies", "create", "data")
 _DEEPEST_SUBCHART = 3
+_MOST_WARNINGS = 100
 
 
 class Variable(NamedTuple):
@@ -94,14 +89,17 @@ class ChartValues(NamedTuple):
     root: Value
     is_operator: bool
     release_warnings: tuple[Reason, ...] = ()
+    parents: tuple[Value, ...] = ()  # the mappings around a subchart's values
 
     @property
     def config(self) -> Value | None:
         return get(self.root, "devicePlugin.config" if self.is_operator else "config")
 
     @property
-    def runs_plugin(self) -> bool:
-        return False not in (_switch(self.root, "enabled"), _switch(self.root, "devicePlugin.enabled"))
+    def off_switch(self) -> str | None:
+        """The value that turns the plugin off. Only a parent chart heeds `enabled`."""
+        switches = ("enabled", "devicePlugin.enabled") if self.parents else ("devicePlugin.enabled",)
+        return next((path for path in switches if _switch(self.root, path) is False), None)
 
     def variables(self) -> dict[str, Variable]:
         """What the chart sets, by the key's attribute."""
@@ -134,40 +132,38 @@ class ChartValues(NamedTuple):
         switch = "gfd.enabled" if _switch(self.root, "nfd.enabled") is None else "nfd.enabled"
         if not self.is_operator and _switch(self.root, switch) and (value := get(self.root, switch)):
             yield NEEDS_FEATURE_DISCOVERY(where=f"{file}:{value.line}", value=switch)
-        for entry, fix in self._unread():
+        if self.off_switch and (value := get(self.root, self.off_switch)):
+            yield PLUGIN_OFF(where=f"{file}:{value.line}", value=self.off_switch)
+        for entry, fix in islice(self._unread(), _MOST_WARNINGS):
             yield UNREAD_VALUE(where=f"{file}:{entry.line}", key=quoted(entry.key), advice=fix)
+        if not self.is_operator:
+            yield from islice(chart_refusals.refusals(file, self.root), _MOST_WARNINGS)
 
     def _unread(self) -> Iterator[tuple[Entry, str]]:
+        """What no chart refuses: settings beside a subchart's key, and strays in the Operator's values."""
         home = "a config under " + ("devicePlugin.config.data" if self.is_operator else "config.map")
+        for parent in self.parents:
+            for entry in entries(parent):
+                if entry.key in ("flags", "sharing", "timeSlicing") and entries(entry.value):
+                    yield entry, f"it belongs in {home}, below the subchart's key"
+        if not self.is_operator:
+            return
         known = {*_ORDINARY, *(value.lower().partition(".")[0] for value in _TELLING)}
-        for entry in entries(self.root)[:100]:
+        for entry in entries(self.root)[:_MOST_WARNINGS]:
             if is_null(entry.value) or entry.key == "version":
                 continue
-            if entry.key in ("args", "env") and elements(entry.value):
-                yield entry, "set the chart's own value for each, such as migStrategy or failOnInitError"
-            elif entry.key == "config" and self.is_operator:
+            if entry.key == "config":
                 yield entry, "the Operator takes its configs under devicePlugin.config"
-            elif entry.key in _PLUGIN_VALUES and self.is_operator:
+            elif entry.key in _PLUGIN_VALUES or (entry.key in ("args", "env") and elements(entry.value)):
                 yield entry, "the Operator takes mig.strategy, and variables under devicePlugin.env"
-            elif entry.key == "mig" and not self.is_operator:
-                yield entry, "that is the GPU Operator's value; set migStrategy"
-            elif entry.key.lower() in known:
-                continue
-            elif advice.home_of(entry.key):
+            elif entry.key.lower() not in known and advice.home_of(entry.key):
                 yield entry, f"it belongs in {home}"
-            elif guess := closest(entry.key, (value for value in _PLUGIN_VALUES if "." not in value)):
-                yield entry, f'did you mean "{guess}"?'
-        for entry in entries(self.config)[:100]:
+        for entry in entries(self.config)[:_MOST_WARNINGS]:
             if entry.key.lower() not in map(str.lower, _CONFIG_SUBKEYS):
                 guess = closest(entry.key, _CONFIG_SUBKEYS)
                 yield entry, f'did you mean "{guess}"?' if guess else f"it belongs in {home}"
             elif entry.key == "data" and entries(entry.value) and _switch(self.config, "create") is False:
                 yield entry, "set create: true, as this plan assumes"
-
-
-def elements(value: Value | None) -> tuple[Value, ...]:
-    """A list's items. Where `--set a[0]=b` gave them, they are a mapping by index."""
-    return items(value) or tuple(entry.value for entry in entries(value) if entry.key.isdigit())
 
 
 def find(file: str, root: Value, chart: str = "") -> ChartValues | None:
@@ -179,7 +175,7 @@ def find(file: str, root: Value, chart: str = "") -> ChartValues | None:
         return None
     if _is_telling(root) or isinstance(get(root, "config.name"), Scalar):
         return _values(root, chart)
-    if subcharts := dict(_subcharts(root, _DEEPEST_SUBCHART)):
+    if subcharts := dict(_subcharts(root)):
         return only_one(file, subcharts)
     keys = [entry.key.lower() for entry in entries(root)]
     is_ordinary = 2 * sum(key in _ORDINARY for key in keys) > len(keys)
@@ -188,7 +184,7 @@ def find(file: str, root: Value, chart: str = "") -> ChartValues | None:
 
 def only_one(file: str, by_name: dict[str, ChartValues]) -> ChartValues:
     """An Operator whose own plugin is off may stand beside the plugin's chart."""
-    running = {name: values for name, values in by_name.items() if values.runs_plugin} or by_name
+    running = {name: values for name, values in by_name.items() if not values.off_switch} or by_name
     first, *others = running.values()
     if others:
         names = [quoted(name) for name in running]
@@ -203,16 +199,18 @@ def _values(root: Value, chart: str) -> ChartValues:
     return ChartValues(root, not is_plugin and any(get(root, value) for value in _OPERATOR_ONLY))
 
 
-def _subcharts(root: Value, depth: int) -> Iterator[tuple[str, ChartValues]]:
-    for entry in entries(root) if depth else ():
+def _subcharts(*parents: Value) -> Iterator[tuple[str, ChartValues]]:
+    """Those in the last of `parents`, each of which is inside the one before."""
+    for entry in entries(parents[-1]) if len(parents) <= _DEEPEST_SUBCHART else ():
         if not isinstance(entry.value, Mapping):
             continue
-        if _is_telling(entry.value):
-            yield entry.key, _values(entry.value, entry.key)
-        elif deeper := list(_subcharts(entry.value, depth - 1)):
+        if entry.key.lower() in _NEVER_A_SUBCHART and not get(entry.value, "config.map"):
+            continue
+        is_telling = _is_telling(entry.value)
+        if not is_telling and (deeper := list(_subcharts(*parents, entry.value))):
             yield from deeper
-        elif CHART_NAME.search(entry.key):
-            yield entry.key, _values(entry.value, entry.key)
+        elif is_telling or CHART_NAME.search(entry.key):
+            yield entry.key, _values(entry.value, entry.key)._replace(parents=parents)
 
 
 def _is_telling(root: Value) -> bool:
@@ -222,10 +220,12 @@ def _is_telling(root: Value) -> bool:
 
 def _is_config(root: Value) -> bool:
     """When in doubt a file is a config, where a mistake is refused instead of passed over."""
+    if entries(get(root, "config.map")) or entries(get(root, "devicePlugin.config")):
+        return False
     version = text_at(root, "version")
     if get(root, "flags") or get(root, "sharing") or (version and not re.match(r"v?\d+\.\d", version)):
         return True
-    if entries(get(root, "config")) or entries(get(root, "devicePlugin.config")):
+    if entries(get(root, "config")):
         return False
     for entry in entries(root):
         if entry.key.lower() in ("resources", "partitioning", "imex", "health"):
@@ -233,7 +233,7 @@ def _is_config(root: Value) -> bool:
                 return True
             if items(entry.value) or text_at(entry.value):
                 return True
-        elif advice.misspelt_section(entry.key):
+        elif entry.key.lower() not in _ORDINARY and advice.misspelt_section(entry.key):
             return True
     return all(is_null(entry.value) for entry in entries(root))
 

@@ -12,6 +12,7 @@ class Scalar(NamedTuple):
     line: int
     text: str | None
     block: bool = False  # written after | or >, so the text starts on the next line
+    quoted: bool = False  # or a block, so that Helm takes it for text whatever it says
 
 
 class Sequence(NamedTuple):
@@ -43,6 +44,12 @@ def entries(value: Value | None) -> tuple[Entry, ...]:
 
 def items(value: Value | None) -> tuple[Value, ...]:
     return value.items if isinstance(value, Sequence) else ()
+
+
+def elements(value: Value | None) -> tuple[Value, ...]:
+    """A list's items. Where `--set a[0]=b` gave them, they are a mapping by index."""
+    indexed = entries(value) if all(entry.key.isdigit() for entry in entries(value)) else ()
+    return items(value) or tuple(entry.value for entry in indexed)
 
 
 def get(value: Value | None, path: str) -> Value | None:

@@ -6,7 +6,7 @@ Users hand over whatever holds their settings: a config, a ConfigMap or its fold
 import re
 from typing import NamedTuple
 
-from nvdp.config import chart_values, releases, syntax
+from nvdp.config import chart_values, other_formats, releases, syntax
 from nvdp.config.chart_values import ChartValues, Variable
 from nvdp.config.document import Mapping, Scalar, Value, entries, get, items, text_at
 from nvdp.config.fields import Field, Findings
@@ -107,14 +107,22 @@ def of_folder(path: str, files: dict[str, bytes]) -> Choices:
 
 
 def of_file(path: str, data: bytes) -> Choices:
-    documents = syntax.parse(syntax.decode(data, path), path)
+    text = syntax.decode(data, path)
+    try:
+        documents = syntax.parse(text, path)
+    except InputError:
+        other_formats.refuse_if_known(text, path)
+        raise
     # `kubectl get -o yaml` wraps several objects in a List.
     unwrapped = (item for document in documents for item in items(get(document, "items")) or [document])
-    if objects := [item for item in unwrapped if text_at(item, "kind")]:
+    if objects := [item for item in unwrapped if releases.kind_of(item)]:
         return _of_objects(path, objects)
     root = syntax.only_document(documents, path)
-    values = chart_values.find(path, root)
-    return _of_values(path, values, []) if values else Choices(path, {"": root})
+    if values := chart_values.find(path, root):
+        return _of_values(path, values, [])
+    if not any(get(root, section) for section in SECTIONS):
+        other_formats.refuse_if_known(text, path)
+    return Choices(path, {"": root})
 
 
 def _of_objects(path: str, objects: list[Value]) -> Choices:
@@ -128,8 +136,10 @@ def _of_objects(path: str, objects: list[Value]) -> Choices:
     names = ", ".join(quoted(text_at(item, "metadata.name")) for item in config_maps[:_MOST_KEYS_SHOWN])
     found = f"several ConfigMaps ({names})" if config_maps else "Kubernetes objects, but no ConfigMap"
     problem = f"found {found}; give the plugin's ConfigMap alone"
-    if not config_maps:
-        kinds = list(dict.fromkeys(quoted(text_at(item, "kind")) for item in objects))
+    if not config_maps and any(releases.kind_of(item) == "Kustomization" for item in objects):
+        problem = "this Kustomization has no GPU chart under helmCharts; give the output of `kustomize build`"
+    elif not config_maps:
+        kinds = list(dict.fromkeys(quoted(releases.kind_of(item)) for item in objects))
         problem += (
             ", or its chart's values, HelmRelease or Application; nothing here sets up the plugin "
             f"(the kinds are {', '.join(kinds[:_MOST_KEYS_SHOWN])})"
@@ -146,8 +156,8 @@ def _holds_config(config_map: Value) -> bool:
 def _of_values(path: str, values: ChartValues, config_maps: list[Value]) -> Choices:
     """`config_maps` are those in the same file, one of which the values may name."""
     config = values.config or Scalar(values.root.line, None)
-    configs = _configs(path, get(config, "map") or get(config, "data"))
-    if not configs and (name := text_at(config, "name")):
+    configs = _configs(path, get(config, "map") if entries(get(config, "map")) else get(config, "data"))
+    if not configs and not values.off_switch and (name := text_at(config, "name")):
         named = next((item for item in config_maps if text_at(item, "metadata.name") == name), None)
         if named is None:
             problem = f"these values only point to the ConfigMap {quoted(name)}; give that ConfigMap instead"

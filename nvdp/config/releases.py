@@ -1,7 +1,7 @@
 """This module takes chart values out of the objects in which GitOps tools keep them.
 
-It knows Flux's HelmRelease, Argo CD's Application and ApplicationSet, the HelmChart of k3s and RKE2, and the
-GPU Operator's ClusterPolicy, and merges their sources of values in the order that each tool does.
+It knows Flux's HelmRelease, Argo CD's Application and ApplicationSet, Kustomize's helmCharts, the HelmChart
+of k3s and RKE2, and the GPU Operator's ClusterPolicy, and merges their values in the order that each does.
 """
 
 import re
@@ -10,7 +10,18 @@ from typing import NamedTuple
 
 from nvdp.config import chart_values, syntax
 from nvdp.config.chart_values import ChartValues
-from nvdp.config.document import Entry, Mapping, Scalar, Value, entries, get, is_null, items, text_at
+from nvdp.config.document import (
+    Entry,
+    Mapping,
+    Scalar,
+    Sequence,
+    Value,
+    entries,
+    get,
+    is_null,
+    items,
+    text_at,
+)
 from nvdp.support.errors import InputError, one_line, quoted
 from nvdp.support.reasons import ReasonType
 
@@ -31,6 +42,11 @@ class _Release(NamedTuple):
     line: int
     layers: list[Value]  # the weakest first
     elsewhere: list[str]
+
+
+def kind_of(item: Value) -> str:
+    """A kustomization.yaml may leave its kind out."""
+    return text_at(item, "kind") or ("Kustomization" if items(get(item, "helmCharts")) else "")
 
 
 def values_of(file: str, objects: list[Value], config_maps: list[Value]) -> ChartValues | None:
@@ -58,7 +74,7 @@ def values_of(file: str, objects: list[Value], config_maps: list[Value]) -> Char
 def _releases(
     file: str, item: Value, data_by_name: dict[str, Value | None], budget: syntax.Budget
 ) -> Iterator[_Release]:
-    kind = text_at(item, "kind").lower()
+    kind = kind_of(item).lower()
     name = text_at(item, "metadata.name")
     spec = get(item, "spec.template.spec" if kind == "applicationset" else "spec")
 
@@ -104,6 +120,13 @@ def _releases(
         yield release(
             text_at(spec, "chart"), [get(spec, "valuesContent"), get(spec, "values"), *parameters], []
         )
+    elif kind in ("kustomization", "component", "helmchartinflationgenerator"):
+        for listed in [item] if kind.endswith("generator") else items(get(item, "helmCharts")):
+            chart = text_at(listed, "name")
+            paths = (get(listed, "valuesFile"), *items(get(listed, "additionalValuesFiles")))
+            elsewhere = [quoted(text_at(path)) for path in paths if text_at(path)]
+            found = release(chart, [get(listed, "valuesInline")], elsewhere)
+            yield found._replace(name=text_at(listed, "releaseName") or chart, line=listed.line)
     elif kind == "clusterpolicy" and text_at(item, "apiVersion").startswith("nvidia.com/"):
         yield release("gpu-operator", [spec], [])
 
@@ -116,8 +139,11 @@ def _parameter(path: str, value: Value | None) -> Value | None:
     """What Helm's `--set path=value` gives."""
     if value is None:
         return None
-    if isinstance(value, Scalar) and (listed := re.fullmatch(r"\{([-\w{},.]*)\}", value.text or "")):
-        value = value._replace(text=listed[1])  # lists of words are also read from text with commas
+    if isinstance(value, Scalar):
+        value = value._replace(quoted=False)  # Helm works out the type itself
+        if listed := re.fullmatch(r"\{([-\w{},.]*)\}", value.text or ""):
+            line = value.line
+            value = Sequence(line, tuple(Scalar(line, word) for word in listed[1].split(",") if word))
     keys = re.split(r"(?<!\\)\.|\[", path.replace("]", ""), maxsplit=_DEEPEST_PARAMETER)
     for key in reversed(keys):
         value = Mapping(value.line, (Entry(value.line, key.replace("\\.", "."), value),))

@@ -142,7 +142,8 @@ class _TreeBuilder:
             self._budget.values -= self._anchors[event.anchor].size
         elif isinstance(event, yaml.ScalarEvent):
             null = not event.style and event.value in _NULLS
-            value = Scalar(line, None if null else event.value, block=event.style in ("|", ">"))
+            text = None if null else event.value
+            value = Scalar(line, text, block=event.style in ("|", ">"), quoted=bool(event.style))
             self._budget.values -= 1 + len(event.value) // _CHARACTERS_PER_VALUE
         else:
             children = tuple(self._children(depth + 1))

@@ -7,6 +7,7 @@ import json
 import pytest
 import yaml
 
+from nvdp.cli import nodes, preview
 from nvdp.config import envelope, reader
 from nvdp.config.envelope import Selection
 from nvdp.config.settings import Flags, Settings
@@ -60,6 +61,10 @@ def operator(**config):
     return {"driver": {"enabled": False}, "devicePlugin": {"config": {"name": "x", "create": True, **config}}}
 
 
+def kustomization(name=CHART, **chart):
+    return {"kind": "Kustomization", "helmCharts": [{"name": "loki"}, {"name": name, **chart}]}
+
+
 WRAPPED = {
     "values": [VALUES],
     "subchart": [{"global": {"a": 1}, CHART: VALUES | {"enabled": True}, "grafana": {"replicas": 2}}],
@@ -99,6 +104,9 @@ WRAPPED = {
         kind("Application", {"sources": [{"ref": "git"}, {"chart": CHART, "helm": {"valuesObject": VALUES}}]})
     ],
     "argo set": [kind("ApplicationSet", {"template": argo(valuesObject=VALUES)})],
+    "kustomize": [kustomization(valuesInline=VALUES)],
+    "kustomize with no kind": [{"helmCharts": [{"name": CHART, "valuesInline": VALUES}]}],
+    "kustomize's generator": [{"kind": "HelmChartInflationGenerator", "name": CHART, "valuesInline": VALUES}],
     "k3s": [kind("HelmChart", {"chart": CHART, "valuesContent": text_of(VALUES)})],
 }
 SAVED = {
@@ -211,6 +219,79 @@ def test_value_that_the_chart_never_reads_is_left_out_with_a_warning(values, wor
 def test_config_keys_among_chart_values_are_told_where_they_belong():
     (warning,) = read(yaml.safe_load(SHARED) | {"runtimeClassName": "nvidia"}).warnings
     assert "belong under config.map" in warning
+
+
+STRAYS = yaml.safe_load(SHARED) | {"flags": {"migStrategy": "mixed", "plugin": {"deviceIDStrategy": "index"}}}
+
+
+@pytest.mark.parametrize(
+    ("document", "keys"),
+    [
+        (flux(values=STRAYS), "flags sharing version"),
+        (argo(valuesObject={"config": STRAYS}), "config.flags config.sharing config.version"),
+        ({"runtimeClassName": "nvidia", "config": STRAYS}, "config.flags config.sharing config.version"),
+        ({CHART: STRAYS}, "flags sharing version"),
+        (flux("gpu-operator", values=STRAYS | {"mig": {"strategy": "none"}}), "flags sharing"),
+        (flux("umbrella", values=STRAYS | {CHART: {"runtimeClassName": "nvidia"}}), "flags sharing"),
+    ],
+)
+def test_config_keys_that_stray_into_values_are_no_subchart_and_each_is_warned_about(document, keys):
+    settings = read(document)
+    assert (settings.flags.mig_strategy, settings.flags.id_strategy, settings.sharing) == ("none", "uuid", ())
+    assert sorted(json.loads(warning.facts["key"]) for warning in settings.warnings) == keys.split()
+
+
+def test_stray_flags_do_not_hide_the_configs_of_values():
+    settings = read(VALUES | {"flags": {"migStrategy": "none"}})
+    assert (settings.sharing[0].replicas, codes(settings)) == (5, ["UnreadChartValue"])
+
+
+@pytest.mark.parametrize(
+    ("values", "switch"),
+    [
+        ({"devicePlugin": {"enabled": False}}, "devicePlugin.enabled"),
+        ({"devicePlugin": {"enabled": False, "config": {"name": "elsewhere"}}}, "devicePlugin.enabled"),
+        (
+            kind("ClusterPolicy", {"devicePlugin": {"enabled": False}}, "nvidia.com/v1"),
+            "devicePlugin.enabled",
+        ),
+        ({CHART: VALUES | {"enabled": False}}, "enabled"),
+        (VALUES | {"enabled": False}, None),
+    ],
+)
+def test_values_that_turn_the_plugin_off_offer_nothing(values, switch):
+    result = preview.settled_plan(read(values), *nodes.read_node("workstation", Flags()))
+    assert [notice.text.facts["value"] for notice in result.notices] == [switch] * bool(switch)
+    assert list(result.resources) == ([] if switch else ["nvidia.com/gpu"])
+    assert not switch or [offer.reason.code for offer in result.offers] == ["PluginTurnedOff"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (f'resource "helm_release" "gpus" {{\n  values = [<<-END\n{SHARED}END]\n}}', "Terraform"),
+        ('# GPUs\r\nmodule "gpus" {\r\n  source = "./gpus"\r\n}', "Terraform"),
+        (json.dumps({"resource": {"helm_release": {"nvdp": {"chart": CHART}}}}, indent=2), "Terraform"),
+        (text_of({"releases": [{"chart": CHART, "values": [VALUES]}]}), "helmfile"),
+        ("helm upgrade -i nvdp nvdp/nvidia-device-plugin \\\n  --set migStrategy=mixed", "shell command"),
+        ('[settings.kubernetes.device-plugins.nvidia]\ndevice-sharing-strategy = "mps"', "Bottlerocket"),
+        ("{{- if .Values.gpus }}\nkind: ConfigMap\n{{- end }}", "unrendered template"),
+        ("version: v1\nflags:\n  migStrategy: {{ .Values.strategy }}", "unrendered template"),
+    ],
+)
+def test_format_that_is_not_read_is_named(text, name):
+    with pytest.raises(InputError, match=rf"^config\.yaml:\d: this looks like .*{name}"):
+        reader.read_text(text)
+
+
+def test_template_in_another_charts_values_is_only_text():
+    assert read({"alerts": {"text": "summary: {{ .Labels.node }}"}, CHART: VALUES}).warnings == ()
+
+
+def test_kustomization_whose_values_are_not_here_says_where_they_are():
+    assert '"gpus.yaml"' in refusal(kustomization(valuesFile="gpus.yaml"))
+    assert codes(read(kustomization(valuesInline=VALUES, additionalValuesFiles=["a"]))) == ["ValuesElsewhere"]
+    assert "kustomize build" in refusal({"kind": "Kustomization", "resources": ["plugin.yaml"]})
 
 
 def test_release_with_values_elsewhere_never_passes_for_complete():
