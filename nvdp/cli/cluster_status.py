@@ -11,7 +11,7 @@ from nvdp.cli import cluster_access
 from nvdp.cli.cluster_access import counted, some_of
 from nvdp.cli.tables import table
 from nvdp.fleet import annotation, fleet_status
-from nvdp.fleet.documents import FleetDocument, NodeException
+from nvdp.fleet.documents import FleetDocument, FleetResource, NodeException
 
 _MOST_ROWS = 10  # for each category
 
@@ -25,7 +25,12 @@ def show(
     resources: tuple[str, ...],
 ) -> None:
     with cluster_access.census(kubeconfig, context, resources) as census:
-        document = fleet_status.describe(census.nodes(selector), census.names)
+        nodes = census.nodes(selector)
+        plugin_pods = {}
+        with census.if_allowed():
+            plugin_pods = census.plugin_pods()
+    cluster_access.warn_of(f"a return to the stock plugin may go unseen: {lack}" for lack in census.hidden)
+    document = fleet_status.describe(nodes, census.names, plugin_pods)
     cluster_access.show(document, output, _sections)
 
 
@@ -44,6 +49,8 @@ def _sections(document: FleetDocument) -> Iterator[str]:
         f"{counted(summary.nodes, 'GPU node')}: {summary.reporting:,} reporting, "
         f"{summary.with_exceptions:,} with a problem."
     )
+    if any(exception.category == "stale" for exception in exceptions):
+        yield "A stale status is left out: its cordons and faults may no longer keep any GPU out of service."
     if not summary.reporting:
         if any(exception.code == annotation.NO_STATUS.code for exception in exceptions):
             yield annotation.NO_STATUS.advice
@@ -51,20 +58,32 @@ def _sections(document: FleetDocument) -> Iterator[str]:
     yield table(
         "RESOURCE NODES CAPACITY HEALTHY ALIAS-OF",
         (
-            (name, totals.nodes, totals.capacity, totals.healthy, totals.alias_of or None)
+            (name, totals.nodes, totals.capacity, totals.healthy, _alias_of(totals))
             for name, totals in summary.resources.items()
         ),
     )
+    if noted := sorted({note.node for note in document.notes}):
+        yield (
+            f"Not every alias is offered on {some_of(noted)}, where the GPUs differ. That takes the chart's "
+            "mixedAliases.enabled (--mixed-aliases), and aliases that share no card. -o json has each reason."
+        )
     configs = summary.configs
     text = table("CONFIG KEY NODES", ((c.hash, c.key, c.nodes) for c in configs[:_MOST_ROWS]))
     yield text + (f"\nand {len(configs) - _MOST_ROWS:,} more configs" if configs[_MOST_ROWS:] else "")
     yield table("VERSION NODES", summary.versions.items())
 
 
+def _alias_of(totals: FleetResource) -> str | None:
+    if totals.partial_nodes:
+        return f"{totals.alias_of} (partial on {counted(totals.partial_nodes, 'node')})"
+    return totals.alias_of or None
+
+
 def _rows(category: str, exceptions: list[NodeException]) -> list[tuple[str, ...]]:
     gpus: dict[tuple[str, str], list[str]] = defaultdict(list)
     for exception in exceptions:
-        gpus[exception.node, exception.message] += filter(None, [exception.gpu])
+        holders = f"; held by {some_of(exception.pods)}" if exception.pods else ""
+        gpus[exception.node, exception.message + holders] += filter(None, [exception.gpu])
     nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for (node, detail), indices in gpus.items():
         nodes[",".join(indices), detail].append(node)

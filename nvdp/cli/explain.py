@@ -1,4 +1,4 @@
-"""`nvdp explain` tells a pod's owner why it has no GPU, and what would change that.
+"""`nvdp explain` tells a pod's owner why it has no working GPU, and what would change that.
 
 A tenant may read little beyond the pod. So each other source is tried in turn, and the answer ends with
 what could not be seen.
@@ -14,7 +14,7 @@ from nvdp.cli import cluster_access, options
 from nvdp.fleet import explain
 from nvdp.fleet.admission import default_model
 from nvdp.fleet.documents import ExplainDocument, ExplainedReason
-from nvdp.fleet.objects import CONTROLLER_GROUPS, Controller, Pod
+from nvdp.fleet.objects import CONTROLLER_GROUPS, Controller, ManagedPod, Pod
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.support.errors import InputError, one_line, quoted
 
@@ -46,8 +46,8 @@ class _Target(NamedTuple):
 
 
 @options.command(
-    "Say why a pod has no GPU, and what would change that. POD is a name, NAMESPACE/NAME, or a controller "
-    "such as deployment/NAME, for a pod that a quota keeps from being made."
+    "Say why a pod has no working GPU, and what would change that. POD is a name, NAMESPACE/NAME, or a "
+    "controller such as deployment/NAME, which also covers a pod that a quota keeps from being made."
 )
 @click.argument("pod")
 @options.flag("--namespace -n", "the pod's namespace, if not the context's", options.object_name)
@@ -83,10 +83,11 @@ def _parse_target(text: str) -> _Target:
 def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocument:
     from nvdp.cluster.api import CONTROLLERS, PODS, NotFound
 
+    own = PODS._replace(decoded_as=ManagedPod)
     subject: Pod | Controller
     try:
         if target.kind == "Pod":
-            subject = census.api.get(PODS, namespace, target.name)
+            subject = census.api.get(own, namespace, target.name)
         else:
             subject = census.api.get(CONTROLLERS[target.kind], namespace, target.name)
     except NotFound as error:
@@ -106,12 +107,19 @@ def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocum
     if requests and cluster.nodes and not (pod and pod.spec.node_name):
         with census.if_allowed():
             cluster = cluster._replace(requested=explain.requested_by_node(census.api.list(PODS)))
+    own_pods = []
+    if isinstance(subject, Controller):
+        with census.if_allowed():
+            own_pods = explain.pods_of(target.kind, subject, census.api.list(own, namespace))
+    with census.if_allowed():
+        uids = {each.metadata.uid for each in (subject, *own_pods)}
+        cluster = cluster._replace(events=census.events(namespace, uids))
     if isinstance(subject, Pod):
         findings = explain.explain_pod(subject, cluster)
     else:
         with census.if_allowed():
             cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
-        findings = explain.explain_controller(subject, cluster)
+        findings = explain.explain_controller(subject, own_pods, cluster)
     return ExplainDocument(
         kind=target.kind,
         namespace=namespace,
@@ -131,7 +139,7 @@ def _sections(document: ExplainDocument) -> Iterator[str]:
     yield f"{subject}{state} asks for {asked or 'no GPU'}."
     for reason in document.reasons:
         yield f"{reason.code}: {one_line(reason.message)}\n  {reason.fix}"
-    if document.scheduler_message:
+    if document.scheduler_message and all(r.code != explain.NOT_SCHEDULED.code for r in document.reasons):
         yield f"The scheduler says: {one_line(document.scheduler_message)}"
     if document.not_seen:
         lacks = "".join(f"\n  {lack}" for lack in document.not_seen)

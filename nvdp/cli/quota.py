@@ -17,7 +17,7 @@ from nvdp.cli.cluster_access import counted
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.tables import table
 from nvdp.config.name_table import STOCK_NAME, NameTable
-from nvdp.fleet import model_choice, node_gpus, quota, quota_audit, quota_effects
+from nvdp.fleet import model_choice, neighbours, node_gpus, quota, quota_audit, quota_effects
 from nvdp.fleet.admission import Admission, default_model
 from nvdp.fleet.documents import AuditDocument, WarningDetail
 from nvdp.fleet.objects import ApiNode
@@ -114,6 +114,7 @@ def command(
             limits = quota.limits(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
             cluster_access.warn_of(quota.caveats(limits, format_name, names))
             cluster_access.warn_of(quota_audit.overlaps(limits.counts, gpu_nodes, names))
+            cluster_access.warn_of(neighbours.karpenter_warnings(limits.assigned, census.karpenter_nodes))
             if format_name == "resourcequota":
                 targets = [_tried(census, each, name, limits, gpu_nodes) for each in namespaces]
                 cluster_access.warn_of(WORKLOADS_UNSEEN(lack=lack) for lack in census.hidden[:1])

@@ -75,7 +75,7 @@ def _describe(census: "Census", namespace: str | None, selector: str | None) -> 
             ) from None
         census.hidden.append(error.lack)
         usage = Usage(nodes, census.names, counted=())
-        usage.add_pods(census.api.list(PODS, namespace))
+        usage.add_pods(census.api.list(PODS, namespace), has_all_pods=False)
     quotas = census.quotas(namespace)
     namespaces = usage.by_namespace(quotas, [namespace] if namespace else None)
     warnings = census.names.doubts() + quotas.ineffective_keys() + usage.holdings.doubts(namespaces)

@@ -3,16 +3,23 @@
 A tenant may not list everything, so it also keeps a record of what had to be left out.
 """
 
-from collections.abc import Iterable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from nvdp.cluster.api import NAMESPACES, NODES, POLICIES, QUOTAS, Api, Forbidden, NotFound
+from msgspec.structs import replace
+
+from nvdp.cluster.api import NAMESPACES, NODES, PODS, POLICIES, QUOTAS, Api, Forbidden, Kind, NotFound
 from nvdp.fleet import neighbours, node_gpus
-from nvdp.fleet.objects import ApiNode, Namespace
+from nvdp.fleet.annotation import PLUGIN_SELECTORS
+from nvdp.fleet.objects import ApiEvent, ApiNode, Namespace, Pod
 from nvdp.fleet.published import ANNOTATION
 from nvdp.fleet.quota_audit import Quotas
 from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
 from nvdp.support.errors import MachineError
+
+_EVENTS = Kind("Event", "events", ApiEvent)
 
 
 class Census:
@@ -31,13 +38,26 @@ class Census:
                 self.karpenter_nodes.add(node.name)
             is_extended = any("/" in name for name in node.status.capacity)
             if is_extended or ANNOTATION in node.metadata.annotations or node_gpus.has_gpus(node, self.names):
-                nodes.append(node)
+                nodes.append(replace(node, read_at=time.time()))
         # Policies are the last source of aliases. Old clusters have none, and few users may read them.
         with suppress(MachineError):
             for policy in self.api.list(POLICIES, selector=f"{POLICY_LABEL}=true"):
                 self.names.add_policy(policy)
             self.names.has_seen_policies = True
         return nodes
+
+    def plugin_pods(self) -> dict[str, list[Pod]]:
+        """By node."""
+        pods = defaultdict(list)
+        for selector in PLUGIN_SELECTORS:
+            for pod in self.api.list(PODS, selector=selector):
+                pods[pod.spec.node_name or ""].append(pod)
+        return pods
+
+    def events(self, namespace: str, uids: Collection[str]) -> list[ApiEvent]:
+        """Those of these objects, the oldest first."""
+        events = (event for event in self.api.list(_EVENTS, namespace) if event.involved_object.uid in uids)
+        return sorted(events, key=lambda event: event.time)
 
     def namespaces(self, selector: str | None = None) -> Iterator[Namespace]:
         return self.api.list(NAMESPACES, selector=selector)

@@ -130,6 +130,7 @@ class NodeException(_Output):
     uuid: str | None = None
     resource: str | None = None
     waits_for: list[str] = []
+    pods: list[str] = []  # the first ten that hold a faulty GPU; the first releases do not publish them
 
 
 class FleetResource(_Output):
@@ -137,6 +138,7 @@ class FleetResource(_Output):
     capacity: int = 0
     healthy: int = 0
     alias_of: str | UnsetType = UNSET
+    partial_nodes: int | UnsetType = UNSET  # those on which the alias fits only some devices
 
 
 class FleetConfig(_Output):
@@ -171,6 +173,7 @@ class FleetDocument(_Output):
     exceptions: list[NodeException]
     summary: FleetSummary
     nodes: dict[str, FleetNode]
+    notes: list[NodeException] = []  # what follows from the config, and needs no attention
 
 
 # nvdp plan --cluster

@@ -4,7 +4,7 @@ On a large fleet nearly every node is fine, so the result lists what is not, and
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nvdp.fleet import annotation, node_gpus
@@ -17,8 +17,8 @@ from nvdp.fleet.documents import (
     FleetSummary,
     NodeException,
 )
-from nvdp.fleet.objects import ApiNode
-from nvdp.fleet.published import ANNOTATION, NodeStatus, WithheldDevice
+from nvdp.fleet.objects import ApiNode, Pod
+from nvdp.fleet.published import ANNOTATION, HEALTHY_CONDITION, NodeStatus, PublishedWarning, WithheldDevice
 from nvdp.fleet.resource_names import ResourceNames
 from nvdp.model import State
 from nvdp.support.reasons import Reason, ReasonType
@@ -26,6 +26,7 @@ from nvdp.support.reasons import Reason, ReasonType
 # What needs attention, the most urgent first.
 CATEGORIES = (
     "fault",
+    "released",
     "waiting",
     "rejected-config",
     "unavailable",
@@ -35,6 +36,7 @@ CATEGORIES = (
     "other-config",
     "other-version",
     "warning",
+    "note",
 )
 _CATEGORY_BY_STATE: dict[str, str] = {
     State.UNHEALTHY: "fault",
@@ -43,6 +45,17 @@ _CATEGORY_BY_STATE: dict[str, str] = {
 }
 _CATEGORY_BY_CODE = {"GpuUnreadable": "fault", "Ignored": None, annotation.NO_STATUS.code: "no-status"}
 
+DRIVER_RELEASED = ReasonType(
+    "DriverReleased",
+    "nvdp has released the driver, and does not watch health meanwhile",
+    "Someone has run `nvdp release`, as for a reset. nvdp opens the driver again when that time is up.",
+)
+FAULT_IN_CONDITION = ReasonType(
+    "FaultInCondition",
+    "{message}",
+    "The Node's condition has a fault that its annotation lacks, as when the annotation cannot be written. "
+    "`nvdp status --on NODE` has the whole picture.",
+)
 CONFIG_NOT_IN_FORCE = ReasonType(
     "ConfigNotInForce",
     "{problem}",
@@ -75,16 +88,19 @@ class _Finding(NamedTuple):
         entry = NodeException(self.category, self.node, **self.reason.as_dict())
         if device := self.device:
             entry.gpu, entry.uuid, entry.resource = device.index, device.uuid, device.resource
-            entry.waits_for = list(device.waits_for)
+            entry.waits_for, entry.pods = list(device.waits_for), list(device.pods)
         return entry
 
 
-def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> FleetDocument:
-    publications = {
-        node.name: annotation.read(node)
+def describe(
+    nodes: Iterable[ApiNode], names: ResourceNames, plugin_pods: Mapping[str, list[Pod]]
+) -> FleetDocument:
+    gpu_nodes = [
+        node
         for node in sorted(nodes, key=lambda node: node.name)
         if node_gpus.has_gpus(node, names) or ANNOTATION in node.metadata.annotations
-    }
+    ]
+    publications = {node.name: annotation.read(node, plugin_pods.get(node.name, ())) for node in gpu_nodes}
     current = {name: status for name, publication in publications.items() if (status := publication.current)}
 
     findings = [
@@ -92,18 +108,22 @@ def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> FleetDocument:
         for name, publication in publications.items()
         if publication.problem
     ]
+    for node in gpu_nodes:
+        findings += _from_condition(node, publications[node.name])
     for name, status in current.items():
         findings += _reported(name, status)
     findings += _outliers(current)
     findings.sort(key=lambda finding: CATEGORIES.index(finding.category))
+    problems = [finding for finding in findings if finding.category != "note"]
 
     configs = Counter((status.config.key, status.config.hash) for status in current.values())
     return FleetDocument(
-        exceptions=[finding.as_exception() for finding in findings],
+        exceptions=[finding.as_exception() for finding in problems],
+        notes=[finding.as_exception() for finding in findings[len(problems) :]],
         summary=FleetSummary(
             nodes=len(publications),
             reporting=len(current),
-            with_exceptions=len({finding.node for finding in findings}),
+            with_exceptions=len({finding.node for finding in problems}),
             resources=_resource_totals(current.values()),
             configs=[FleetConfig(key, digest, count) for (key, digest), count in configs.most_common()],
             versions=dict(Counter(status.nvdp for status in current.values()).most_common()),
@@ -112,17 +132,36 @@ def describe(nodes: Iterable[ApiNode], names: ResourceNames) -> FleetDocument:
     )
 
 
+def _from_condition(node: ApiNode, publication: annotation.Publication) -> Iterator[_Finding]:
+    """What the annotation lacks. The first releases show a released driver in the condition alone."""
+    condition = node.condition(HEALTHY_CONDITION)
+    status = publication.status
+    if status and publication.problem:
+        return
+    if (status and status.released) or (condition and condition.reason == DRIVER_RELEASED.code):
+        yield _Finding("released", node.name, DRIVER_RELEASED())
+    if condition and condition.reason == "GpuFault" and not (status and status.faults()):
+        yield _Finding("fault", node.name, FAULT_IN_CONDITION(message=condition.message))
+
+
 def _reported(node: str, status: NodeStatus) -> Iterator[_Finding]:
-    for device in status.withheld:
+    for device in dict.fromkeys((*status.withheld, *status.faults())):
         category = _CATEGORY_BY_CODE.get(device.code, _CATEGORY_BY_STATE.get(device.state, "unavailable"))
         if category:
             yield _Finding(category, node, Reason(device.message or device.state, device.code), device)
     for problem in status.config.problems:
         yield _Finding("rejected-config", node, CONFIG_NOT_IN_FORCE(problem=problem))
     for warning in status.warnings:
-        yield _Finding("warning", node, Reason(warning.message, warning.code))
+        category = "note" if _follows_from_two_models(warning) else "warning"
+        yield _Finding(category, node, Reason(warning.message, warning.code))
     if status.omitted:
         yield _Finding("warning", node, STATUS_CUT_SHORT(omitted=status.omitted))
+
+
+def _follows_from_two_models(warning: PublishedWarning) -> bool:
+    """Such a node lacks these aliases while it has its cards. Only the words tell the causes apart."""
+    causes = ("which does not carry it", "also fits only some")
+    return bool(warning.alias) and any(cause in warning.message for cause in causes)
 
 
 def _outliers(current: dict[str, NodeStatus]) -> Iterator[_Finding]:
@@ -153,6 +192,8 @@ def _resource_totals(statuses: Iterable[NodeStatus]) -> dict[str, FleetResource]
             totals[name].healthy += resource.healthy
             if resource.base:
                 totals[name].alias_of = resource.base
+            if resource.carriers:
+                totals[name].partial_nodes = (totals[name].partial_nodes or 0) + 1
     return dict(sorted(totals.items()))
 
 

@@ -29,6 +29,7 @@ class Metadata(_Part, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    creation_timestamp: str = ""
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
@@ -61,15 +62,16 @@ class Object(_Part, frozen=True):
 class ManagedFields(_Part, frozen=True):
     manager: str = ""
     operation: str = ""
+    time: datetime | None = None
     fields_v1: dict[str, Any] = {}
 
 
-class NamespaceMetadata(Metadata, frozen=True):
+class ManagedMetadata(Metadata, frozen=True):
     managed_fields: tuple[ManagedFields, ...] = ()
 
 
 class Namespace(Object, frozen=True):
-    metadata: NamespaceMetadata = NamespaceMetadata()
+    metadata: ManagedMetadata = ManagedMetadata()
 
 
 class Taint(_Part, frozen=True):
@@ -100,6 +102,7 @@ class NodeState(_Part, frozen=True):
 class ApiNode(Object, frozen=True):
     spec: NodeSpec = NodeSpec()
     status: NodeState = NodeState()
+    read_at: float = 0.0  # not the API's: when a command read it, in seconds since the epoch
 
     @property
     def name(self) -> str:
@@ -109,6 +112,9 @@ class ApiNode(Object, frozen=True):
     def is_down(self) -> bool:
         conditions = self.status.conditions
         return any(condition.type == "Ready" and condition.status != "True" for condition in conditions)
+
+    def condition(self, kind: str) -> ApiCondition | None:
+        return next((condition for condition in self.status.conditions if condition.type == kind), None)
 
     @property
     def takes_pods(self) -> bool:
@@ -209,13 +215,24 @@ class Waiting(_Part, frozen=True):
     message: str = ""
 
 
+class Run(_Part, frozen=True):
+    """A container's run, present or past."""
+
+    started_at: str | None = None
+    exit_code: int = 0
+    reason: str = ""
+
+
 class ContainerState(_Part, frozen=True):
     waiting: Waiting | None = None
+    running: Run | None = None
+    terminated: Run | None = None
 
 
 class ContainerStatus(_Part, frozen=True):
     name: str = ""
     state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
 
 
 class PodStatus(_Part, frozen=True):
@@ -227,6 +244,13 @@ class PodStatus(_Part, frozen=True):
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
 
+    @property
+    def all_containers(self) -> tuple[ContainerStatus, ...]:
+        return self.init_container_statuses + self.container_statuses
+
+    def condition(self, kind: str, status: str) -> ApiCondition | None:
+        return next((each for each in self.conditions if (each.type, each.status) == (kind, status)), None)
+
 
 class Pod(Object, frozen=True):
     spec: PodSpec = PodSpec()
@@ -235,6 +259,30 @@ class Pod(Object, frozen=True):
     @property
     def has_ended(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+
+class ManagedPod(Pod, frozen=True):
+    """With the record of who wrote to it and when, which is too large to keep for every pod."""
+
+    metadata: ManagedMetadata = ManagedMetadata()
+
+
+class Reference(_Part, frozen=True):
+    uid: str = ""
+
+
+class ApiEvent(Object, frozen=True):
+    involved_object: Reference = Reference()
+    type: str = ""
+    reason: str = ""
+    message: str = ""
+    last_timestamp: str | None = None
+    event_time: str | None = None  # what the scheduler writes instead
+
+    @property
+    def time(self) -> str:
+        """To the second, so that it compares as text with the API's other times."""
+        return f"{(self.last_timestamp or self.event_time or '')[:19]}Z"
 
 
 class QuotaSpec(_Part, frozen=True):

@@ -79,10 +79,10 @@ class ResourceNames:
                 continue
             mirrors = count in (0, capacity.get(STOCK_NAME))
             self._mirrors_stock[name] = mirrors and self._mirrors_stock.get(name, bool(count))
-            if base := labels.get(f"{name}.alias-of"):
+            if base := labels.get(f"{name}.alias-of") or labels.get(f"{name}.partial-alias-of"):
                 domain = labels.get(f"{name}.alias-of-domain")
                 self._bases.setdefault(name, f"{domain}/{base}" if domain else names.with_domain(base))
-            elif f"{name}.replicas" in labels:
+            elif f"{name}.replicas" in labels or f"{name}.sharing-strategy" in labels:
                 self._bases.setdefault(name, None)
         publication = annotation.read(node)
         for name, resource in publication.status.resources.items() if publication.status else ():

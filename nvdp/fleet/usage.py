@@ -13,7 +13,7 @@ from msgspec import UNSET, UnsetType
 
 from nvdp.config.name_table import SHARED
 from nvdp.config.names import product_name
-from nvdp.fleet import annotation, node_gpus
+from nvdp.fleet import annotation, node_gpus, partial_aliases
 from nvdp.fleet.documents import (
     ModelResourceUse,
     ModelUse,
@@ -69,16 +69,18 @@ class Usage:
         self._pending: Counter[str] = Counter()
         self._used: dict[str, Counter[str]] = defaultdict(Counter)  # by namespace
 
-    def add_pods(self, pods: Iterable[Pod]) -> None:
+    def add_pods(self, pods: Iterable[Pod], *, has_all_pods: bool = True) -> None:
+        """Called once. Without `has_all_pods`, they are those of one namespace."""
         for pod in pods:
             if not pod.has_ended:
                 self._add_pod(pod)
+        self.holdings.settle(has_all_pods=has_all_pods)
 
     def _add_pod(self, pod: Pod) -> None:
         node = self._nodes.get(pod.spec.node_name or "")
         requests = {name: count for name, count in pod.spec.requests().items() if self._names.is_gpu(name)}
         if pod.spec.node_name and self._knows_nodes:
-            self.holdings.add(pod.metadata.namespace, pod.spec.node_name, requests)
+            self.holdings.add(pod, requests)
         for name, count in requests.items():
             self._used[pod.metadata.namespace][name] += count
             if not pod.spec.node_name:
@@ -247,13 +249,17 @@ def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
     if capacity and not cards:
         cards = {_UNKNOWN_MODEL: None}
 
+    offered_in_part = partial_aliases.on(node, names)
     supplies = {}
     for name, count in capacity.items():
         real = names.base_of(name) or name
-        models = {product_name(group.product) for group in groups[real]} or set(cards)
+        behind = {group.product for group in groups[real]}
+        if name in offered_in_part:
+            behind = partial_aliases.products(name, count, groups[real])
+        models = set(map(product_name, behind)) or set(cards)
         supplies[name] = _Supply(
             model=models.pop() if len(models) == 1 else _SEVERAL_MODELS,
-            unit=_unit(real, groups[real], status),
+            unit=_unit(real, groups[real], status, node.metadata.labels),
             capacity=count,
             healthy=int(node.status.allocatable.get(name, 0)),
         )
@@ -263,15 +269,23 @@ def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
     for name in filter(lambda name: not names.base_of(name), capacity):
         kinds = {f"{product_name(group.product)} {group.profile or ''}" for group in groups[name]}
         aliases = {alias for alias in capacity if names.base_of(alias) == name}
-        whole = {alias for alias in aliases if capacity[alias] >= capacity[name]}
-        partial = aliases - whole
-        if len(kinds) > 1:
-            partial |= {alias for alias in declined if names.base_of(alias) in (name, None)}
-        stocks[name] = Stock(supplies[name].unit, frozenset(kinds), frozenset(whole), frozenset(partial))
+        partial = {alias: entry for alias, entry in offered_in_part.items() if entry.base == name}
+        unoffered = {alias for alias in declined if len(kinds) > 1 and names.base_of(alias) in (name, None)}
+        stocks[name] = Stock(
+            unit=supplies[name].unit,
+            capacity=capacity[name],
+            kinds=frozenset(kinds),
+            whole=frozenset(aliases - partial.keys()),
+            partial=partial,
+            unoffered=frozenset(unoffered),
+        )
     return _NodeUsage(node.takes_pods, cards, supplies, stocks)
 
 
-def _unit(name: str, groups: list[DeviceGroup], status: NodeStatus | None) -> str:
+def _unit(name: str, groups: list[DeviceGroup], status: NodeStatus | None, labels: dict[str, str]) -> str:
+    # Under sharing by memory a card may give one replica, beside others that give several.
+    if labels.get(f"{name}.sharing-strategy", "none") != "none" or any(group.mps for group in groups):
+        return "replicas"
     if groups:
         units = {
             "replicas" if group.replicas > 1 else "slices" if group.profile else "cards" for group in groups

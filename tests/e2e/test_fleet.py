@@ -84,3 +84,8 @@ def test_viewer_and_tenant_learn_why_pods_wait_and_what_a_config_would_do(node, 
     assert preflight["notSeen"] == []
     assert [entry["pod"] for entry in preflight["handovers"]] == ["holder"]
     assert [entry["name"] for entry in preflight["stranded"]] == ["waits"]
+
+    assert reasons("holder") == ["GpusGranted"]
+    node.xid(int(holder.visible()[-1]), 48)
+    eventually(lambda: "held by default/holder" in as_user("viewer", "status", "--cluster").stdout, True, 30)
+    assert reasons("holder") == ["PodOnFaultyGpu"]

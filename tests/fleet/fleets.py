@@ -1,12 +1,15 @@
 """A fleet's objects as the API server gives them. A node that nvdp serves comes from nvdp's own plan."""
 
 import json
+import time
 
 import msgspec
 
 from nvdp.cluster.api import parse_amount
 from nvdp.fleet import objects, published
 from nvdp.hardware import catalog
+from nvdp.model import Claim
+from nvdp.planning.facts import Holders
 from nvdp.planning.steps import partitioning
 from nvdp.reporting.labels import labels
 from nvdp.reporting.node_report import report_of
@@ -15,7 +18,9 @@ from tests.support.api_server import asking, node
 from tests.support.configs import plan_of, settings_of
 
 ALIASES = {"resources": {"aliases": [{"name": "gpu-{model}"}]}}
-MIXED_ALIASES = json.dumps({"aliases": ["gpu-{model}"], "mixedAliases": {"enabled": True}})  # chart values
+MIXED_ALIASES = json.dumps(  # chart values
+    {"aliases": ["gpu-{model}"], "mixedAliases": {"enabled": True}, "fence": {"enabled": True}}
+)
 BY_MODEL = {"resources": {"defaultGpuName": "gpu-{model}"}}
 _IN_FORCE = ConfigStatus(hash="c0ffee")
 
@@ -25,8 +30,8 @@ def settled(config, hardware, **facts):
     return plan_of(config, partitioning.foreseen(settings_of(config), hardware)[0], **facts)
 
 
-def served_node(name, config, hardware, config_status=_IN_FORCE, **facts):
-    plan = settled(config, hardware, **facts)
+def served_node(name, config, hardware, config_status=_IN_FORCE, *, is_cut=True, **facts):
+    plan = (settled if is_cut else plan_of)(config, hardware, **facts)
     status = report_of(View(plan, config_status), boot_id="boot").status
     return {
         "metadata": {
@@ -42,11 +47,37 @@ def served_node(name, config, hardware, config_status=_IN_FORCE, **facts):
     }
 
 
+def holding(name, uuid, resource="nvidia.com/gpu"):
+    return Holders((Claim(resource, uuid, name, listed=True),))
+
+
+def with_health(served, reason="NoFault", message="", seconds_ago=60):
+    """With the condition that nvdp last wrote."""
+    condition = {"type": published.HEALTHY_CONDITION, "reason": reason, "message": message}
+    condition["status"] = {"NoFault": "True", "DriverReleased": "Unknown"}.get(reason, "False")
+    condition["lastHeartbeatTime"] = ago(seconds_ago)
+    served["status"]["conditions"] = [condition]
+    return served
+
+
+def ago(seconds):
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - seconds))
+
+
+def edited(served, **fields):
+    annotations = served["metadata"]["annotations"]
+    annotations[published.ANNOTATION] = json.dumps(json.loads(annotations[published.ANNOTATION]) | fields)
+    return served
+
+
 def of_first_releases(served):
     """With no labels, and a status that has only the fields of those releases."""
     annotations = served["metadata"]["annotations"]
     status = json.loads(annotations[published.ANNOTATION])
     del status["devices"]
+    for entry in (*status.get("withheld", ()), *status["resources"].values()):
+        entry.pop("pods", None)
+        entry.pop("carriers", None)
     annotations[published.ANNOTATION] = json.dumps(status)
     return unlabelled(served)
 

@@ -3,16 +3,26 @@ import pytest
 from nvdp.hardware import catalog
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
+from nvdp.planning.matching import NO_CARD_FITS
+from nvdp.planning.tokens import WRONG_CARD
 from tests.fleet.fleets import (
     ALIASES,
     BY_MODEL,
     MIXED_ALIASES,
+    ago,
     closed,
     controller,
+    edited,
+    holding,
     json_of,
+    of_first_releases,
+    owned,
     policy,
     served_node,
+    stock_node,
+    unpublished,
     wanting,
+    with_health,
 )
 from tests.support.api_server import node, pod, quota
 
@@ -251,3 +261,203 @@ def test_model_that_is_in_use_is_named_though_its_node_has_free_gpus_of_another(
     mixed = served_node("n", MIXED_ALIASES, "a100-t4")
     full = explain(pending({"gpu": 1, "gpu-a100": 1}), mixed, others=[holder])["ClusterFull"]
     assert "1 of nvidia.com/gpu-a100 on one node; on n, 2 of 2 are in use" in full
+
+
+def placed(limits=ONE_4090, on="desk", name="mine", **status):
+    made = pod("team", on, wanting(limits), name=name)
+    made["metadata"]["uid"] = name
+    made["status"] |= status
+    return made
+
+
+def event(reason, message="", seconds_ago=5, uid="mine", kind="Warning"):
+    fields = {"reason": reason, "message": message, "type": kind, "lastTimestamp": ago(seconds_ago)}
+    return {"metadata": {"namespace": "team"}, "involvedObject": {"uid": uid}, **fields}
+
+
+def running_since(seconds):
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": ago(seconds)}
+    return placed(conditions=[ready], containerStatuses=[{"state": {"running": {"startedAt": ago(seconds)}}}])
+
+
+def test_running_pod_is_told_of_a_fault_of_its_own_gpu_alone(api, explain):
+    def faulty(holder):
+        holders = holding(holder, RTX4090, "nvidia.com/gpu-rtx4090")
+        return workstation(faults={RTX4090: "XID 48"}, holders=holders)
+
+    assert explain(placed(), faulty("team/mine")) == {"PodOnFaultyGpu": "on desk, it holds GPU 1: XID 48"}
+    assert list(explain(placed(), faulty("team/other"))) == ["GpusGranted"]
+    older = of_first_releases(faulty("team/mine"))
+    assert list(explain(placed(), older)) == ["PodMayBeOnFaultyGpu"]
+    assert list(explain(placed({"gpu-rtx3090": 1}), older)) == ["GpusGranted"]
+    api.objects["events"] = [event("GpuFault", "XID 48")]
+    assert list(explain(placed(), older)) == ["PodOnFaultyGpu"]
+    api.forbidden = {"nodes"}
+    assert list(explain(placed())) == ["PodOnFaultyGpu"]
+
+
+def test_events_count_until_the_pod_has_got_over_them(api, explain, command):
+    api.objects["events"] = [event("GpuFault", "XID 48", 50), event("Unhealthy", "probe", 50)]
+    api.objects["events"] += [event("GpuFault", "of an earlier pod with this name", uid="other")]
+    assert list(explain(running_since(100), workstation())) == ["PodOnFaultyGpu", "WarningEvent"]
+    assert list(explain(running_since(20), workstation())) == ["GpusGranted"]
+    api.forbidden_everywhere = {"events"}
+    assert "not allowed to list events in the namespace team" in command("explain", "team/mine")[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (lambda n: with_health(n, "DriverReleased"), "GpuHealthUnknown"),
+        (lambda n: with_health(n, "DriverUnavailable"), "GpuHealthUnknown"),
+        (lambda n: with_health(n, "GpuFault"), "PodMayBeOnFaultyGpu"),
+        (lambda n: edited(n, failing=[{"index": "1", "state": "unhealthy"}]), "PodMayBeOnFaultyGpu"),
+        (lambda n: edited(n, stopped=True), "GpuHealthUnknown"),
+        (
+            lambda n: n["status"].update(conditions=[{"type": "Ready", "status": "Unknown"}]),
+            "GpuHealthUnknown",
+        ),
+        (lambda n: unpublished(n)["status"].update(allocatable={}), "GpuHealthUnknown"),
+        (lambda n: unpublished(n)["status"].update(capacity={}, allocatable={}), "NameNotOnNode"),
+    ],
+)
+def test_running_pod_is_not_reassured_on_a_node_in_trouble(explain, change, code):
+    change(served := workstation())
+    reasons = explain(placed(), served)
+    assert (next(iter(reasons)), "GpusGranted" in reasons) == (code, False)
+
+
+def waiting(message, **others):
+    return [{"name": "main", "state": {"waiting": {"reason": "Error", "message": message}}, **others}]
+
+
+def refused(reason, message):
+    return {"phase": "Failed", "reason": reason, "message": f"Pod was rejected: {message}"}
+
+
+OOM = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+NO_DEVICES = refused("UnexpectedAdmissionError", "Allocate failed due to no healthy devices present")
+WRONG = WRONG_CARD(container="main", alias="gpu-rtx4090", device="GPU-0")
+NO_CARD = NO_CARD_FITS(base="gpu", why="0 are free")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "words"),
+    [
+        (refused("TopologyAffinityError", "no locality"), "TopologyRefused", "TopologyAffinityError: Pod"),
+        (refused("OutOfcpu", "too little"), "PodRejected", "OutOfcpu"),
+        (refused("SomethingNew", "no"), "PodRejected", "SomethingNew"),
+        (refused("OutOfnvidia.com/gpu-rtx4090", "too little"), "AdmissionFailed", "too little"),
+        (refused("UnexpectedAdmissionError", NO_CARD), "NoCardFits", "0 are free"),
+        (refused("UnexpectedAdmissionError", "previously allocated devices"), "FailedByReboot", "reboot"),
+        ({"phase": "Failed", "reason": "Evicted", "message": "low on disk"}, "PodFailed", "Evicted: low on"),
+        ({"phase": "Failed", "containerStatuses": [{"state": OOM}]}, "PodFailed", "137 (OOMKilled)"),
+        ({"phase": "Pending", "containerStatuses": waiting(WRONG)}, "WrongCard", "GPU-0"),
+        ({"containerStatuses": waiting(WRONG)}, "WrongCard", "GPU-0"),
+        ({"containerStatuses": waiting("back-off", lastState=OOM)}, "ContainerDown", "OOMKilled"),
+        ({"conditions": [{"type": "Ready", "status": "False", "message": "probe"}]}, "PodNotReady", "probe"),
+        ({"phase": "Unknown"}, "PodNotReady", "does not answer"),
+    ],
+)
+def test_pods_own_status_leads_the_answer(explain, status, code, words):
+    reasons = explain(placed(**status), workstation())
+    assert (next(iter(reasons)), words in reasons[code], "GpusGranted" in reasons) == (code, True, False)
+
+
+def test_reboot_is_told_from_a_refusal_on_arrival_also_once_the_events_have_expired(api, explain, command):
+    failed = placed(**NO_DEVICES, startTime=ago(9000))
+    failed["metadata"]["managedFields"] = [{"manager": "kubelet", "time": ago(8999)}]
+    assert list(explain(failed, workstation())) == ["AdmissionFailed"]
+    assert "fence" not in command("explain", "team/mine")[1]
+    api.objects["events"] = [event("Started", kind="Normal")]
+    assert list(explain(failed, workstation())) == ["FailedByReboot"]
+    api.objects["events"] = []
+    failed["metadata"]["managedFields"][0]["time"] = ago(7000)
+    assert list(explain(failed, workstation())) == ["FailedByReboot"]
+
+
+def test_schedulers_refusal_comes_before_free_gpus(explain):
+    subject = pending(ONE_4090)
+    subject["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "no cpu"}]
+    assert list(explain(subject, workstation())) == ["NotScheduled", "GpusAreFree"]
+
+
+def test_job_that_has_ended_says_how(api, explain):
+    job = controller("team", "train", ONE_4090)
+    api.objects["jobs"] = [job]
+    last = owned(placed(name="train-x", phase="Failed", containerStatuses=[{"state": OOM}]), "Job", "train")
+    job["status"] = {"conditions": [{"type": "Failed", "status": "True", "reason": "BackoffLimitExceeded"}]}
+    reasons = explain(last, workstation(), target="job/train")
+    assert list(reasons) == ["JobFailed", "PodFailed"]
+    assert "BackoffLimitExceeded" in reasons["JobFailed"]
+    assert reasons["PodFailed"].startswith("pod train-x: ")
+    job["status"] = {"conditions": [{"type": "Complete", "status": "True"}]}
+    assert list(explain(last, workstation(), target="job/train")) == ["JobComplete"]
+
+
+def test_controller_is_told_of_its_own_present_pods_and_events(api, explain):
+    def made(name, owner, seconds_ago, **status):
+        result = owned(placed({"t4": 1}, "a", name, **status), "ReplicaSet", owner)
+        result["metadata"]["creationTimestamp"] = ago(seconds_ago)
+        return result
+
+    def codes(*pods):
+        return list(explain(None, node("a", t4=8), others=pods, target="deploy/web"))
+
+    web = controller("team", "web", {"t4": 1})
+    web["metadata"]["uid"] = "web"
+    api.objects["deployments"] = [web]
+    failed, fine = made("old", "web-5d8", 100, **NO_DEVICES), made("new", "web-5d8", 50)
+    assert codes(failed) == ["AdmissionFailed"]
+    assert codes(failed, fine, made("not-its", "web-two-5d8", 1, **NO_DEVICES)) == ["GpusAreFree"]
+    for uid, reason, code in (("new", "GpuFault", "PodOnFaultyGpu"), ("web", "FailedCreate", "WarningEvent")):
+        api.objects["events"] = [event(reason, uid=uid)]
+        assert codes(fine) == [code]
+    api.objects["events"] = [event("FailedCreate", uid="web", seconds_ago=70)]
+    web["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": "no account"}]}
+    assert codes(fine) == ["ControllerStuck"]
+
+
+@pytest.mark.parametrize("layout", [7, "1g.5gb", {"1g.5gb": 2, "3g.20gb": 1}])
+def test_profile_of_a_layout_that_waits_is_no_wrong_name(explain, layout):
+    config = {"flags": {"migStrategy": "mixed"}, "partitioning": {"mig": {"0": layout}}}
+    hardware = catalog.load("8xa100")
+    served = served_node("n", config, hardware, is_cut=False, holders=holding("x/job", hardware.gpus[0].uuid))
+    reasons = explain(pending({"mig-1g.5gb": 1}), served)
+    assert list(reasons) == ["WaitsForLayout"]
+    assert "will come with the new MIG layout of GPU 0 of n" in reasons["WaitsForLayout"]
+    assert list(explain(pending({"mig-2g.10gb": 1}), served)) == ["NameNotOffered"]
+
+
+def test_gpu_node_without_a_plugin_is_named(explain):
+    bare = node("bare", {"nvidia.com/gpu.present": "true"})
+    assert list(explain(pending({"gpu": 1}), bare)) == ["NoPluginOnNode"]
+    assert list(explain(pending({"gpu-t4": 1}), bare)) == ["NameNotOffered", "NoPluginOnNode"]
+    holder = pod("other", "full", wanting({"gpu": 1}))
+    reasons = explain(pending({"gpu": 1}), bare, stock_node("full", "Tesla-T4", 1), others=[holder])
+    assert list(reasons) == ["ClusterFull", "NoPluginOnNode"]
+    stopped = edited(workstation(), stopped=True)
+    stopped["status"]["allocatable"] = {}
+    assert "nvdp has stopped" in explain(pending(ONE_4090), stopped)["NoPluginOnNode"]
+
+
+def test_partial_alias_is_explained_by_its_own_card(explain):
+    def codes(*others, prepared=lambda served: served, **facts):
+        desk = prepared(served_node("desk", MIXED_ALIASES, "workstation", **facts))
+        return list(explain(pending({"gpu": 1, "gpu-rtx4090": 1}), desk, others=others))
+
+    plain, taken = pod("other", "desk", wanting({"gpu": 1})), holding("other/job", RTX4090)
+    assert codes(plain, holders=taken) == ["AliasCardTaken"]
+    assert codes(plain, holders=taken, prepared=unpublished) == ["AliasCardTaken"]
+    assert codes(plain, holders=holding("other/job", RTX3090)) == ["GpusAreFree"]
+    assert codes(faults={RTX4090: "XID 79"}) == ["BlockedByFault"]
+    assert codes(plain, holders=taken, faults={RTX3090: "XID 79"})[:2] == ["BlockedByFault", "AliasCardTaken"]
+    unseen = [{"code": "PodsUnseen", "message": "the API server is down"}]
+    assert codes(holders=taken, prepared=lambda served: edited(served, warnings=unseen)) == ["AliasPaused"]
+
+
+def test_fault_of_another_model_is_not_blamed_for_a_partial_alias(explain):
+    faults = {catalog.load("a100-t4").gpus[7].uuid: "XID 79"}
+    both = {"gpu": 2, "gpu-a100": 2}
+    mixed = served_node("n", MIXED_ALIASES, "a100-t4", faults=faults)
+    assert list(explain(pending(both), mixed, others=[pod("other", "n", wanting(both))])) == ["ClusterFull"]

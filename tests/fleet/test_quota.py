@@ -387,3 +387,11 @@ def test_product_label_of_a_node_with_two_models_is_not_taken_for_both(assigning
         json_of(command, "quota", "-n", "a", "--assign", "gpu-t4=1", "gpu-a100=1")
     ]
     assert "is given nvidia.com/gpu-a100," in command("explain", "-n", "a", "job/j")[1]
+
+
+def test_assignment_warns_on_a_cluster_with_karpenter(api, command):
+    api.objects["nodes"] = [served_node("a", ALIASES, "8xa100")]
+    arguments = ("quota", "-n", "team", "--assign", "gpu-a100=1")
+    assert "Karpenter" not in command(*arguments)[2]
+    api.objects["nodes"].append(node("no-gpus", {"karpenter.sh/nodepool": "cpu"}))
+    assert "Karpenter adds no node for a pod that asks for nvidia.com/gpu-a100" in command(*arguments)[2]

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from nvdp.fleet.published import ANNOTATION
@@ -7,8 +5,20 @@ from nvdp.hardware import catalog
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
 from nvdp.reporting.view import ConfigStatus
-from tests.fleet.fleets import ALIASES, BY_MODEL, json_of, served_node, stock_node
-from tests.support.api_server import node
+from tests.fleet.fleets import (
+    ALIASES,
+    BY_MODEL,
+    MIXED_ALIASES,
+    ago,
+    edited,
+    holding,
+    json_of,
+    of_first_releases,
+    served_node,
+    stock_node,
+    with_health,
+)
+from tests.support.api_server import node, pod
 
 STATUS = ("status", "--cluster")
 UUIDS = [gpu.uuid for gpu in catalog.load("8xa100").gpus]
@@ -16,12 +26,6 @@ UUIDS = [gpu.uuid for gpu in catalog.load("8xa100").gpus]
 
 def healthy(name, **others):
     return served_node(name, ALIASES, "8xa100", **others)
-
-
-def edited(served, **fields):
-    annotations = served["metadata"]["annotations"]
-    annotations[ANNOTATION] = json.dumps(json.loads(annotations[ANNOTATION]) | fields)
-    return served
 
 
 def exceptions(command, *flags):
@@ -118,3 +122,86 @@ def test_selector_narrows_the_nodes(api, command):
 def test_text_from_a_node_stays_text(api, command):
     api.objects["nodes"] = [edited(healthy("a"), warnings=[{"code": "X", "message": "one\n\x1b[2Jtwo"}])]
     assert "one\\n\\x1b[2Jtwo" in command(*STATUS)[1]
+
+
+def test_fault_names_the_pods_on_that_gpu_where_the_daemon_does(api, command):
+    served = healthy("a", faults={UUIDS[3]: "XID 48"}, holders=holding("team/long-job", UUIDS[3]))
+    api.objects["nodes"] = [served]
+    assert "XID 48; held by team/long-job" in command(*STATUS)[1]
+    assert json_of(command, *STATUS)["exceptions"][0]["pods"] == ["team/long-job"]
+    of_first_releases(served)
+    assert command(*STATUS)[1].splitlines()[1].endswith("XID 48")
+
+
+def test_released_driver_and_faults_that_withhold_nothing_are_shown(api, command):
+    missing = {"index": "0000:3b:00.0", "state": "unhealthy", "code": "GpuMissing", "message": "gone"}
+    api.objects["nodes"] = [
+        edited(healthy("a"), released=True),
+        with_health(healthy("b-older"), "DriverReleased"),
+        edited(healthy("c"), failing=[missing]),
+        with_health(healthy("d-unwritten"), "GpuFault", "GPU 0: XID 79"),
+    ]
+    assert sorted(exceptions(command)) == [
+        ("fault", "c"),
+        ("fault", "d-unwritten"),
+        ("released", "a"),
+        ("released", "b-older"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cordons", "part", "counts", "is_stale"),
+    [
+        (1, "allocatable", {"gpu": 8, "gpu-a100": 7}, True),  # the cordoned GPU is in service
+        (0, "allocatable", {"gpu": 8, "gpu-a100": 0}, True),  # the stock plugin has no aliases
+        (8, "capacity", {"gpu": 0, "gpu-a100": 0}, True),  # the kubelet has forgotten the plugin
+        (0, "allocatable", {"gpu": 7, "gpu-a100": 7}, False),  # a new fault is on its way to the annotation
+    ],
+)
+def test_status_is_stale_once_the_kubelet_has_had_time_and_still_differs(
+    api, command, cordons, part, counts, is_stale
+):
+    served = healthy("a", cordons=dict.fromkeys(UUIDS[:cordons], "fan"))
+    served["status"][part] = {f"nvidia.com/{name}": str(count) for name, count in counts.items()}
+    api.objects["nodes"] = [with_health(served, seconds_ago=-3600)]
+    assert ("stale", "a") not in exceptions(command)
+    with_health(served, seconds_ago=60)
+    assert exceptions(command) == [("stale", "a")] * is_stale
+    assert ("0 reporting" in command(*STATUS)[1]) == is_stale
+
+
+def test_status_is_stale_where_a_newer_stock_pod_serves_the_same_counts(api, command):
+    def plugin(container, seconds_ago):
+        made = pod("kube-system", "a", {"name": container})
+        made["metadata"]["labels"] = {"app.kubernetes.io/name": "nvidia-device-plugin"}
+        made["metadata"]["creationTimestamp"] = ago(seconds_ago)
+        return made
+
+    api.objects["nodes"] = [with_health(served_node("a", {}, "8xa100"), seconds_ago=60)]
+    stock = "nvidia-device-plugin-ctr"
+    for pods in ([], [plugin("nvdp", 5)], [plugin(stock, 600)], [plugin(stock, 5), plugin("nvdp", 1)]):
+        api.objects["pods"] = pods
+        assert exceptions(command) == []
+    api.objects["pods"] = [plugin(stock, 5)]
+    assert exceptions(command) == [("stale", "a")]
+    api.forbidden = {"pods"}
+    status, output, errors = command(*STATUS)
+    assert (status, "1 reporting" in output, "may go unseen" in errors) == (0, True, True)
+
+
+def test_node_with_two_models_is_no_problem_with_the_switch_off_or_on(api, command):
+    api.objects["nodes"] = [served_node("desk", ALIASES, "workstation")]
+    output = command(*STATUS)[1]
+    assert output.startswith("1 GPU node: 1 reporting, 0 with a problem.")
+    assert "offered on desk" in output
+    assert all("mixedAliases.enabled" in note["message"] for note in json_of(command, *STATUS)["notes"])
+
+    api.objects["nodes"] = [served_node("desk", MIXED_ALIASES, "workstation")]
+    assert "nvidia.com/gpu (partial on 1 node)" in command(*STATUS)[1]
+    overlapping = MIXED_ALIASES.replace('"gpu-{model}"', '"gpu-{model}", "gpu-{product}"')
+    api.objects["nodes"] = [served_node("desk", overlapping, "workstation")]
+    assert (exceptions(command), len(json_of(command, *STATUS)["notes"])) == ([], 2)
+
+    mistaken = {"resources": {"aliases": [{"name": "big", "of": "nothing"}]}}
+    api.objects["nodes"] = [served_node("desk", mistaken, "workstation")]
+    assert exceptions(command) == [("warning", "desk")]

@@ -5,15 +5,19 @@ import pytest
 import yaml
 
 from nvdp.cluster.api import parse_amount
+from nvdp.hardware import catalog
+from nvdp.planning.facts import Holders
 from tests.fleet.fleets import (
     ALIASES,
     MIXED_ALIASES,
     closed,
     decoded_pod,
+    holding,
     json_of,
     policy,
     served_node,
     stock_node,
+    unpublished,
     wanting,
 )
 from tests.support.api_server import asking, node, pod, quota
@@ -263,3 +267,48 @@ def test_held_needs_only_the_nodes_and_is_left_out_without_them(fleet, command):
     assert share()["held"] == 7
     fleet.forbidden = {"pods", "nodes"}
     assert "held" not in share()
+
+
+def test_held_is_exact_where_a_partial_aliass_tokens_show_which_card_was_taken(api, command):
+    rtx3090, rtx4090 = (gpu.uuid for gpu in catalog.load("workstation").gpus)
+    unknown = {"gpu-rtx3090": (0, 1, None), "gpu-rtx4090": (0, 1, None)}
+    desk = served_node("desk", MIXED_ALIASES, "workstation", holders=holding("team/job", rtx4090))
+    plain = pod("team", "desk", wanting({"gpu": 1}))
+    api.objects.update(nodes=[desk], pods=[plain])
+    assert held_by(command, "team") == {"gpu-rtx3090": (0, None, None), "gpu-rtx4090": (1, None, None)}
+    assert command("usage")[2] == ""
+
+    desk["status"]["allocatable"] |= {"nvidia.com/gpu-rtx3090": "0", "nvidia.com/gpu-rtx4090": "1"}
+    assert held_by(command, "team") == unknown  # the kubelet and nvdp disagree
+    both = Holders(holding("team/job", rtx4090).claims + holding("other/job", rtx3090).claims)
+    api.objects["nodes"] = [served_node("desk", MIXED_ALIASES, "workstation", holders=both)]
+    assert held_by(command, "team") == unknown  # one token too many is missing
+    api.objects["pods"].append(pod("other", "desk", wanting({"gpu": 1})))
+    assert held_by(command, "team") == unknown
+    assert "cannot tell the model of 1 of nvidia.com/gpu that team holds on desk" in command("usage")[2]
+    api.objects["pods"][1]["metadata"]["namespace"] = "team"
+    assert held_by(command, "team") == {"gpu-rtx3090": (1, None, None), "gpu-rtx4090": (1, None, None)}
+
+
+def test_partial_alias_has_its_own_model_and_is_known_by_its_label_alone(api, command):
+    desk = served_node("desk", MIXED_ALIASES, "workstation")
+    api.objects["nodes"] = [desk]
+    resources = json_of(command, "usage")["nodes"]["desk"]["resources"]
+    assert [entry["model"] for entry in resources.values()] == [
+        "mixed",
+        "geforce-rtx-3090",
+        "geforce-rtx-4090",
+    ]
+    unpublished(desk)
+    assert json_of(command, "usage")["resources"]["nvidia.com/gpu-rtx4090"]["aliasOf"] == "nvidia.com/gpu"
+    hard = json_of(command, "quota", "-n", "team", "--assign", "gpu-rtx4090=1")["spec"]["hard"]
+    assert list(hard.values()) == ["1", "0", "1"]
+
+
+@pytest.mark.parametrize("strategy", ["mps", "timeSlicing"])
+@pytest.mark.parametrize("prepared", [lambda served: served, unpublished], ids=["status", "labels"])
+def test_name_by_memory_counts_replicas_though_a_card_gives_one(api, command, strategy, prepared):
+    config = {"sharing": {strategy: {"resources": [{"name": "gpu", "memory": "16GB", "rename": "gpu-16gb"}]}}}
+    api.objects["nodes"] = [prepared(served_node("n", config, "a100-t4")), served_node("a", config, "8xa100")]
+    api.objects["validatingadmissionpolicies"] = [policy()]
+    assert cells(command("usage")[1])[1] == "nvidia.com/gpu-16gb 2 26 26 0 26 0 replicas"

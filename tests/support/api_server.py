@@ -47,6 +47,7 @@ class ApiServer(ThreadingHTTPServer):
         self.down = False
         self.requests = []
         self.forbidden = set()  # the plurals that may not be read across the cluster
+        self.forbidden_everywhere = set()
         self.issue_token("first")
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -78,7 +79,9 @@ class _Handler(BaseHTTPRequestHandler):
             items = [item for item in items if item["metadata"]["namespace"] == path["namespace"]]
         if server.down or not self.is_known():
             self.refuse(503 if server.down else 401)
-        elif path["plural"] in server.forbidden and not path["namespace"]:
+        elif path["plural"] in server.forbidden_everywhere | (
+            set() if path["namespace"] else server.forbidden
+        ):
             self.refuse(403)
         elif "watch" in query:
             self.watch()
