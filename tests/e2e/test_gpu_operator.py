@@ -1,18 +1,21 @@
-"""The chart's values for the GPU Operator, on a node that has just booted.
+"""nvdp beside the GPU Operator, by its chart's values for that, and inside it, by the image.
 
 The Operator itself does not run. The test lays out what its driver, toolkit and validator pods leave on the
 host, with stand-ins for the driver and nvidia-ctk, and with NVIDIA's real MPS control program.
 """
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests import PROJECT
-from tests.e2e.charts import CHART, installed, load_image, with_config
-from tests.e2e.rig import MPS_PROGRAMS, Pod, allocatable, get, kubectl, run
+from tests.e2e import image
+from tests.e2e.charts import CHART, FULL_NAME, helm, installed, load_image, rendered, with_config
+from tests.e2e.rig import MPS_PROGRAMS, Pod, allocatable, container, get, kubectl, run
 from tests.support.configs import named, shared
 from tests.support.gpu_node import RTX4090, T4
 from tests.support.waiting import eventually, steadily
@@ -21,6 +24,21 @@ DRIVER = Path("/run/nvidia/driver")
 VALIDATIONS = Path("/run/nvidia/validations")
 TOOLKIT = Path("/usr/local/nvidia/toolkit")
 RUNTIME_CLASS = "{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: nvidia}, handler: runc}"
+OPERATOR_VALUES = ("-f", CHART / "values-gpu-operator.yaml")
+CLUSTER_POLICIES = """
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: clusterpolicies.nvidia.com}
+spec:
+  group: nvidia.com
+  scope: Cluster
+  names: {kind: ClusterPolicy, plural: clusterpolicies}
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
 
 
 @pytest.fixture
@@ -79,7 +97,7 @@ def waiting_pods():
 def test_both_pods_wait_for_the_toolkit_and_then_gpus_are_served_through_cdi_and_mps(node, values):
     values |= with_config(named(ada="*4090") | shared("mps", gpu=2))
     values["config"]["default"] = "only"
-    with installed(values, "-f", CHART / "values-gpu-operator.yaml"):
+    with installed(values, *OPERATOR_VALUES):
         eventually(waiting_pods, 2, 60)
         steadily(lambda: (waiting_pods(), allocatable()), (2, {}), 2)
         start_operators_pods(node)
@@ -100,3 +118,89 @@ def test_both_pods_wait_for_the_toolkit_and_then_gpus_are_served_through_cdi_and
         mps_pod = "daemonset/gpus-nvidia-device-plugin-mps"
         size = kubectl("-n", "kube-system", "exec", mps_pod, "--", "busybox", "stat", "-c%s", "/dev/shm/fill")
         assert int(size) == 8 << 20
+
+
+def pod_templates(manifests):
+    return [each["spec"]["template"] for each in manifests if each and each["kind"] == "DaemonSet"]
+
+
+def test_in_nri_mode_both_pods_get_the_driver_by_annotation_and_name_no_runtime_class():
+    def ways_to_the_driver(manifests):
+        pods = pod_templates(manifests)
+        return [(pod["spec"].get("runtimeClassName"), pod["metadata"].get("annotations")) for pod in pods]
+
+    def beside(spec):
+        policy = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": {"name": "p"}}
+        kubectl("apply", "-f", "-", stdin=json.dumps(policy | {"spec": spec}))
+        release = json.loads(helm("install", values, *OPERATOR_VALUES, "--dry-run=server", "-o", "json"))
+        return ways_to_the_driver(yaml.safe_load_all(release["manifest"]))
+
+    values = {"mps": {"enabled": True}}
+    by_annotation = [
+        (None, {f"nvidia.cdi.k8s.io/container.{name}": "management.nvidia.com/gpu=all"})
+        for name in ("nvdp", "mps")
+    ]
+    kubectl("apply", "-f", "-", stdin=CLUSTER_POLICIES)
+    kubectl("wait", "crd/clusterpolicies.nvidia.com", "--for=condition=Established")
+    assert beside({}) == [("nvidia", None)] * 2
+    assert beside({"cdi": {"nriPluginEnabled": True}}) == by_annotation
+    kubectl("delete", "crd/clusterpolicies.nvidia.com")
+    unseen = rendered(values, *OPERATOR_VALUES, "--set", "runtimeClassName=null")
+    assert ways_to_the_driver(unseen) == by_annotation
+
+
+def test_on_openshift_both_pods_have_an_account_of_their_own_that_may_use_the_privileged_scc():
+    values = {"mps": {"enabled": True}, "preflight": {"enabled": True}}
+    assert "securitycontextconstraints" not in helm("template", values)
+    manifests = rendered(values, "--api-versions", "security.openshift.io/v1")
+    assert [pod["spec"]["serviceAccountName"] for pod in pod_templates(manifests)] == [FULL_NAME] * 2
+    (job,) = (each for each in manifests if each["kind"] == "Job")
+    assert "runAsUser" not in job["spec"]["template"]["spec"]["containers"][0]["securityContext"]
+
+    rights = yaml.safe_dump_all(each for each in manifests if each["kind"] in ("Role", "RoleBinding"))
+    kubectl("apply", "-f", "-", stdin=rights)
+    use = {"group": "security.openshift.io", "resource": "securitycontextconstraints", "name": "privileged"}
+    review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview"}
+    review["spec"] = {
+        "user": f"system:serviceaccount:kube-system:{FULL_NAME}",
+        "resourceAttributes": use | {"verb": "use", "namespace": "kube-system"},
+    }
+    is_allowed = ("create", "-f", "-", "-o", "jsonpath={.status.allowed}")
+    eventually(lambda: kubectl(*is_allowed, stdin=json.dumps(review)), "true")
+    kubectl("delete", "-f", "-", stdin=rights)
+
+
+def test_image_has_the_config_manager_and_the_operators_rights_are_enough_for_it():
+    load_image()
+    kubectl("create", "serviceaccount", "plugin")
+    kubectl("create", "clusterrole", "plugin", "--verb=get,list,watch", "--resource=nodes")
+    kubectl(
+        "create", "clusterrolebinding", "plugin", "--clusterrole=plugin", "--serviceaccount=default:plugin"
+    )
+    kubectl("create", "configmap", "configs", "--from-literal=a=first", "--from-literal=b=second")
+    kubectl("label", "node/node-1", "operators-config=b")
+    variables = {
+        "ONESHOT": "true",
+        "KUBECONFIG": "",
+        "NODE_NAME": "node-1",
+        "NODE_LABEL": "operators-config",
+        "CONFIG_FILE_SRCDIR": "/available-configs",
+        "CONFIG_FILE_DST": "/config/config.yaml",
+        "SEND_SIGNAL": "false",
+    }
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("config", "available-configs")]
+    init = {"name": "init", "image": image.IMAGE, "command": ["config-manager"], "volumeMounts": mounts}
+    pod = Pod(
+        "plugin",
+        {},
+        serviceAccountName="plugin",
+        initContainers=[
+            init | {"env": [{"name": name, "value": value} for name, value in variables.items()]}
+        ],
+        containers=[container("main", {}, volumeMounts=mounts)],
+        volumes=[
+            {"name": "config", "emptyDir": {}},
+            {"name": "available-configs", "configMap": {"name": "configs"}},
+        ],
+    )
+    assert pod.running().sh("cat /config/config.yaml") == "second"

@@ -2,7 +2,7 @@
 # nvdp takes the driver's root from the Operator, whether the driver runs in a container or on the host.
 gpuOperator:
   enabled: true
-runtimeClassName: nvidia
+runtimeClassName: nvidia  # left out in the Operator's NRI mode; with `helm template` or Argo CD, set null there
 deviceListStrategy: cdi-cri  # envvar before Operator 25.10
 cdi:
   nvidiaHookPath: /usr/local/nvidia/toolkit/nvidia-cdi-hook
