@@ -66,7 +66,7 @@ def _describe(census: "Census", candidate: Candidate, selector: str | None) -> P
     with census.if_allowed():
         for pod in api.list(PODS):
             preflight.add_pod(pod)
-    return preflight.describe(not_seen=census.hidden)
+    return preflight.describe(census.hidden, census.karpenter_nodes)
 
 
 def _breaks(document: PreflightDocument) -> list[str]:

@@ -16,7 +16,7 @@ from nvdp.config.envelope import Choices, Selection
 from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
-from nvdp.fleet import node_gpus, scheduling
+from nvdp.fleet import neighbours, node_gpus, scheduling
 from nvdp.fleet.admission import Admission, assigned_aliases, default_model
 from nvdp.fleet.documents import (
     AwaitedPod,
@@ -356,7 +356,9 @@ class Preflight:
             self._usable[key] = [(members[0], len(members)) for members in alike.values()]
         return self._usable[key]
 
-    def describe(self, not_seen: Iterable[str] = ()) -> PreflightDocument:
+    def describe(
+        self, not_seen: Iterable[str] = (), karpenter_nodes: Collection[str] = ()
+    ) -> PreflightDocument:
         groups = [group for group in self._groups.values() if group.nodes]
         before: Counter[str] = Counter()
         resources: dict[str, ForecastResource] = defaultdict(ForecastResource)
@@ -371,6 +373,7 @@ class Preflight:
                 if resource.base:
                     entry.alias_of = resource.base
         warnings = _by_reason(groups, _warnings) + self._quota_warnings
+        warnings += self._neighbour_warnings(groups, before.keys(), karpenter_nodes)
         return PreflightDocument(
             resources=dict(sorted(resources.items())),
             before={name: PresentResource(count) for name, count in sorted(before.items())},
@@ -386,6 +389,21 @@ class Preflight:
             warnings=[warning.message for warning in warnings],
             not_seen=list(not_seen),
         )
+
+    def _neighbour_warnings(
+        self, groups: list[_NodeGroup], offered_before: Collection[str], karpenter_nodes: Collection[str]
+    ) -> list[NodesReason]:
+        nodes: dict[Reason, list[str]] = defaultdict(list)
+        asked_for = set(self._aliases)
+        for group in groups:
+            real = sorted({o.resource for o in group.forecast.plan.offers if o.resource and o.unit.gpu})
+            asked_for.update(name for name in real if name not in offered_before)
+            for node in group.nodes:
+                for reason in neighbours.driver_upgrade_warnings(real, node):
+                    nodes[reason].append(node.name)
+        for reason in neighbours.karpenter_warnings(asked_for, karpenter_nodes):
+            nodes[reason] = list(karpenter_nodes)
+        return [NodesReason(sorted(names), **reason.as_dict()) for reason, names in nodes.items()]
 
     def _describe_group(self, group: _NodeGroup) -> EqualNodes:
         offering = self._offerings[group.nodes[0].name]

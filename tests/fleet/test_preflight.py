@@ -351,3 +351,48 @@ def test_sharing_under_a_name_that_quotas_count_as_cards_is_warned_of(api, prefl
     api.objects["resourcequotas"] = [quota("team", **{"gpu": 2, "gpu-a100": 2})]
     assert warned(ALIASES | shared(gpu=4)) == [("nvidia.com/gpu", ["a"]), ("nvidia.com/gpu-a100", ["a"])]
     assert warned(ALIASES | shared(rename=True, gpu=4)) == []
+
+
+def warned(document, code):
+    return [(each["nodes"], each["message"]) for each in document["warningDetails"] if each["code"] == code]
+
+
+def test_name_that_a_driver_upgrade_would_not_evict_is_warned_of_where_the_operator_runs(api, preflight):
+    api.objects["nodes"] = [
+        stock_node("operator", "Tesla-T4", 4, **{"nvidia.com/gpu.deploy.driver": "true"}),
+        stock_node("host-driver", "Tesla-T4", 4, **{"nvidia.com/gpu.deploy.driver": "pre-installed"}),
+        stock_node("plain", "Tesla-T4", 4),
+    ]
+    ((nodes, message),) = warned(preflight(named(t4="*T4")), "DriverUpgradeSkipsName")
+    assert (nodes, "hold nvidia.com/t4," in message) == (["operator"], True)
+    for harmless in (preflight(BY_MODEL), preflight(shared(rename=True, gpu=2)), preflight({}, "--alias=t4")):
+        assert not warned(harmless, "DriverUpgradeSkipsName")
+
+
+def test_aliases_and_new_names_are_warned_of_under_karpenter_even_while_it_has_no_gpu_node(fleet, preflight):
+    assert not warned(preflight(ALIASES), "KarpenterLacksName")
+    fleet.objects["nodes"].append(node("scaled", {"karpenter.sh/nodepool": "general"}))
+    assert not warned(preflight({}), "KarpenterLacksName")
+    for config in (ALIASES, BY_MODEL):
+        ((nodes, message),) = warned(preflight(config, "--strict"), "KarpenterLacksName")
+        assert (nodes, "asks for nvidia.com/gpu-a100, nvidia.com/gpu-t4," in message) == (["scaled"], True)
+
+
+@pytest.mark.parametrize("source", [unlabelled, of_first_releases])
+def test_node_with_two_models_is_judged_before_and_after_mixed_aliases_are_on(api, preflight, source):
+    def plan(*flags):
+        return preflight({}, "--alias=gpu-{model}", *flags)
+
+    both = {"gpu": 2, "gpu-rtx3090": 1, "gpu-rtx4090": 1}
+    api.objects["nodes"] = [source(served_node("n", ALIASES, "workstation"))]
+    assert capacities(plan()["resources"]) == {"gpu": 2}
+    switching = plan("--mixed-aliases", "--strict")
+    assert (capacities(switching["before"]), capacities(switching["resources"])) == ({"gpu": 2}, both)
+
+    api.objects["nodes"] = [source(served_node("n", MIXED_ALIASES, "workstation"))]
+    api.objects["deployments"] = [controller("ml", "train", {"gpu": 1, "gpu-rtx4090": 1})]
+    api.objects["pods"] = [pod("ml", "n", wanting({"gpu": 1, "gpu-rtx4090": 1}))]
+    staying = plan("--mixed-aliases", "--strict")
+    assert (capacities(staying["before"]), capacities(staying["resources"])) == (both, both)
+    assert (staying["handovers"], staying["warnings"]) == ([], [])
+    assert codes(plan()["stranded"]) == {"train": "NameWouldGo"}
