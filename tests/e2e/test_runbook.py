@@ -27,11 +27,11 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     def pod_on(node, namespace):
         return Pod(node.name, {"gpu": 1}, namespace, nodeSelector={"kubernetes.io/hostname": node.name})
 
-    pods = [
-        pod_on(fleet.t4, namespace("team-a")),
-        pod_on(fleet.a100, "default"),
-        pod_on(fleet.mixed, "default"),
-    ]
+    def plugin_starts_on(node):
+        (status,) = fleet.plugin_pods()[node.name]["status"]["containerStatuses"]
+        return status["restartCount"] + status["ready"]
+
+    pods = [pod_on(fleet.t4, namespace("team-a")), pod_on(fleet.mixed, "default")]
     gpus = [fleet.gpus_of(pod.running()) for pod in pods]
     terminal.follow("Set up")
     terminal.paste("IMAGE=localhost/nvdp TAG=test")
@@ -39,13 +39,22 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
 
     terminal.follow("2. One node")
     assert switched() == {"node-1"}
+    fleet.a100.reboot()  # its stock pod needs an account and a right that the stock chart gave it
+    eventually(lambda: plugin_starts_on(fleet.a100), 2, 90)
+    pods.append(pod_on(fleet.a100, "default"))
     terminal.follow("Back from one node")
+    assert fleet.t4.allocatable() == PLAIN_OFFER["node-1"]
+    gpus.append(fleet.gpus_of(pods[-1].running()))
     terminal.follow("2. One node", block_count=1)  # the upgrade alone replaces no pod
     assert switched() == set()
     terminal.follow("3. The fleet")
     assert switched() == PLAIN_OFFER.keys()
 
     terminal.follow("4. Aliases")
+    terminal.follow("Nodes with two models")
+    pods.append(Pod("other-model", {"gpu-rtx3090" if gpus[1][0].index else "gpu-rtx4090": 1}))
+    gpus.append(fleet.gpus_of(pods[-1].running()))
+    assert sorted(gpus[1] + gpus[-1]) == [(fleet.mixed, 0), (fleet.mixed, 1)]
     terminal.follow("5. Quotas")
     with pytest.raises(Refused, match="exceeded quota"):
         Pod("second", {"gpu-a100": 2}, "team-a")
@@ -60,7 +69,8 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     assert switched() == set()
     eventually(fleet.allocatable, PLAIN_OFFER, 30)
     assert not re.search("nvdp.local|GPUsHealthy|GPUConfigInForce", kubectl("describe", "nodes"))
-    assert [pod.main() for pod in pods] == [("running", 0)] * 4
+    assert [pod.main() for pod in pods] == [("running", 0)] * 5
     assert [fleet.gpus_of(pod) for pod in pods] == gpus
     assert refused_at_admission() == 0
+    assert "nvdp-stock" not in kubectl("get", "clusterroles,clusterrolebindings")
     assert not terminal.unused

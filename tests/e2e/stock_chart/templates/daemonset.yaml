@@ -14,6 +14,20 @@ spec:
     spec:
       hostNetwork: true
       terminationGracePeriodSeconds: 1
+      serviceAccountName: {{ .Release.Name }}-{{ .Chart.Name }}-service-account
+      initContainers:
+      - name: nvidia-device-plugin-init  # the stock config-manager, which must list nodes at each boot
+        image: localhost/nvdp:test
+        command:
+        - python
+        - -c
+        - |
+          import http.client, os, ssl
+          account = "/var/run/secrets/kubernetes.io/serviceaccount"
+          tls = ssl.create_default_context(cafile=f"{account}/ca.crt")
+          api = http.client.HTTPSConnection(os.environ["KUBERNETES_SERVICE_HOST"], context=tls)
+          api.request("GET", "/api/v1/nodes", headers={"Authorization": "Bearer " + open(f"{account}/token").read()})
+          assert api.getresponse().status == 200
       containers:
       - name: nvidia-device-plugin-ctr
         image: localhost/nvdp:test
