@@ -16,6 +16,7 @@ from tests.cluster.node_api import DOWN, NODE, container, controlled_by, pod
 from tests.cluster.views import GPU, cut, held, uuid, whole
 from tests.support.configs import named, shared, text_of
 from tests.support.virtual_time import VirtualWorkers
+from tests.support.waiting import eventually
 
 EVICT = "create pods/eviction"
 WELL, LOST, HUNG = Reading(), Reading(lost=True), Reading(lost=True, hung=True)
@@ -217,3 +218,12 @@ def test_missing_right_is_named_and_an_outage_only_delays(node_api):
     node_api.recover()
     evicting.after(31)
     assert told(node_api, "b") == [("GpuEvictionBlocked", 1), ("GpuEvicted", 1)]
+
+
+def test_running_daemon_evicts_from_a_gpu_that_has_left_the_drivers_list(served, gpus, node_api):
+    node_api.pods = [running(name, uid=f"uid-of-{name}") for name in "ab"]
+    served.start({}, node_name=NODE, fence=True, evict_on_fault=True, evict_grace_seconds=0).expect(gpu=2)
+    names = {served.admit(name).envs["NVIDIA_VISIBLE_DEVICES"]: name for name in "ab"}
+    gpus.remove(0)
+    eventually(node_api.pod_names, [names[uuid(1)]])
+    assert node_api.counts() == {"gpu": "1"}
