@@ -369,7 +369,10 @@ def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     coming.update(name for name in requests for node in unserved if missing_names.has_offered(node, name))
     if findings := list(_beyond_any_node(requests, capacities, cluster.nodes, cluster.names)):
         # A name that is on its way is no slip of the pod's.
-        slips = [each for each in findings if each.reason.facts.get("name") not in coming]
+        excused = [(NAME_NOT_OFFERED.code, name) for name in coming]
+        slips = [
+            each for each in findings if (each.reason.code, each.reason.facts.get("name")) not in excused
+        ]
         return slips + no_plugin + layouts
     large_enough = [
         node

@@ -136,10 +136,10 @@ def _from_condition(node: ApiNode, publication: annotation.Publication) -> Itera
     """What the annotation lacks. The first releases show a released driver in the condition alone."""
     condition = node.condition(HEALTHY_CONDITION)
     status = publication.status
-    if status and publication.problem:
-        return
-    if (status and status.released) or (condition and condition.reason == DRIVER_RELEASED.code):
+    is_released = (status and status.released) or (condition and condition.reason == DRIVER_RELEASED.code)
+    if is_released and not (status and publication.problem):
         yield _Finding("released", node.name, DRIVER_RELEASED())
+    # Such a condition is newer than the annotation, so it counts even where that is stale.
     if condition and condition.reason == "GpuFault" and not (status and status.faults()):
         yield _Finding("fault", node.name, FAULT_IN_CONDITION(message=condition.message))
 

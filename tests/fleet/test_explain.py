@@ -436,6 +436,8 @@ def test_gpu_node_without_a_plugin_is_named(explain):
     holder = pod("other", "full", wanting({"gpu": 1}))
     reasons = explain(pending({"gpu": 1}), bare, stock_node("full", "Tesla-T4", 1), others=[holder])
     assert list(reasons) == ["ClusterFull", "NoPluginOnNode"]
+    reasons = explain(pending({"gpu": 99}), bare, stock_node("small", "Tesla-T4", 1))
+    assert list(reasons) == ["TooManyForOneNode", "NoPluginOnNode"]
     stopped = edited(workstation(), stopped=True)
     stopped["status"]["allocatable"] = {}
     assert "nvdp has stopped" in explain(pending(ONE_4090), stopped)["NoPluginOnNode"]

@@ -147,6 +147,8 @@ def test_released_driver_and_faults_that_withhold_nothing_are_shown(api, command
         ("released", "a"),
         ("released", "b-older"),
     ]
+    api.objects["nodes"][3]["status"]["allocatable"] = {"nvidia.com/gpu": "0"}
+    assert {("fault", "d-unwritten"), ("stale", "d-unwritten")} <= set(exceptions(command))
 
 
 @pytest.mark.parametrize(
