@@ -13,7 +13,7 @@ from pathlib import Path
 
 import nvdp
 from nvdp.cli import main
-from nvdp.config import keys
+from nvdp.config import chart_schema, keys
 from nvdp.config.settings import KEYS
 from nvdp.support.reasons import ReasonType
 
@@ -140,8 +140,30 @@ def schema() -> str:
     return json.dumps(head | keys.schema_of(KEYS, ""), indent=2) + "\n"
 
 
+def values_schema() -> str:
+    head = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "$comment": "`make reference` writes this file. templates/validation.yaml refuses unknown keys.",
+    }
+    return json.dumps(head | chart_schema.VALUES, indent=1) + "\n"
+
+
+def known_values() -> str:
+    """For the chart's templates, from which Helm hides the schema."""
+    known = {
+        "$comment": "`make reference` writes this file, for templates/validation.yaml.",
+        "sections": dict(chart_schema.closed_sections()),
+        "foreign": chart_schema.FOREIGN,
+        "neverNull": chart_schema.NEVER_NULL,
+        "stockImage": chart_schema.STOCK_IMAGE,
+    }
+    return json.dumps(known, indent=1) + "\n"
+
+
 FILES = {
     "api/config.schema.json": schema,
+    "deployments/helm/nvdp/values.schema.json": values_schema,
+    "deployments/helm/nvdp/known-values.json": known_values,
     "docs/commands.md": commands_page,
     "docs/config-keys.md": keys_page,
     "docs/reasons.md": reasons_page,

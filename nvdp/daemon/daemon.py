@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import sys
+import threading
 from contextlib import ExitStack
 
 from nvdp import __version__
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 _STOP_SECONDS = 0.6  # for each of the kubelet and the driver
 _API_STOP_SECONDS = 2.0
 _LOCK_POLL_SECONDS = 0.2
+_FIRST_PLAN_SECONDS = 5.0
 # An admission takes Python's global lock about twenty times, and waits this long each time for a busy thread.
 _SWITCH_SECONDS = 0.0002
 
@@ -60,6 +62,7 @@ class Daemon:
         self._scheduler = scheduler
         self._calls = Calls()
         self._view = View(waiting_for="another nvdp to end")
+        self._has_planned = threading.Event()
         self._publishing_failures: list[Reason] = []
         self._stopping = False
         self._reloading = False
@@ -186,6 +189,8 @@ class Daemon:
     def _show(self, view: View, api: ApiFeatures) -> None:
         view = view._replace(warnings=(*view.warnings, *api.problems()), api_errors=api.error_counts())
         self._view = view
+        if view.plan:
+            self._has_planned.set()
         self._passed_at = self._workers.clock()
         self._calls.keep(view.plan.resources if view.plan else ())
         try:
@@ -223,6 +228,9 @@ class Daemon:
 
     def _serve_control(self, stack: ExitStack, parts: Parts, api: ApiFeatures) -> None:
         def answer(request: control_socket.Request) -> control_socket.Reply:
+            # A remote request that was sent during an upgrade is there before the GPUs are known.
+            if not isinstance(request, control_socket.Status | control_socket.Release):
+                self._has_planned.wait(_FIRST_PLAN_SECONDS)
             reply = requests.answer(request, parts, self._view, self._options.node_name)
             if not isinstance(request, control_socket.Status | control_socket.Inspect):
                 self._workers.wake("an operator's request")

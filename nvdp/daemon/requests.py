@@ -14,7 +14,7 @@ from nvdp.model import Claim, Gpu, Node, Plan, Unit
 from nvdp.planning.steps import handover
 from nvdp.reporting import status_document
 from nvdp.reporting.view import View
-from nvdp.support.errors import InputError, quoted
+from nvdp.support.errors import InputError, MachineError, quoted
 
 log = logging.getLogger(__name__)
 
@@ -102,4 +102,6 @@ def _units(target: str, node: Node) -> list[Unit]:
         raise InputError(
             f"GPU {target} has never answered, so nvdp has no UUID for it; it is not offered anyway"
         )
+    if not node.gpus:
+        raise MachineError("nvdp sees no GPU on this node yet; `nvdp status` says what it waits for")
     raise InputError(f"this node has no GPU {quoted(target)}; `nvdp status` lists them")

@@ -8,7 +8,7 @@ import pytest
 
 from nvdp.cli import serve
 from tests.support.configs import shared
-from tests.support.gpu_node import uuid
+from tests.support.gpu_node import NO_DRIVER, uuid
 from tests.support.waiting import eventually
 
 
@@ -30,6 +30,23 @@ def test_cordon_takes_one_card_out_under_every_name_until_uncordon(served, ask, 
     assert ask("uncordon", target)[:2] == (0, "GPU 1 (NVIDIA GeForce RTX 4090) is no longer cordoned.\n")
     served.expect(gpu=4, any=4)
     assert ask("uncordon", target)[:2] == (0, "There was no cordon to lift.\n")
+
+
+def test_request_that_meets_a_starting_daemon_waits_for_its_gpus(served, gpus, command):
+    gpus.state.init_ms = 700
+    served.start({})
+    eventually((served.state / "control.sock").exists)
+    status, _, errors = command("cordon", "1", "--reason", "fan", "--state-dir", served.state)
+    assert (status, errors) == (0, "")
+    served.expect(gpu=1)
+
+
+def test_daemon_that_sees_no_gpu_does_not_blame_the_request(served, gpus, command):
+    gpus.state.init_error = NO_DRIVER
+    served.start({"flags": {"failOnInitError": False}})
+    eventually((served.state / "control.sock").exists)
+    status, _, errors = command("cordon", "1", "--reason", "fan", "--state-dir", served.state)
+    assert (status, "sees no GPU on this node yet" in errors) == (1, True), errors
 
 
 def test_cordon_reason_stays_text(served, ask, caplog):

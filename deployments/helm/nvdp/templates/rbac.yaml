@@ -58,6 +58,7 @@ metadata:
   {{- include "nvdp.metadataOf" (dict "root" . "name" (printf "%s-viewer" (include "nvdp.fullname" .))) | nindent 2 }}
 rules:
 - {apiGroups: [""], resources: [nodes, pods, resourcequotas, namespaces, replicationcontrollers], verbs: [get, list]}
+- {apiGroups: [""], resources: [events], verbs: [list]}
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
 - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
 - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicies], verbs: [get, list]}

@@ -1,37 +1,29 @@
 {{- /* Refuses what the schema cannot, each time with the value to set instead. Helm renders this file first. */}}
 {{- $v := .Values }}
-{{- range list "config" "image" "devicePlugin" "gfd" "mps" "cdi" "kubelet" "partitioning" "imex" "gpuOperator" "metrics" "admission" }}
+{{- $known := .Files.Get "known-values.json" | fromJson }}
+{{- range $known.neverNull }}
   {{- if not (hasKey $v .) }}
     {{- fail (printf "the value `%s` is null or missing: remove that line from your values, or use --reset-then-reuse-values in place of --reuse-values" .) }}
   {{- end }}
 {{- end }}
 
-{{- /* Keys that people bring from other charts, or from the config file. An empty one asks for nothing. */}}
-{{- $inConfig := "it is a key of the config file, so move it into config.map.default" }}
-{{- $asVariables := "set the value for each flag, such as migStrategy or failOnInitError, or give the flag's variable in extraEnv" }}
-{{- $advice := dict
-  "args" $asVariables
-  "extraArgs" $asVariables
-  "env" "use extraEnv"
-  "volumes" "use extraVolumes"
-  "volumeMounts" "use extraVolumeMounts"
-  "serviceAccountName" "use serviceAccount.name"
-  "passDeviceSpecs" "use compatWithCPUManager"
-  "mig" "use migStrategy"
-  "legacyDaemonsetAPI" "Kubernetes 1.16 removed that API, so set legacyDaemonsetAPI=false"
-  "config.data" "use config.map"
-  "config.files" "use config.map"
-  "timeSlicing" "move it into config.map.default, under sharing" }}
-{{- range list "version" "flags" "sharing" "health" "resources.gpus" "resources.mig" "resources.aliases" "resources.ignore"
-    "resources.defaultGpuName" "resources.defaultMigName" "partitioning.mig" "imex.channelIDs" "imex.required" "imex.domains"
-    "config.version" "config.flags" "config.sharing" "config.resources" }}
-  {{- $_ := set $advice . $inConfig }}
-{{- end }}
+{{- /* Keys that the chart does not read. An empty one asks for nothing. */}}
 {{- $problems := list }}
-{{- range $path, $fix := $advice }}
+{{- range $path, $fix := $known.foreign }}
   {{- $value := $v.AsMap }}
   {{- range splitList "." $path }}{{ $value = and $value (get $value .) }}{{ end }}
   {{- if $value }}{{ $problems = append $problems (printf "the value `%s` has no effect: %s" $path $fix) }}{{ end }}
+{{- end }}
+{{- range $section, $keys := $known.sections }}
+  {{- $given := $v.AsMap }}
+  {{- range splitList "." $section | compact }}{{ $given = and $given (get $given .) }}{{ end }}
+  {{- range $key, $value := $given | default dict }}
+    {{- $path := printf "%s.%s" $section $key | trimPrefix "." }}
+    {{- if not (or (has $key $keys) (hasKey $known.foreign $path) (has (toJson $value) (list "null" "{}" "[]" `""`))) }}
+      {{- $others := empty $section | ternary "`helm show values` lists the chart's" (print "the keys there are " (join ", " $keys)) }}
+      {{- $problems = append $problems (printf "the value `%s` has no effect: correct or remove it; %s" $path $others) }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 {{- with $problems }}{{ fail (join "\n" .) }}{{ end }}
 
@@ -41,7 +33,7 @@
 {{- if and (eq (include "nvdp.namespace" .) "default") (not $v.allowDefaultNamespace) }}
   {{- fail "refusing the default namespace: give --namespace, or set allowDefaultNamespace=true" }}
 {{- end }}
-{{- if or (hasSuffix "nvidia/k8s-device-plugin" $v.image.repository) (and (eq $v.image.repository "localhost/nvdp") (regexMatch "^v0\\.[0-9]+\\." (toString $v.image.tag))) }}
+{{- if regexMatch $known.stockImage (printf "%s:%v" $v.image.repository ($v.image.tag | default "")) }}
   {{- fail "image names the stock plugin: set image.repository and image.tag to your build of nvdp (make image)" }}
 {{- end }}
 {{- if not (has ((($v.updateStrategy | default dict).rollingUpdate | default dict).maxSurge | default 0 | toString) (list "0" "0%")) }}
