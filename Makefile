@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Many tests wait for a process or a socket, so a core has room for two.
 WORKERS ?= $(shell echo $$((2 * $$(nproc))))
 
-.PHONY: demo lint lint-workflows test cluster-setup test-cluster bench soak fuzz image dist version static stubs reference
+.PHONY: demo lint lint-workflows test coverage cluster-setup test-cluster bench soak fuzz image dist version static stubs reference
 
 demo: .venv/.installed
 	.venv/bin/nvdp demo
@@ -25,7 +25,10 @@ lint-workflows: .tools/actionlint/bin/actionlint
 	PATH=$(CURDIR)/.tools/actionlint/bin:$$PATH actionlint .github/workflows/*.yaml
 
 test: lint
-	.venv/bin/pytest -q -n $(WORKERS) --dist worksteal --cov=nvdp --cov-report=term:skip-covered $(ARGS)
+	.venv/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+
+coverage: ARGS += --cov=nvdp --cov-report=term:skip-covered
+coverage: test
 
 cluster-setup: .venv/.developing .tools/.installed
 	.venv/bin/python -m tests.e2e.image

@@ -23,15 +23,12 @@ os.environ["GRPC_VERBOSITY"] = "NONE"
 
 
 def pytest_collection_modifyitems(items):
-    """Property tests take most of the CPU, so they go first, and run without coverage's costly tracer."""
+    """Property tests take most of the CPU, so they go first."""
 
     def is_state_machine(item):
         return hasattr(item.module, "run_state_machine_as_test")
 
-    for item in items:
-        if is_state_machine(item) or is_hypothesis_test(item.obj):
-            item.add_marker(pytest.mark.no_cover)
-    items.sort(key=lambda item: (not is_state_machine(item), not item.get_closest_marker("no_cover")))
+    items.sort(key=lambda item: (not is_state_machine(item), not is_hypothesis_test(item.obj)))
 
 
 @pytest.fixture(scope="session")
