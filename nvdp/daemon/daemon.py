@@ -15,10 +15,10 @@ from nvdp.daemon.config_watch import ConfigWatch
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.daemon.health_tracker import HealthTracker
+from nvdp.daemon.history_files import HistoryFiles
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
-from nvdp.daemon.state import HistoryFiles
 from nvdp.daemon.steering import Scheduler, Steering
 from nvdp.hardware.cdi.resolver import CdiResolver
 from nvdp.hardware.driver.client import DriverClient

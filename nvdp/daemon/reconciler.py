@@ -16,8 +16,8 @@ from nvdp.config.settings import Flags, Settings
 from nvdp.daemon.config_store import ConfigStore
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.health_tracker import HealthTracker
+from nvdp.daemon.history_files import HistoryFiles
 from nvdp.daemon.outputs import Outputs
-from nvdp.daemon.state import HistoryFiles
 from nvdp.daemon.steering import Steering
 from nvdp.fence.state import Serving
 from nvdp.fence.withdrawals import Gate

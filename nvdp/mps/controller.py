@@ -38,7 +38,7 @@ class _StillServing(MachineError):
 
 
 class MpsController:
-    def __init__(self, root: Path, flags: Flags) -> None:
+    def __init__(self, root: Path, flags: Flags, compute_modes: ComputeModes | None = None) -> None:
         self._root = root
         self._flags = flags
         # After a crash, daemons may still run and GPUs may still be in exclusive mode.
@@ -49,7 +49,7 @@ class MpsController:
         self._limits_set: dict[str, MpsDaemon] = {}
         self._problems: dict[str, str] = {}
         self._problem_log = Once()
-        self._compute_modes = ComputeModes()
+        self._compute_modes = compute_modes or ComputeModes()
 
     def reconcile(self) -> None:
         self._orders = shared_files.read_orders(self._root)

@@ -228,12 +228,10 @@ def test_restart_is_called_off_if_a_pod_is_admitted_while_it_is_prepared(gpus, c
     assert (commands(pipe), gpus.gpus[0].compute_mode, report_in(root).moving) == (before, 0, {})
 
 
-def test_gpu_stays_taken_while_the_driver_cannot_restore_its_mode(gpus, controller, root, monkeypatch):
+def test_gpu_stays_taken_while_the_driver_cannot_restore_its_mode(gpus, controller, root):
     order(controller, root)
-    with monkeypatch.context() as patch:
-        patch.setattr(compute_mode, "_TIMEOUT_SECONDS", 0.5)
-        gpus.state.init_ms = 60_000
-        order(controller, root, 0)
+    gpus.state.init_ms = 60_000
+    order(MpsController(root, Flags(), compute_mode.ComputeModes(timeout_seconds=0.5)), root, 0)
     assert "hangs or crashes when it is opened" in report_in(root).problems[GPU]
     gpus.state.init_ms = 0
     eventually(lambda: controller.reconcile() or report_in(root).running, {})

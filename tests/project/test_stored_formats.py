@@ -8,7 +8,7 @@ from nvdp.config import reader
 from nvdp.daemon.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
-from nvdp.daemon.state import SavedHolders, SavedServing
+from nvdp.daemon.history_files import SavedHolders, SavedServing
 from nvdp.hardware import catalog
 from nvdp.mps import shared_files as mps_files
 from nvdp.planning.faults import health

@@ -26,7 +26,7 @@ from nvdp.daemon import control_socket
 from nvdp.daemon.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
-from nvdp.daemon.state import SavedHolders, SavedServing
+from nvdp.daemon.history_files import SavedHolders, SavedServing
 from nvdp.fleet import explain, fleet_status, published, quota
 from nvdp.fleet.documents import as_builtins
 from nvdp.fleet.preflight import Candidate, Preflight

@@ -36,7 +36,8 @@ class _Progress(NamedTuple):
 
 
 class ComputeModes:
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: float = _TIMEOUT_SECONDS) -> None:
+        self._timeout_seconds = timeout_seconds
         # By GPU index, or None for the driver itself. Not even SIGKILL ends a process that is stuck there.
         self._killed: dict[int | None, subprocess.Popen[bytes]] = {}
 
@@ -63,7 +64,7 @@ class ComputeModes:
         except OSError as error:
             raise MachineError(f"cannot start a process to set the compute mode: {error}") from error
         try:
-            return _last_progress(child.communicate(timeout=_TIMEOUT_SECONDS)[0])
+            return _last_progress(child.communicate(timeout=self._timeout_seconds)[0])
         except subprocess.TimeoutExpired as timeout:
             child.kill()
             progress = _last_progress(timeout.output or b"")
