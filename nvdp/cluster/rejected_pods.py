@@ -24,12 +24,13 @@ _KNOWN_CONTROLLERS = ("ReplicaSet", "ReplicationController", "Job")
 
 def may_delete(pod: BoundPod, own_names: Collection[str]) -> bool:
     metadata = pod.metadata
-    is_rejected = (pod.status.phase, pod.status.reason) == ("Failed", "UnexpectedAdmissionError")
-    if not is_rejected or metadata.deletion_timestamp or metadata.finalizers:
+    if pod.status.phase != "Failed" or metadata.deletion_timestamp or metadata.finalizers:
         return False
     is_gpu = ResourceNames().is_gpu
-    has_gpus = any(name in own_names or is_gpu(name) for name in pod.spec.requests())
-    return has_gpus and metadata.controller is not None and metadata.controller.kind in _KNOWN_CONTROLLERS
+    gpus = [name for name in pod.spec.requests() if name in own_names or is_gpu(name)]
+    # The second comes from a kubelet whose count is too low, as when it starts without its checkpoint.
+    is_rejected = any(pod.status.reason in ("UnexpectedAdmissionError", f"OutOf{name}") for name in gpus)
+    return is_rejected and metadata.controller is not None and metadata.controller.kind in _KNOWN_CONTROLLERS
 
 
 class RejectedPods:

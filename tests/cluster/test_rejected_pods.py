@@ -33,6 +33,8 @@ def start(node_api, *pods):
         pytest.param(rejected(kind="Workflow"), False, id="an unknown controller"),
         pytest.param(rejected(kind="DaemonSet"), False, id="a controller that deletes its own"),
         pytest.param(rejected(reason="Evicted"), False, id="failed otherwise"),
+        pytest.param(rejected(reason="OutOfnvidia.com/gpu"), True, id="too few GPUs"),
+        pytest.param(rejected(reason="OutOfcpu"), False, id="too little of something else"),
         pytest.param(rejected(asks=container()), False, id="no GPU"),
         pytest.param(rejected(asks=container(hostdev=1)), False, id="a network device"),
         pytest.param(

@@ -88,7 +88,7 @@ spec:
   {{- include "nvdp.cel.ownGpuPod" (dict "root" . "verb" "delete") | nindent 2 }}
   - message: nvdp may delete only pods that the kubelet has rejected
     reason: Forbidden
-    expression: variables.pod.status.phase == 'Failed' && variables.pod.status.?reason.orValue('') == 'UnexpectedAdmissionError'
+    expression: variables.pod.status.phase == 'Failed' && variables.pod.status.?reason.orValue('').matches('^(UnexpectedAdmissionError|OutOf.+/.+)$')
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
