@@ -14,7 +14,7 @@ from nvdp.support.reasons import NO_REASON, Reason, ReasonType
 
 # The pods of the stock chart and of the stock static manifest. nvdp's chart has the same labels.
 PLUGIN_SELECTORS = ("app.kubernetes.io/name=nvidia-device-plugin", "name=nvidia-device-plugin-ds")
-_STOCK_CONTAINER = "nvidia-device-plugin-ctr"
+STOCK_CONTAINER = "nvidia-device-plugin-ctr"
 _KUBELET_LAG_SECONDS = 20  # it writes its counts every 10 s
 
 NO_STATUS = ReasonType(
@@ -97,7 +97,7 @@ def _is_replaced(plugin_pods: list[Pod], written_at: datetime) -> bool:
     live = [pod for pod in plugin_pods if not pod.has_ended and not pod.metadata.deletion_timestamp]
     return bool(live) and all(
         pod.metadata.creation_timestamp >= since
-        and any(container.name == _STOCK_CONTAINER for container in pod.spec.containers)
+        and any(container.name == STOCK_CONTAINER for container in pod.spec.containers)
         for pod in live
     )
 

@@ -14,7 +14,6 @@ from nvdp.fleet.resource_names import ResourceNames
 _ANNOTATION_PREFIX = "nvdp.local/"
 # As each plugin's chart and static manifest name it.
 _OWN_CONTAINER = "nvdp"
-_STOCK_CONTAINER = "nvidia-device-plugin-ctr"
 
 
 class Leftovers(NamedTuple):
@@ -51,7 +50,7 @@ def still_counted(node: ApiNode, names: ResourceNames) -> list[str]:
 
 
 def is_plugin(pod: Pod) -> bool:
-    return not pod.has_ended and (_has(pod, _OWN_CONTAINER) or _has(pod, _STOCK_CONTAINER))
+    return not pod.has_ended and (_has(pod, _OWN_CONTAINER) or _has(pod, annotation.STOCK_CONTAINER))
 
 
 def runs_nvdp(node: ApiNode, plugin_pods: list[Pod]) -> bool:

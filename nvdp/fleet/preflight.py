@@ -135,6 +135,7 @@ class Preflight:
             if node_gpus.has_gpus(node, names)
         }
 
+        self._index = scheduling.NodeIndex(offering.node for offering in self._offerings.values())
         self._aliases: dict[str, str] = {}
         self._successors: dict[str, set[str]] = defaultdict(set)
         for group in self._groups.values():
@@ -344,13 +345,13 @@ class Preflight:
     def _usable_by(self, spec: PodSpec, requests: dict[str, int]) -> list[tuple[_Offering, int]]:
         """Each kind of offering that the pod may use, with its number of nodes.
 
-        This walks every node, so the answer is kept for the many workloads that are placed alike.
+        This may walk every node, so the answer is kept for the many workloads that are placed alike.
         """
         placement = (spec.node_name, spec.node_selector, spec.affinity, spec.tolerations, sorted(requests))
         key = msgspec.json.encode(placement)
         if key not in self._usable:
             alike = defaultdict(list)
-            for offering in self._offerings.values():
+            for offering in map(self._offerings.__getitem__, sorted(self._index.candidates(spec))):
                 if not offering.is_unknown and _may_use(spec, offering.node, requests):
                     alike[offering.likeness].append(offering)
             self._usable[key] = [(members[0], len(members)) for members in alike.values()]

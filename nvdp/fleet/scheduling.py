@@ -4,7 +4,8 @@ Affinity between pods, topology spread and volumes are left to the scheduler.
 """
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from nvdp.fleet.objects import ApiNode, PodSpec, Requirement, SelectorTerm, Taint, Toleration
 
@@ -17,6 +18,34 @@ def selects(spec: PodSpec, node: ApiNode) -> bool:
         return False
     terms = spec.affinity.node_affinity.required.node_selector_terms
     return not terms or any(_term_matches(term, node) for term in terms)
+
+
+class NodeIndex:
+    """Narrows down the nodes that a pod can select, so that one which is pinned to a host costs no search."""
+
+    def __init__(self, nodes: Iterable[ApiNode]) -> None:
+        self._all: set[str] = set()
+        self._by_label: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for node in nodes:
+            self._all.add(node.name)
+            for label in node.metadata.labels.items():
+                self._by_label[label].add(node.name)
+
+    def candidates(self, spec: PodSpec) -> set[str]:
+        """The names of every node that the pod selects, and perhaps of more."""
+        bounds = [self._all, *(self._by_label[label] for label in spec.node_selector.items())]
+        if spec.node_name:
+            bounds.append(self._all & {spec.node_name})
+        if terms := spec.affinity.node_affinity.required.node_selector_terms:
+            bounds.append(set().union(*map(self._of_term, terms)))
+        return min(bounds, key=len)
+
+    def _of_term(self, term: SelectorTerm) -> set[str]:
+        bounds = [self._all & set(field.values) for field in term.match_fields if field.operator == "In"]
+        for label in term.match_expressions:
+            if label.operator == "In":
+                bounds.append(set().union(*(self._by_label[label.key, value] for value in label.values)))
+        return min(bounds, key=len, default=self._all)
 
 
 def describe_selector(spec: PodSpec) -> str:

@@ -21,7 +21,11 @@ from tools.bench.rows import row
 
 _METRICS_ADDRESS = "127.0.0.1:9835"
 _WITH_METRICS = [*NVDP, f"--metrics-address={_METRICS_ADDRESS}"]
-_EVERY_SWITCH = [*FENCED, f"--metrics-address={_METRICS_ADDRESS}"]
+_EVERY_SWITCH = [
+    *FENCED,
+    *("--mixed-aliases", "--evict-on-fault", "--delete-rejected-pods", "--remote-commands"),
+    f"--metrics-address={_METRICS_ADDRESS}",
+]
 
 
 def _is_published():
