@@ -40,8 +40,8 @@ test-cluster: cluster-setup
 bench: .venv/.developing .tools/.installed
 	scripts/cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
 
-soak: .venv/.developing .tools/.installed
-	scripts/cluster python -m tools.soak $(ARGS)
+soak: cluster-setup
+	NODES=3 scripts/cluster python -m tools.soak $(ARGS)
 
 fuzz: .venv/.developing
 	.venv/bin/pip install -q atheris

@@ -78,17 +78,17 @@ def allocatable(node="node-1"):
 
 
 @contextmanager
-def pod_resources():
-    with transport.dial(SOCKETS.parent / "pod-resources/kubelet.sock") as channel:
+def pod_resources(sockets=SOCKETS):
+    with transport.dial(sockets.parent / "pod-resources/kubelet.sock") as channel:
         yield PodResourcesListerStub(channel)
 
 
-def healthy_in_kubelet():
+def healthy_in_kubelet(sockets=SOCKETS):
     """Each name's count, or None if the kubelet does not answer.
 
     It is not read from the checkpoint, where of several writes at once an older one can land last and stay.
     """
-    with suppress(grpc.RpcError), pod_resources() as kubelet:
+    with suppress(grpc.RpcError), pod_resources(sockets) as kubelet:
         answer = kubelet.GetAllocatableResources(AllocatableResourcesRequest(), timeout=5)
         devices = {(entry.resource_name, device) for entry in answer.devices for device in entry.device_ids}
         return short(Counter(name for name, _ in devices))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tests.e2e import image
 from tests.e2e.charts import CHART, FULL_NAME, helm, values_with_driver_at
-from tests.e2e.rig import allocatable, cluster_file, get, kubectl, run
+from tests.e2e.rig import SOCKETS, allocatable, cluster_file, get, kubectl, run
 from tests.support.gpu_node import A100, RTX3090, RTX4090, T4, GpuNode, uuid
 
 # One DaemonSet serves all nodes, so each has its own driver at the same path.
@@ -27,6 +27,8 @@ class FleetNode(GpuNode):
     def __init__(self, number, *cards):
         self.number = number
         self.name = f"node-{number}"
+        self.address = f"192.0.2.{10 + number}"
+        self.sockets = cluster_file(f"{self.name}/disk{SOCKETS}")  # as seen from outside the node
         super().__init__(cluster_file(f"{self.name}/driver"), every_function=True)
         self.plug(*cards)
         at_boot = cluster_file(f"{self.name}/rc.local")
@@ -58,6 +60,9 @@ class FleetNode(GpuNode):
 
     def restart_kubelet(self):
         run("restart-kubelet", self.number)
+
+    def kill_kubelet(self):
+        self.run("bash", "-c", 'kill -KILL "$(<"$0")"', cluster_file(f"{self.name}/kubelet.pid"))
 
     def power_off(self):
         """The cards return to how they were plugged in, so their faults are gone."""

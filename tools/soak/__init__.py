@@ -1,5 +1,5 @@
-"""The soak finds the faults that show only when many things happen to a busy node at once.
+"""The soak finds the faults that show only when many things happen to a busy fleet at once.
 
-It runs nvdp beside a real kubelet at its default timings, with aliases, the fence and the published status
-on. `workload` sends pods, `churn` makes changes and trouble, and the other modules judge the outcome.
+It installs the chart, with every switch on, on three nodes at the kubelet's default timings. `workload` sends
+pods, `churn` makes changes and trouble, `observer` looks on, and `judge`, `timeline` and `published` decide.
 """

@@ -1,7 +1,7 @@
 """Pods arrive from a thread of their own, so that they keep coming while a change is under way.
 
 Some run a container, which shows who is on which GPU. The rest are only admitted and then deleted, which is
-cheap enough to keep the scheduler sending several pods a second. So is one connection in place of kubectl.
+cheaper. Beside them run Deployments, whose pods nvdp may evict.
 """
 
 import random
@@ -12,31 +12,44 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from math import inf
 
-from lightkube import KubeConfig
-from lightkube.config import client_adapter
-
-from tests.e2e.rig import container
+from tests.e2e.rig import container, kubectl
 from tests.support.configs import short
+from tools.soak.pod_watch import GUARDED, connect
+from tools.soak.release import ALIAS_OF_CARD, BASE_OF_ALIAS, TEAM, TEAM_LIMITS
 
-BASE_OF_ALIAS = {"gpu-any": "gpu", "gpu-small": "t4"}
-_PODS = "/api/v1/namespaces/default/pods"
-_MOST_UNSCHEDULED = 10
-_SHARE_THAT_RUNS = 0.2
+_MOST_UNSCHEDULED = 8
+_SHARE_THAT_RUNS = 0.25
+_SHARE_OF_TEAM = 0.3
 _GRACE_SECONDS = 8
-_REQUEST_SECONDS = 60  # longer than the API server is ever stopped
+_DAY_SECONDS = 86400
+# Each with its namespace, the name that it asks for, and its replicas.
+_DEPLOYMENTS = {
+    "web": ("default", "gpu", 2),
+    GUARDED: ("default", "gpu-t4", 1),
+    "assigned": (TEAM, "gpu", 1),
+}
+_TEAM_NAMES = ["gpu"] * 3 + [ALIAS_OF_CARD[card] for card in TEAM_LIMITS]
 
 
 class Workload:
-    def __init__(self, observer, seed):
-        self._observer = observer
+    def __init__(self, pods, seed):
+        self._pods = pods
         self._random = random.Random(f"pods {seed}")
-        self._api = client_adapter.Client(KubeConfig.from_env().get(), client_adapter.ConnectionParams())
-        self._api.timeout = _REQUEST_SECONDS
-        self._names = []  # as the scheduler last saw them, which a fence does not hide from those who submit
+        self._api = connect()
+        self._names = {}  # by node; as last offered, which a fence does not hide from those who submit
         self._deleted_at = {}
-        self.pods_made = 0
-        self.pods_with_alias = 0
-        self.pods_scheduled = set()
+        self._attempts = 0
+        self.refused_by_quota = 0
+        kubectl("create", "pdb", GUARDED, f"--selector=app={GUARDED}", "--min-available=1")
+
+    def deploy(self):
+        for app, (namespace, wanted, replicas) in _DEPLOYMENTS.items():
+            labels = {"app": app}
+            pod = _running_spec(wanted, _DAY_SECONDS, self._random, as_init=False) | {"hostNetwork": True}
+            template = {"metadata": {"labels": labels}, "spec": pod}
+            spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
+            path = f"/apis/apps/v1/namespaces/{namespace}/deployments"
+            self._api.post(path, json={"metadata": {"name": app}, "spec": spec}).raise_for_status()
 
     @contextmanager
     def arriving(self):
@@ -50,66 +63,73 @@ class Workload:
             submitting.result()
 
     def delete(self, name, **options):
-        self._observer.deleted.add(name)
         self._deleted_at.setdefault(name, time.time())
-        response = self._api.delete(f"{_PODS}/{name}", params=options)
+        response = self._api.delete(f"{_pods_in(self._pods.seen[name].namespace)}/{name}", params=options)
         if response.status_code != HTTPStatus.NOT_FOUND:
             response.raise_for_status()
 
     def delete_all(self):
-        for pod in self._live_pods():
+        for namespace in ("default", TEAM):
+            kubectl("delete", "-n", namespace, "deployments", "--all")
+        for pod in self._bare_pods():
             self.delete(_name(pod))
 
     def was_deleted(self, name, by):
         return self._deleted_at.get(name, inf) <= by
 
-    def _get(self, path):
-        return self._api.get(path).raise_for_status().json()
-
-    def _live_pods(self):
+    def _bare_pods(self):
         """Oldest first."""
-        pods = sorted(self._get(_PODS)["items"], key=lambda pod: pod["metadata"]["creationTimestamp"])
-        self.pods_scheduled.update(_name(pod) for pod in pods if "nodeName" in pod["spec"])
-        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        pods = self._pods.present.copy().values()
+        return [pod for pod in pods if not pod["metadata"].keys() & {"deletionTimestamp", "ownerReferences"}]
 
     def _submit_until(self, over):
-        while not over.wait(self._random.uniform(0.05, 0.35)):
+        while not over.wait(self._random.uniform(0.2, 0.8)):
             self._sweep()
             self._submit(random.Random(self._random.random()))
 
     def _submit(self, draw):
-        counts = self._get("/api/v1/nodes/node-1")["status"]["allocatable"]
-        offered = short({name: int(count) for name, count in counts.items() if "/" in name})
-        self._names = sorted(offered) or self._names
-        self.pods_made += 1
-        name = f"pod-{self.pods_made}"
-        wanted = draw.choice(self._names)
-        resource = BASE_OF_ALIAS.get(wanted, wanted)
-        self.pods_with_alias += wanted != resource
-        limits = {wanted: 1, resource: 1}
-        runs = draw.random() < _SHARE_THAT_RUNS
-        spec = _running_spec(name, resource, limits, draw) if runs else _parked_spec(limits)
+        for node in self._api.get("/api/v1/nodes").raise_for_status().json()["items"]:
+            counts = node["status"]["allocatable"]
+            if offered := short({name: int(count) for name, count in counts.items() if "/" in name}):
+                self._names[_name(node)] = sorted(offered)
+        namespace = TEAM if draw.random() < _SHARE_OF_TEAM else "default"
+        wanted = draw.choice(_TEAM_NAMES if namespace == TEAM else draw.choice(list(self._names.values())))
+        if draw.random() < _SHARE_THAT_RUNS:
+            seconds = draw.choice([1, 2, 2, 5, 10, 20])
+            spec = _running_spec(wanted, seconds, draw, as_init=draw.random() < 0.25)
+        else:
+            spec = _parked_spec({wanted: 1})
         spec |= {"hostNetwork": True, "restartPolicy": "Never"}
-        self._api.post(_PODS, json={"metadata": {"name": name}, "spec": spec}).raise_for_status()
+        self._attempts += 1
+        pod = {"metadata": {"name": f"pod-{self._attempts}"}, "spec": spec}
+        response = self._api.post(_pods_in(namespace), json=pod)
+        if namespace == TEAM and response.is_error and "quota" in response.text:
+            self.refused_by_quota += 1
+        else:
+            assert response.is_success, response.text
 
     def _sweep(self):
         """Pods that have done their job, and the oldest of those that wait for a name that is gone."""
-        pods = self._live_pods()
+        pods = self._bare_pods()
         unscheduled = [pod for pod in pods if "nodeName" not in pod["spec"]]
         for pod in [*filter(_is_done, pods), *unscheduled[:-_MOST_UNSCHEDULED]]:
             self.delete(_name(pod))
 
 
-def _running_spec(name, resource, limits, draw):
-    seconds = draw.choice([1, 2, 2, 5, 10, 20])
+def _running_spec(wanted, seconds, draw, *, as_init):
     # A container need not use its GPU, and then the driver cannot tell nvdp that it is held.
-    facts = {"POD": name, "SECONDS": seconds, "RESOURCE": resource, "USES_CUDA": draw.choice([0, 1])}
+    facts = {
+        "SECONDS": seconds,
+        "RESOURCE": BASE_OF_ALIAS.get(wanted, wanted),
+        "USES_CUDA": draw.choice([0, 1]),
+    }
     env = [{"name": f"SOAK_{key}", "value": str(value)} for key, value in facts.items()]
-    env.append({"name": "SOAK_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
+    for key, field in {"POD": "metadata.name", "NODE": "spec.nodeName"}.items():
+        env.append({"name": f"SOAK_{key}", "valueFrom": {"fieldRef": {"fieldPath": field}}})
     # It ignores SIGTERM, as PID 1 does, so that a deleted pod runs out its grace period.
-    work = [container("work", limits, env=env, command=["sleep", str(seconds)])]
-    as_init = {"initContainers": work, "containers": [container("main", {}, command=["sleep", "1"])]}
-    containers = draw.choice([{"containers": work}] * 3 + [as_init])
+    work = [container("work", {wanted: 1}, env=env, command=["sleep", str(seconds)])]
+    after = [container("main", {}, command=["sleep", "1"])]
+    containers = {"initContainers": work, "containers": after} if as_init else {"containers": work}
     return containers | {"terminationGracePeriodSeconds": _GRACE_SECONDS}
 
 
@@ -131,3 +151,7 @@ def _is_done(pod):
 
 def _name(pod):
     return pod["metadata"]["name"]
+
+
+def _pods_in(namespace):
+    return f"/api/v1/namespaces/{namespace}/pods"
