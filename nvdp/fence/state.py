@@ -74,6 +74,7 @@ class _Name(NamedTuple):
     closed_at: float | None = None
     is_reopening: bool = False  # it was drained, and stays at 0 until the kubelet has its new list
     is_paused: bool = False  # an admission waits until the scheduler has stopped counting on it
+    is_overcounted: bool = False  # the kubelet counts devices that are listed only to readmit their pods
     is_unwritten: bool = False
     mend_until: float = inf  # infinite until the Node has had the count
     zero_since: float | None = None  # while it is closed or paused, and the Node says 0
@@ -191,7 +192,10 @@ class FenceState:
             entry = self.names.get(name, _Name())
             is_reopening = entry.is_reopening and (serving.is_ending or not is_delivered)
             names[name] = entry._replace(
-                served=count, is_reopening=is_reopening, is_paused=name in serving.paused
+                served=count,
+                is_reopening=is_reopening,
+                is_paused=name in serving.paused,
+                is_overcounted=bool(known and known.readmitted),
             )
         # A kubelet that comes back without its checkpoint never clears a retired name's count.
         kubelet_run = serving.kubelet_run or self.kubelet_run
@@ -234,7 +238,7 @@ class FenceState:
         for name, entry in self.names.items():
             if node.counts.get(name, Count()) == entry.wanted:
                 names[name] = _on_node(entry, now)
-            elif entry.is_timed or entry.is_reopening or now < entry.mend_until:
+            elif entry.is_timed or entry.is_reopening or entry.is_overcounted or now < entry.mend_until:
                 names[name] = entry._replace(is_unwritten=True, zero_since=None)
                 is_drained = is_drained and not entry.is_closed
         # The heartbeat is dated by this clock, because the wall clock can jump.
