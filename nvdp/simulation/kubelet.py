@@ -154,6 +154,8 @@ class EmbeddedKubelet(api_grpc.RegistrationServicer, pods_grpc.PodResourcesListe
         with suppress(grpc.RpcError, OSError):
             for message in stream:
                 with self._lock:
+                    if not self.channels:
+                        return  # it has stopped, and its folder may be on its way out
                     self.lists.setdefault(name, []).append(list(message.devices))
                     self._healthy[name] = [
                         device.ID for device in message.devices if device.health == "Healthy"

@@ -228,7 +228,8 @@ def read_cluster(data: bytes) -> None:
     preflight.add_quotas(quotas)
     quotas.open_namespaces(quotas.limited_namespaces())
     views = (usage.by_resource(), usage.by_model(), usage.by_node(), usage.by_namespace(quotas))
-    json.dumps(as_builtins([*views, preflight.describe(), fleet_status.describe(nodes, names)]))
+    status = fleet_status.describe(nodes, names, {node.name: list(pods) for node in nodes})
+    json.dumps(as_builtins([*views, preflight.describe(), status]))
 
 
 def _json(documents: Sequence[object]) -> list[bytes]:
