@@ -13,7 +13,7 @@ from nvdp.fleet.objects import Metadata, Object
 from nvdp.fleet.resource_names import ResourceNames
 from tests import PROJECT
 from tests.e2e.charts import CHART, FULL_NAME, helm, rendered, with_config
-from tests.e2e.rig import Refused, kubectl, run
+from tests.e2e.rig import Refused, get, kubectl, run
 from tests.support.configs import domains, named, partitioned, shared, text_of
 from tests.support.plugin import nvdp
 
@@ -365,7 +365,8 @@ def test_every_part_at_once_is_valid_and_text_stays_text():
     values = {"config": {"map": {"default": config, "1": {"version": "v1"}}}, "gfd": {"enabled": True}}
     values |= {"metrics": {"podMonitor": {"enabled": True}}, "admission": {"defaultModel": {"enabled": True}}}
     files = [f"--values={CHART}/values-{name}.yaml" for name in ("hardened", "gpu-operator", "fleet")]
-    objects = rendered(values, *files, "--no-hooks")
+    version = get("node/node-1")["status"]["nodeInfo"]["kubeletVersion"]
+    objects = rendered(values, *files, "--no-hooks", f"--kube-version={version}")
     by_kind = {manifest["kind"]: manifest for manifest in objects}
     assert by_kind["ConfigMap"]["data"] == {"default": config, "1": "version: v1"}
     assert by_kind["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["honorLabels"] is True
