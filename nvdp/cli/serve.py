@@ -1,5 +1,6 @@
 """`nvdp serve` runs the daemon, and turns signals into its requests to stop and to reload."""
 
+import gc
 import logging
 import signal
 from contextlib import suppress
@@ -118,6 +119,7 @@ def _run(daemon: Daemon) -> None:
     for ending in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(ending, lambda *_: daemon.stop())
     signal.signal(signal.SIGHUP, lambda *_: daemon.reload())
+    gc.freeze()  # a full collection holds up admission, and would mostly walk the imported modules
     try:
         daemon.run()
     except NvdpError as error:

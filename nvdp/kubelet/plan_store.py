@@ -71,7 +71,8 @@ class PlanStore:
             now = self._clock()
             for answer in answers:
                 self._just_allocated.update(dict.fromkeys(answer.claims, now))
-                self._last_allocated = answer.claims
+                # A replica that is given twice only crowds a shared card, which is not worth a second choice.
+                self._last_allocated = [claim for claim in answer.claims if "::" not in claim.device_id]
         return answers
 
     def claims_on(self, resource: str, device_ids: Collection[str]) -> list[Claim]:

@@ -36,8 +36,11 @@ _KEPT = ".unreadable-"
 
 def kept_files(*folders: Path) -> list[Reason]:
     """A warning for each file that was moved aside, by this process or an earlier one."""
-    paths = (path for folder in dict.fromkeys(folders) for path in sorted(folder.glob(f"*.json{_KEPT}*")))
-    return [STATE_UNREADABLE(path=str(path), cause="") for path in paths]
+    paths = []
+    for folder in dict.fromkeys(folders):
+        with suppress(OSError):
+            paths += [folder / name for name in os.listdir(folder) if _KEPT in name]
+    return [STATE_UNREADABLE(path=str(path), cause="") for path in sorted(paths)]
 
 
 def boot_id() -> str:
