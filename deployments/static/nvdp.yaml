@@ -49,7 +49,7 @@ spec:
       serviceAccount: "default"
       containers:
       - name: nvdp
-        image: "localhost/nvdp:0.1.0"
+        image: "localhost/nvdp:0.2.0"
         imagePullPolicy: IfNotPresent
         terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows why it ended
         command: [nvdp, serve]
