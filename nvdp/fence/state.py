@@ -20,6 +20,7 @@ from math import inf
 from typing import NamedTuple, Self
 
 from nvdp.fence.bound_pods import awaited_resources
+from nvdp.fence.status_updates import seconds_until_clear_of_update
 from nvdp.fleet.objects import Pod
 from nvdp.model import EMPTY, Claim, Plan, Resource
 
@@ -28,11 +29,6 @@ SCHEDULER_SECONDS = 1.0
 _MEND_SECONDS = 12.0
 _CONFIRM_AGAIN_SECONDS = 1.0
 _FAILURES_UNTIL_UNREACHABLE = 4
-# By default the kubelet pauses 10 s between updates, plus up to 4% of jitter. An update takes time too.
-_SHORTEST_PERIOD_SECONDS = 10.0
-_LONGEST_PERIOD_SECONDS = 10.5
-_HEARTBEAT_ROUNDING_SECONDS = 1.0
-_WITHDRAWAL_SECONDS = 1.0  # from the verdict until the kubelet has the new list
 
 
 class Count(NamedTuple):
@@ -296,17 +292,3 @@ class FenceState:
 def _on_node(entry: _Name, now: float) -> _Name:
     # Mending does not extend the time, or a kubelet that disagrees would be fought for ever.
     return entry._replace(mend_until=min(entry.mend_until, now + _MEND_SECONDS))
-
-
-def seconds_until_clear_of_update(heartbeat_age: float, zero_age: float) -> float:
-    """How long a withdrawal must wait so that no status update of the kubelet can coincide with it.
-
-    The Node's heartbeat dates the last update that wrote anything, and the later ones can be reckoned from
-    it, ever less exactly. While a count is held at 0 every update writes, which makes the heartbeat new. If
-    none has come for a whole period, the kubelet is down or has other timings, and waiting gains nothing.
-    """
-    periods = (heartbeat_age + _WITHDRAWAL_SECONDS) // _SHORTEST_PERIOD_SECONDS
-    if periods < 1:
-        return 0.0
-    until_latest_update = periods * _LONGEST_PERIOD_SECONDS + _HEARTBEAT_ROUNDING_SECONDS - heartbeat_age
-    return max(min(until_latest_update, _LONGEST_PERIOD_SECONDS + _WITHDRAWAL_SECONDS - zero_age), 0.0)

@@ -117,10 +117,16 @@ def test_kubelets_tick_closes_the_name_again_and_restarts_the_wait(node):
 
 def test_verdict_waits_for_an_update_of_the_kubelet_that_may_be_due(node):
     node.api.kubelet_writes({GPU: 4})
-    node.workers.advance(200)
+    node.workers.advance(201.5)
     assert node.close(GPU).verdict_after(5) is None
     node.api.kubelet_writes({GPU: 4})
     assert node.verdict_after(1.1) == "drained"
+
+
+def test_verdict_comes_between_two_updates_that_the_kubelet_does_not_write(node):
+    node.api.kubelet_writes({GPU: 4})
+    node.workers.advance(208)
+    assert node.close(GPU).verdict_after(1.1) == "drained"
 
 
 @pytest.mark.parametrize("jump", [3600, -3600], ids=["ahead", "behind"])

@@ -1,10 +1,6 @@
-import random
-from itertools import accumulate
-
 import pytest
 
 from nvdp.fence.bound_pods import awaited_resources
-from nvdp.fence.state import seconds_until_clear_of_update
 from nvdp.model import Claim
 from tests.support.api_model import bound_pod, container
 
@@ -58,29 +54,3 @@ CASES = {
 @pytest.mark.parametrize(("bound", "claims", "is_drained"), CASES.values(), ids=CASES)
 def test_name_is_drained_once_no_bound_pod_awaits_it(bound, claims, is_drained):
     assert (GPU not in awaited_resources(bound, claims)) == is_drained
-
-
-@pytest.mark.parametrize(
-    ("heartbeat_age", "zero_age", "seconds"),
-    [(-30, 1, 0), (2, 1, 0), (9, 1, 2.5), (12, 1, 0), (30, 1, 2.5), (280, 1, 10.5), (280, 11.5, 0)],
-)
-def test_withdrawal_waits_only_while_an_update_may_be_due(heartbeat_age, zero_age, seconds):
-    assert seconds_until_clear_of_update(heartbeat_age, zero_age) == seconds
-
-
-def test_withdrawal_never_meets_a_status_update_and_fits_the_time_limit():
-    draw = random.Random(1)
-    for _ in range(2000):
-        pauses = (10 * draw.uniform(1, 1.04) + draw.uniform(0, 0.1) for _ in range(35))
-        updates = list(accumulate(pauses, initial=draw.random()))
-        closed_at = draw.uniform(1, 300)
-        now = closed_at
-        while True:
-            now += 0.1
-            restored_at = [at for at in updates if closed_at <= at <= now]
-            zero_age = now - max([closed_at, *restored_at])
-            heartbeat_age = now - int(max([updates[0], *restored_at]))
-            if zero_age >= 1 and not seconds_until_clear_of_update(heartbeat_age, zero_age):
-                break
-        assert not any(now <= at <= now + 0.9 for at in updates)
-        assert now - closed_at < 12
