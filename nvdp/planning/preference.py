@@ -66,8 +66,7 @@ class Chooser:
         return [uuid for uuid, bit in self._offered_bits.items() if bit & group]
 
     def _by_search_or_load(self, available: Sequence[str], required: list[str], count: int) -> list[str]:
-        owners = list(map(self._uuid_of, available))
-        free = Counter(owners)
+        free = Counter(map(self._uuid_of, available))
         offers = [offer for uuid, offer in self._offered.items() if uuid in free]
         held = [uuid for uuid in map(uuid_of, required) if uuid in self._parents]
         if not all(map(_is_whole, offers)):
@@ -78,19 +77,22 @@ class Chooser:
             picks = [offers[position].unit.uuid for position in best]
         else:
             picks = [offer.unit.uuid for offer in offers]
+        return self._first_devices(picks, available)
 
-        chosen: dict[str, None] = {}
-        passed = dict.fromkeys(picks, 0)  # how far each unit's IDs have been looked for
-        for uuid in picks:
-            while free[uuid]:
-                position = owners.index(uuid, passed[uuid])
-                passed[uuid] = position + 1
-                free[uuid] -= 1
-                # Just after an edit, the kubelet may still list replicas that no longer exist.
-                if self._offered[uuid].has(available[position]):
-                    chosen[available[position]] = None
+    def _first_devices(self, picks: list[str], available: Sequence[str]) -> list[str]:
+        """A device of each picked unit, in their order. It reads no more of a long list than it must."""
+        places: dict[str, list[int]] = {}
+        for place, uuid in enumerate(picks):
+            places.setdefault(uuid, []).append(place)
+        chosen: dict[str, int] = {}
+        for device_id in available:
+            left = places.get(uuid := self._uuid_of(device_id))
+            # Just after an edit, the kubelet may still list replicas that no longer exist.
+            if left and device_id not in chosen and self._offered[uuid].has(device_id):
+                chosen[device_id] = left.pop(0)
+                if len(chosen) == len(picks):
                     break
-        return list(chosen)
+        return sorted(chosen, key=chosen.__getitem__)
 
     def _by_load(self, free: Counter[str], held: list[str], count: int) -> list[str]:
         """The unit for each device in turn: the least used, or the most used when packing.
