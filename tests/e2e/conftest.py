@@ -15,11 +15,11 @@ from tests.e2e.rig import (
     SOCKETS,
     ClusterNode,
     allocatable,
+    at_default_timings,
     cluster_file,
     kubectl,
     namespace,
     parked_pod,
-    restart_kubelet_with,
     run,
 )
 from tests.e2e.three_nodes import PLAIN_OFFER, VALUES, GpuFleet
@@ -55,13 +55,8 @@ def plugin(node, tmp_path):
 
 @pytest.fixture
 def default_timings():
-    """The kubelet updates the Node every 10 s, as on real clusters, and not every second."""
-    quick = cluster_file("kubelet.yaml").read_text()
-    default = quick.replace("nodeStatusUpdateFrequency: 1s\n", "")
-    assert default != quick
-    restart_kubelet_with(default)
-    yield
-    restart_kubelet_with(quick)
+    with at_default_timings():
+        yield
 
 
 @pytest.fixture

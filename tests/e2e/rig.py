@@ -121,6 +121,17 @@ def restart_kubelet_with(config):
 
 
 @contextmanager
+def at_default_timings():
+    """The kubelet updates the Node every 10 s, as on real clusters, and not every second."""
+    quick = cluster_file("kubelet.yaml").read_text()
+    default = quick.replace("nodeStatusUpdateFrequency: 1s\n", "")
+    assert default != quick
+    restart_kubelet_with(default)
+    yield
+    restart_kubelet_with(quick)
+
+
+@contextmanager
 def api_server_stopped():
     """It takes connections and answers none, so kubectl hangs in here."""
     signal_component("kube-apiserver", signal.SIGSTOP)

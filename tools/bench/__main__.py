@@ -9,7 +9,7 @@ import click
 from nvdp.cli.tables import table
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod, cluster_file, namespace
-from tools.bench import admission, fleet_commands, footprint, large_cluster, pods
+from tools.bench import admission, api_load, fence, fleet_commands, footprint, pods, recovery
 from tools.bench.gauges import Bench
 
 PARTS = {
@@ -17,12 +17,17 @@ PARTS = {
     "waits": admission.waits,
     "footprint": footprint.footprint,
     "reactions": footprint.reactions,
+    "tokens": footprint.tokens,
     "scaling": footprint.scaling,
     "planning": footprint.planning,
     "alias": pods.alias,
-    "fence": pods.fence,
     "mixed": pods.mixed,
-    "usage": large_cluster.usage,
+    "fence": fence.fence,
+    "quiet": fence.quiet,
+    "eviction": recovery.eviction,
+    "remote": recovery.remote,
+    "api": api_load.api,
+    "usage": fleet_commands.usage,
     "fleet": fleet_commands.fleet,
 }
 

@@ -16,7 +16,7 @@ from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.support.sockets import is_listening
 from tests.e2e.rig import SOCKETS, Pod, kubectl
 from tests.support.gpu_node import T4, uuid
-from tools.bench.gauges import NVDP, replicated, serving
+from tools.bench.gauges import EVERY_SWITCH, NVDP, replicated, serving
 from tools.bench.rows import row
 
 _ROUND_SECONDS = 1.5
@@ -33,16 +33,20 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("4 of 8 GPUs", gpus=8, replicas=1, size=4, most_empty_calls=2.5, most_of_peer=1.0),
-    Case("4 of 16 GPUs", gpus=16, replicas=1, size=4, most_empty_calls=3.5, most_of_peer=0.002),
-    Case("8 of 800 replicas", gpus=8, replicas=100, size=8, most_empty_calls=3.2, most_of_peer=0.5),
-    Case("100 of 8,000 replicas", gpus=8, replicas=1000, size=100, most_empty_calls=10, most_of_peer=0.02),
+    Case("4 of 8 GPUs", gpus=8, replicas=1, size=4, most_empty_calls=2.0, most_of_peer=1.0),
+    Case("4 of 16 GPUs", gpus=16, replicas=1, size=4, most_empty_calls=2.2, most_of_peer=0.002),
+    Case("8 of 800 replicas", gpus=8, replicas=100, size=8, most_empty_calls=2.9, most_of_peer=0.5),
+    Case("100 of 8,000 replicas", gpus=8, replicas=1000, size=100, most_empty_calls=8.5, most_of_peer=0.02),
 )
 
 
 class Round(NamedTuple):
     admission_ms: float
     empty_call_ms: float
+
+    @property
+    def empty_calls(self):
+        return self.admission_ms / self.empty_call_ms
 
 
 class _Client:
@@ -114,14 +118,17 @@ def admission(bench):
         own = []
         peers = []
         for _ in range(bench.rounds):
-            own.append(_round(bench.node, NVDP, case))
+            own.append(_round(bench.node, EVERY_SWITCH, case))
             if bench.peer:
-                peers.append(_round(bench.node, bench.peer, case).admission_ms)
-        own.sort(key=lambda times: times.admission_ms / times.empty_call_ms)
+                peers.append(_round(bench.node, bench.peer, case))
+        own.sort(key=lambda times: times.empty_calls)
         usual = own[len(own) // 2]
         yield row(f"Admission, {case.name}, against an empty call (ms)", *usual, case.most_empty_calls)
         if peers:
-            yield row("The same, against the peer (ms)", usual.admission_ms, median(peers), case.most_of_peer)
+            peer_ms = median(times.admission_ms for times in peers)
+            yield row("The same, against the peer (ms)", usual.admission_ms, peer_ms, case.most_of_peer)
+            peer_calls = median(times.empty_calls for times in peers)
+            yield row("The same, each in its own empty calls", usual.empty_calls, peer_calls)
 
 
 def _longest_wait_ms(node, pods):

@@ -1,7 +1,8 @@
-"""This module measures `status --cluster` and `plan --cluster`, which must stay quick on a large fleet.
+"""This module measures the commands that read a whole cluster, which must stay quick on a large fleet.
 
-A stand-in API server gives nodes and pods of a real one's size. Each node has ten pods, one of them with a
-GPU, and every tenth node has a fault. The new config renames half the GPUs, so every workload is judged.
+A stand-in API server gives nodes and pods of a real one's size. Each node has ten pods, one of them a GPU
+job that is pinned to it, and every tenth node has a fault. The new config renames half the GPUs, so every
+workload is judged.
 """
 
 import json
@@ -15,8 +16,8 @@ from pathlib import Path
 from statistics import median
 
 from nvdp.hardware import catalog
-from tests.fleet.fleets import ALIASES, controller, served_node, wanting
-from tests.support.api_server import ApiServer, pod
+from tests.fleet.fleets import ALIASES, controller, owned, served_node, wanting
+from tests.support.api_server import ApiServer, asking, node, pod
 from tests.support.configs import named, text_of
 from tools.bench.rows import row
 
@@ -27,6 +28,7 @@ from nvdp.cli.main import run
 run(sys.argv[1:])
 print(open("/proc/self/status").read(), file=sys.stderr)
 """
+_HOST = "kubernetes.io/hostname"
 _POOLS = 20
 _POD_BULK = {"env": [{"name": f"VARIABLE_{n}", "value": "x" * 60} for n in range(40)]}
 _NODE_IMAGES = [
@@ -43,6 +45,7 @@ def _fleet(size):
     for number in range(size):
         kind = kinds[number % len(kinds)]
         labels = kind["metadata"]["labels"] | _NODE_FEATURES | {"pool": str(number % _POOLS)}
+        labels[_HOST] = f"node-{number}"
         metadata = kind["metadata"] | {"name": f"node-{number}", "labels": labels}
         nodes.append({"metadata": metadata, "status": kind["status"] | {"images": _NODE_IMAGES}})
     pods = [
@@ -54,6 +57,8 @@ def _fleet(size):
         )
         for n in range(10 * size)
     ]
+    for number, job in enumerate(pods[:size]):
+        owned(job, "PyTorchJob", f"job-{number}")["spec"]["nodeSelector"] = {_HOST: f"node-{number}"}
     deployments = [
         controller(
             f"team-{n % 200}", f"d{n}", {"gpu": 1 + n % 3}, 1 + n % 7, nodeSelector={"pool": str(n % _POOLS)}
@@ -75,6 +80,7 @@ def _measure(server, *arguments):
 
 
 def fleet(bench):
+    times = {}
     for size in (500, 5000):
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -89,5 +95,28 @@ def fleet(bench):
                 runs = [_measure(server, command, "--cluster", *flags) for _ in range(bench.rounds)]
                 documents, seconds, mib = zip(*runs, strict=True)
                 assert all(len(document[listed]) == expected for document in documents)
-                yield row(f"nvdp {command} --cluster, {size:,} nodes (s)", median(seconds))
+                times[command, size] = median(seconds)
+                yield row(
+                    f"nvdp {command} --cluster, {size:,} nodes (s)", median(seconds), most=10, is_ratio=False
+                )
                 yield row(f"nvdp {command} --cluster, {size:,} nodes, peak memory (MiB)", median(mib))
+    yield row("nvdp plan --cluster, 5,000 nodes against 500 (s)", times["plan", 5000], times["plan", 500], 10)
+
+
+def _usage(pods):
+    objects = {
+        "nodes": [node(f"node-{n}", a100=4, t4=16) for n in range(5000)],
+        "pods": [pod(f"team-{n % 200}", f"node-{n % 5000}", asking(t4=1) | _POD_BULK) for n in range(pods)],
+    }
+    with tempfile.TemporaryDirectory() as folder, ApiServer(Path(folder, "kubeconfig"), **objects) as server:
+        document, seconds, mib = _measure(server, "usage")
+    assert document["resources"]["nvidia.com/t4"]["requested"] == pods
+    return seconds, mib
+
+
+def usage(_):
+    """Its memory must not grow with a cluster's pods."""
+    _, few_pods_mib = _usage(5000)
+    seconds, mib = _usage(50_000)
+    yield row("nvdp usage, 5,000 nodes and 50,000 pods (s)", seconds)
+    yield row("Its peak memory, against 5,000 pods (MiB)", mib, few_pods_mib, 1.1)

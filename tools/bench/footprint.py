@@ -10,22 +10,24 @@ from nvdp.config.reader import read_text
 from nvdp.hardware import catalog
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
-from tests.e2e.rig import get
+from tests.e2e.rig import allocatable, get
 from tests.support.configs import shared
 from tests.support.gpu_node import T4
 from tests.support.processes import resident_mib
 from tests.support.served import fetch
 from tests.support.waiting import eventually
-from tools.bench.gauges import FENCED, NVDP, cpu_percent, ms_until_kubelet_has, serving
+from tools.bench.gauges import (
+    EVERY_SWITCH,
+    METRICS_ADDRESS,
+    NVDP,
+    cpu_percent,
+    cpu_seconds,
+    ms_until_kubelet_has,
+    serving,
+)
 from tools.bench.rows import row
 
-_METRICS_ADDRESS = "127.0.0.1:9835"
-_WITH_METRICS = [*NVDP, f"--metrics-address={_METRICS_ADDRESS}"]
-_EVERY_SWITCH = [
-    *FENCED,
-    *("--mixed-aliases", "--evict-on-fault", "--delete-rejected-pods", "--remote-commands"),
-    f"--metrics-address={_METRICS_ADDRESS}",
-]
+_WITH_METRICS = [*NVDP, f"--metrics-address={METRICS_ADDRESS}"]
 
 
 def _is_published():
@@ -35,7 +37,7 @@ def _is_published():
 
 def footprint(bench):
     bench.node.plug(*[T4] * 8)
-    commands = {"plain": NVDP, "metrics": _WITH_METRICS, "every": _EVERY_SWITCH}
+    commands = {"plain": NVDP, "metrics": _WITH_METRICS, "every": EVERY_SWITCH}
     if bench.peer:
         commands["peer"] = bench.peer
     starts = defaultdict(list)
@@ -47,7 +49,7 @@ def footprint(bench):
                     time.sleep(1.5)  # the Node may still have the last round's condition
                     eventually(_is_published)
                 if kind in ("metrics", "every"):
-                    fetch(f"http://{_METRICS_ADDRESS}/metrics")
+                    fetch(f"http://{METRICS_ADDRESS}/metrics")
                 starts[kind].append(plugin.start_ms)
                 memories[kind].append(resident_mib(plugin.process.pid))
     start = {kind: median(times) for kind, times in starts.items()}
@@ -79,6 +81,26 @@ def reactions(bench):
     yield row("Idle CPU with 8 GPUs (% of a core)", idle, most=0.3, is_ratio=False)
     yield row("An edit reaches the kubelet, worst of 8 (ms)", max(edits), most=250, is_ratio=False)
     yield row("A fault reaches the kubelet, worst of 8 (ms)", max(faults), most=250, is_ratio=False)
+
+
+def tokens(bench):
+    """The Node is read seldom, since the kubelet needs the cores for its lists and its checkpoint."""
+    node = bench.node.plug(*[T4] * 8)
+    aliases = [f"alias-{number}" for number in range(64)]
+
+    def await_healthy(count):
+        eventually(lambda: time.sleep(0.25) or allocatable(), dict.fromkeys(["gpu", *aliases], count), 120)
+
+    used = []
+    with serving(node, NVDP, {"resources": {"aliases": aliases}} | shared(gpu=750), {"gpu": 6000}) as plugin:
+        await_healthy(6000)
+        for gpu in range(min(bench.rounds, 7)):
+            time.sleep(10)
+            before = cpu_seconds(plugin.process.pid)
+            node.xid(gpu, 48)
+            await_healthy(750 * (7 - gpu))
+            used.append(cpu_seconds(plugin.process.pid) - before)
+    yield row("A fault with 64 aliases of 6,000 replicas (s of CPU)", median(used), most=2, is_ratio=False)
 
 
 def _many_devices(count, more):

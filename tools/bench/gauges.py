@@ -19,6 +19,12 @@ from tests.support.processes import children
 
 NVDP = [Path(sys.executable).with_name("nvdp")]
 FENCED = [*NVDP, "--fence", "--publish-status", "--node-name=node-1"]
+METRICS_ADDRESS = "127.0.0.1:9835"
+EVERY_SWITCH = [
+    *FENCED,
+    *("--mixed-aliases", "--evict-on-fault", "--delete-rejected-pods", "--remote-commands"),
+    f"--metrics-address={METRICS_ADDRESS}",
+]
 
 
 class Bench(NamedTuple):
@@ -74,16 +80,16 @@ def serving(node, command, config, counts, **env):
 
 
 def cpu_percent(pid, seconds):
-    before = _cpu_seconds(pid)
+    before = cpu_seconds(pid)
     time.sleep(seconds)
-    return 100 * (_cpu_seconds(pid) - before) / seconds
+    return 100 * (cpu_seconds(pid) - before) / seconds
 
 
-def _cpu_seconds(pid):
+def cpu_seconds(pid):
     """Of the process and its children, whether those run or have ended."""
     _, _, after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")
     ended_user, ended_system = map(int, after_name.split()[13:15])
     ended = (ended_user + ended_system) / os.sysconf("SC_CLK_TCK")
     # The ticks of that file are too coarse for an idle daemon. This is Linux's ID of a process's CPU clock.
     own = time.clock_gettime(~int(pid) << 3 | 2)
-    return own + ended + sum(map(_cpu_seconds, children(pid)))
+    return own + ended + sum(map(cpu_seconds, children(pid)))
