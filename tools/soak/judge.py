@@ -46,6 +46,7 @@ class Holder(NamedTuple):
     device_id: str | None = None  # as the kubelet booked it; None if its checkpoint does not say
     pid: int = 0
     uses_cuda: bool = False
+    has_mps: bool = False
     seen_at: float = 0
     ends_at: float = inf
 

@@ -1,7 +1,7 @@
 """The observer sees who is on which GPU from the running containers and the hardware, never from nvdp.
 
-It also plays the containers' CUDA programs, by listing their processes in the stand-in driver, and copies
-nvdp's logs, which a kubelet removes with their pod.
+It also plays the containers' CUDA programs, by listing their processes in the stand-in driver and as
+clients of MPS, and copies nvdp's logs, which a kubelet removes with their pod.
 """
 
 import json
@@ -34,6 +34,7 @@ class Observer(threading.Thread):
             self._judge.see(self._observe())
             for node in self._nodes:
                 self._show_processes(node)
+                self._show_mps_clients(node)
                 self._copy_logs(node)
             time.sleep(0.2)
 
@@ -79,6 +80,12 @@ class Observer(threading.Thread):
             for slot, instance in enumerate(gpu.instances):
                 instance.busy = any(name.startswith(f"MIG-{gpu.generation:04x}{slot:04x}") for name in own)
 
+    def _show_mps_clients(self, node):
+        clients = (holder.pid for holder in self.holders(node) if holder.uses_cuda and holder.has_mps)
+        draft = node.root / "mps-clients.new"
+        draft.write_text("".join(f"{pid}\n" for pid in clients))
+        draft.replace(node.root / "mps-clients")
+
     def _copy_logs(self, node):
         with suppress(OSError):
             for path in cluster_file(f"{node.name}/disk/var/log/pods").glob("kube-system_*/*/*.log"):
@@ -117,6 +124,7 @@ def _holder(pid, env, booked, now):
         device_id=booked.get((node, pod, resource)),
         pid=pid,
         uses_cuda=env["SOAK_USES_CUDA"] == "1",
+        has_mps="CUDA_MPS_PIPE_DIRECTORY" in env,
         seen_at=now,
         ends_at=now + int(env["SOAK_SECONDS"]),
     )

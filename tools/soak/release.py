@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 from tests.e2e.charts import FULL_NAME, helm
 from tests.e2e.rig import MPS_PROGRAMS, kubectl, namespace
@@ -62,11 +63,13 @@ _SWITCHES = {
     "extraEnv": [{"name": "FAKE_NVML_STATE", "value": "/stand-in/nvml.state"}],
     "extraVolumes": [
         {"name": "stand-in", "hostPath": {"path": DRIVER_ROOT}},
-        {"name": "mps-program", "hostPath": {"path": str((MPS_PROGRAMS / _MPS_PROGRAM).resolve())}},
+        {"name": "mps-program", "hostPath": {"path": str(Path(__file__).with_name("mps-control"))}},
+        {"name": "real-mps-program", "hostPath": {"path": str((MPS_PROGRAMS / _MPS_PROGRAM).resolve())}},
     ],
     "extraVolumeMounts": [
         {"name": "stand-in", "mountPath": "/stand-in"},
         {"name": "mps-program", "mountPath": f"/usr/local/bin/{_MPS_PROGRAM}"},
+        {"name": "real-mps-program", "mountPath": "/usr/local/bin/real-mps-control"},
     ],
 }
 
