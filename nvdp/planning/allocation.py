@@ -64,6 +64,7 @@ class Allocation:
 
 def delivery_for(draft: Draft, facts: Facts) -> Delivery:
     flags = facts.settings.flags
+    # Each gives containers its variable. Under CDI they also get that class of devices.
     switches = {"NVIDIA_GDRCOPY": flags.gdrcopy, "NVIDIA_GDS": flags.gds, "NVIDIA_MOFED": flags.mofed}
     cdi = facts.cdi or Cdi()
     channels = [channel for channel in flags.imex_channels if channel not in facts.missing_channels]

@@ -21,7 +21,7 @@ from nvdp.planning.facts import Holders, OtherPlugins, ServedAs
 PENDING_SECONDS = 10.0
 _OVERTAKE_SECONDS = 1.0
 _SETTLE_SECONDS = 2.0
-_RESTART_SECONDS = 60.0
+_RESTART_SECONDS = 60.0  # the longest that a restarted kubelet is taken to be admitting its pods again
 _OTHER_PLUGIN_RETURN_SECONDS = 5.0
 _UNREADABLE_SECONDS = 10.0  # a device list mends a damaged checkpoint well within this
 _LONGEST_ADMISSION_SECONDS = 60.0
@@ -256,7 +256,11 @@ def _possible_names(pod: AdmittedPod, state: AllocationState, listing: Listing) 
 
 
 def _is_forgotten(pod: AdmittedPod, state: AllocationState) -> bool:
-    """Whether a pod that has left the checkpoint may still run, because the kubelet lost that file."""
+    """Whether a pod that has left the checkpoint may still run, because the kubelet lost that file.
+
+    PodResources never names a pod whose init containers alone have devices. So such a pod counts while any
+    pod that arrived within a minute of it is listed, for an hour at most.
+    """
     snapshot = state.snapshot
     if pod.ended or pod.recorded_by == snapshot.kubelet:
         return False
