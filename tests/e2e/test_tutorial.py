@@ -92,5 +92,5 @@ def test_tutorial_and_the_pages_for_tenants_and_operators(fleet, ordinary_pods, 
         operator.follow("Health")
         operator.follow("Resetting a GPU")
         eventually(node.allocatable, {"gpu": 4, "gpu-t4": 4}, 30)
-        operator.follow("Removing it after an uninstall")
+        operator.follow("After an uninstall")
     assert not tutorial.unused | tenant.unused | operator.unused
