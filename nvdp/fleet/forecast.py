@@ -115,7 +115,7 @@ def _hardware(inventory: Inventory) -> tuple[Node, dict[str, DeviceGroup]]:
             for _ in range(group.devices):
                 index = next(indices)
                 position = len(slices[index])
-                uuid = f"MIG-{index}-{position}"
+                uuid = _made_up_uuid(f"MIG-{index}-{position}")
                 slices[index].append(Slice(uuid, position, group.profile or "", position, group.memory_mib))
                 groups[uuid] = group
         gpus += [
@@ -123,6 +123,11 @@ def _hardware(inventory: Inventory) -> tuple[Node, dict[str, DeviceGroup]]:
             for index, parts in slices.items()
         ]
     return Node(tuple(gpus), control_nodes=("/dev/nvidiactl",), nodes_on_host=True), groups
+
+
+def _made_up_uuid(start: str) -> str:
+    """As long as a real one, since the size of the kubelet's device list depends on that."""
+    return f"{start}-unknown".ljust(40, "-")
 
 
 def _card(
@@ -134,7 +139,7 @@ def _card(
     slices: tuple[Slice, ...] = (),
 ) -> Gpu:
     return Gpu(
-        uuid=f"GPU-unknown-{index}",
+        uuid=_made_up_uuid(f"GPU-{index}"),
         index=index,
         product=group.product,
         memory_mib=memory_mib,
