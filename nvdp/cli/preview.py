@@ -18,7 +18,7 @@ from nvdp.model import Gpu, Node, Notice, Plan, Unit
 from nvdp.planning.facts import Facts, OtherPlugins
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.plan import plan
-from nvdp.planning.steps import imex, partitioning
+from nvdp.planning.steps import imex, list_limits, partitioning
 from nvdp.planning.steps.draft import left_out
 from nvdp.reporting import changes, status_document
 from nvdp.reporting.json_formats import PreviewDocument
@@ -76,7 +76,10 @@ def errors_on_any_node(settings: Settings) -> list[Reason]:
     for rule in {(rule.strategy, rule.replicas): rule for rule in settings.sharing}.values():
         alone = Settings(sharing=(replace(rule, name="*", devices=None),))
         errors += plan(Facts(alone, Node((_ANY_GPU,)))).errors
-    return errors
+    # The whole config's other errors may be due to that GPU's model.
+    on_one_gpu = plan(Facts(settings, Node((_ANY_GPU,)))).errors
+    too_many = list_limits.TOO_MANY_DEVICES.code
+    return errors or [error for error in on_one_gpu if error.code == too_many]
 
 
 def _without_plugin(settings: Settings, node: Node) -> Plan | None:

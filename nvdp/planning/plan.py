@@ -11,7 +11,17 @@ from nvdp.config.settings import Settings
 from nvdp.model import Delivery, Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
 from nvdp.planning import allocation
 from nvdp.planning.facts import Facts
-from nvdp.planning.steps import aliases, handover, imex, mps, naming, near_misses, partitioning, sharing
+from nvdp.planning.steps import (
+    aliases,
+    handover,
+    imex,
+    list_limits,
+    mps,
+    naming,
+    near_misses,
+    partitioning,
+    sharing,
+)
 from nvdp.planning.steps.draft import Draft
 from nvdp.support.errors import InputError, one_line
 from nvdp.support.reasons import Reason, ReasonType
@@ -53,7 +63,7 @@ def plan(facts: Facts) -> Plan:
     sharing_rules = sharing.share(draft, settings, node, expected)
     mps.check_rules(draft, sharing_rules, settings)
     imex.add_domains(draft, facts)
-    sharing.refuse_oversized_lists(draft, sharing_rules, settings)
+    list_limits.refuse_oversized_lists(draft, sharing_rules, settings)
     delivery = allocation.delivery_for(draft, facts)
 
     return _completed(draft, facts, delivery, repartitioning)

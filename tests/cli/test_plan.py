@@ -114,6 +114,7 @@ def test_check_needs_no_driver(command, gpus, config_map):
         ("sharing: [", "syntax error"),
         (shared("mps", gpu=49), "at most 48 replicas"),
         (shared(gpu=100_000), "limit of 4 MiB"),
+        (shared(gpu=56_000) | {"resources": {"aliases": [f"a{n}" for n in range(100)]}}, "5656000 devices"),
     ],
 )
 def test_check_fails_on_a_key_that_is_not_the_default(command, config_map, config, words):

@@ -68,6 +68,17 @@ def test_bad_edit_keeps_the_last_good_config_and_says_why_once(served, caplog, b
     eventually(lambda: served.status()["config"]["inForce"])
 
 
+def test_edit_with_too_many_devices_is_never_listed_and_keeps_the_last_good_config(served):
+    served.start(shared(gpu=2)).expect(gpu=4)
+    served.configure(shared(gpu=28_000) | {"resources": {"aliases": [f"a{n}" for n in range(100)]}})
+    eventually(lambda: served.status()["config"]["inForce"], False)
+    (problem,) = served.status()["config"]["problems"]
+    assert "5656000 devices and alias tokens" in problem
+    assert {name: list(map(len, lists)) for name, lists in served.kubelet.lists.items()} == {
+        "nvidia.com/gpu": [4]
+    }
+
+
 def test_valid_first_half_of_a_file_is_not_applied(served):
     served.start(shared(gpu=2)).expect(gpu=4)
     with served.config.open("w") as file:

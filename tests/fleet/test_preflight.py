@@ -115,6 +115,21 @@ def test_forecast_from_nvdps_status_or_labels_is_what_the_daemon_would_offer(
         assert document["groups"] or document["refused"]
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (shared(gpu=7000) | {"resources": {"aliases": [f"a{n}" for n in range(100)]}}, "5656000 devices"),
+        (shared(gpu=9000), "limit of 4 MiB"),
+    ],
+    ids=["all lists", "one list"],
+)
+def test_only_the_nodes_that_would_list_too_many_devices_refuse(fleet, preflight, config, words):
+    document = preflight(config)
+    (refused,) = document["refused"]
+    assert (refused["nodes"], [group["nodes"] for group in document["groups"]]) == (["a", "b"], [["c"]])
+    assert words in refused["message"]
+
+
 def test_each_node_gets_the_key_that_its_label_picks(fleet, preflight):
     fleet.objects["nodes"][1]["metadata"]["labels"][CONFIG_LABEL] = "shared"
     fleet.objects["nodes"][2]["metadata"]["labels"][CONFIG_LABEL] = "absent"

@@ -6,7 +6,7 @@ The kubelet may pick any device of the base, so a node offers an alias only if i
 With `--mixed-aliases` nvdp steers that pick, and a partial alias has a token for each device that it fits.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from nvdp.model import (
     Claim,
     Device,
     Notice,
+    Offer,
     Plan,
     Resource,
     State,
@@ -228,6 +229,22 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
         elif lacking:
             carriers[alias] = fitted
     return ChosenAliases(bases, tuple(dict.fromkeys(unoffered)), carriers)
+
+
+def tokens_by_base(draft: Draft, settings: Settings) -> Counter[str]:
+    """How many tokens the aliases of each base would list, if the offers stayed as they are."""
+    offers: dict[str, list[Offer]] = defaultdict(list)
+    for offer in draft.offers:
+        if offer.resource:
+            offers[offer.resource].append(offer)
+    real = {name: Resource(name, tuple(own)) for name, own in offers.items()}
+    chosen = choose(Draft(outgoing=draft.outgoing), real, settings)
+    tokens: Counter[str] = Counter()
+    for alias, base in chosen.bases.items():
+        carriers = chosen.carriers.get(alias)
+        fitted = (offer for offer in offers[base] if not carriers or offer.unit.uuid in carriers)
+        tokens[base] += sum(offer.replicas for offer in fitted)
+    return tokens
 
 
 def _fitted(base: Resource, candidate: _Candidate) -> frozenset[str]:

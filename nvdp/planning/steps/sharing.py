@@ -1,6 +1,6 @@
 """This module decides which units each sharing rule takes, and turns each into several replicas.
 
-It also gives the names that result, and refuses more replicas than the kubelet can be told of.
+It also gives the names that result.
 """
 
 import re
@@ -11,7 +11,7 @@ from nvdp.config import names
 from nvdp.config.name_table import DEFAULT_MIG_NAMES, SHARED, STOCK_NAME, PossibleNames, unshared_templates
 from nvdp.config.selectors import Pattern
 from nvdp.config.settings import NamingRule, Settings, SharingRule
-from nvdp.model import TOKEN_PREFIX, Node, Notice, Offer, Sharing, Unit
+from nvdp.model import Node, Notice, Offer, Sharing, Unit
 from nvdp.planning.steps.draft import Draft
 from nvdp.planning.steps.naming import refuse_names_of_aliases
 from nvdp.support.errors import closest
@@ -43,14 +43,7 @@ TOO_SMALL_TO_SHARE = ReasonType(
     "A rule with `memory` shares only the devices on which one replica fits. The others keep their name, so "
     "give the rule a `rename` if the replicas' name should mean one size.",
 )
-DEVICE_LIST_TOO_LONG = ReasonType(
-    "DeviceListTooLong",
-    "{where}: the device list of {resource} would pass the kubelet's limit of 4 MiB; "
-    "use at most {most} replicas",
-    "The kubelet drops a plugin whose device list is too large for one message. Use fewer replicas.",
-)
 
-_KUBELET_MESSAGE_BYTES = 4 << 20
 _MOST_GUESSES = 10  # each compares one name with every other
 
 
@@ -223,26 +216,3 @@ def _matcher(templates: list[str]) -> Callable[[SharingRule], bool]:
         return fixed.startswith(before_placeholders) or any(name.startswith(fixed) for name in folded)
 
     return can_match
-
-
-def refuse_oversized_lists(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
-    list_bytes: dict[str | None, int] = defaultdict(int)
-    for offer in draft.offers:
-        list_bytes[offer.resource] += offer.replicas * _entry_bytes(offer, bool(settings.naming.aliases))
-    where = {uuid: rule.where for uuid, rule in rules.items()}
-    where |= {Unit.channel(domain.channel).uuid: domain.where for domain in settings.domains}
-    for position, offer in enumerate(draft.offers):
-        if offer.replicas > 1 and list_bytes[offer.resource] > _KUBELET_MESSAGE_BYTES:
-            most = offer.replicas * _KUBELET_MESSAGE_BYTES // list_bytes[offer.resource]
-            error = DEVICE_LIST_TOO_LONG(where=where[offer.unit.uuid], resource=offer.resource, most=most)
-            draft.refuse(position, error)
-
-
-def _entry_bytes(offer: Offer, aliased: bool) -> int:
-    """The most that one replica adds to a ListAndWatch message, its own or an alias's."""
-    id_bytes = len(offer.device_id(offer.replicas - 1))
-    if aliased and offer.unit.gpu:
-        id_bytes = max(id_bytes, len(f"{TOKEN_PREFIX}999999"))
-    field_headers = 3 * 2
-    topology = 2 + 5 * len(offer.unit.numa) if offer.unit.numa else 0
-    return field_headers + id_bytes + len("Unhealthy") + topology
