@@ -24,7 +24,8 @@ _PLAN_BY_CAPTURE = "Run `nvdp capture` on such a node, and give the file to `nvd
 NO_GPU_LABELS = ReasonType(
     "NoGpuLabels",
     "no labels describe the GPUs behind {name}",
-    "Where nvdp runs already, turn on the chart's `status.enabled`. Otherwise install GPU Feature Discovery. "
+    "Where nvdp runs already, turn on the chart's `status.enabled`, and upgrade nvdp 0.1.0, whose status "
+    "does not say which cards each of several names has. Otherwise install GPU Feature Discovery. "
     + _PLAN_BY_CAPTURE,
 )
 SEVERAL_MODELS = ReasonType(
