@@ -41,5 +41,9 @@ jobs:
       options: --privileged --cgroupns=host
     steps:
     - uses: actions/checkout@v5
+      with:
+        fetch-depth: 0  # the test of an upgrade takes the last release from the history
+    # The checkout belongs to the runner's user, and the container runs as root.
+    - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
     - uses: mamba-org/setup-micromamba@v2
     - run: make test-cluster

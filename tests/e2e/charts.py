@@ -16,9 +16,9 @@ FULL_NAME = "gpus-nvidia-device-plugin"
 STOCK_NAMESPACE = "nvidia-device-plugin"
 
 
-def helm(command, values, *flags):
+def helm(command, values, *flags, chart=CHART):
     return run(
-        "helm", command, "gpus", CHART, "-n", "kube-system", "-f", "-", *flags, stdin=json.dumps(values)
+        "helm", command, "gpus", chart, "-n", "kube-system", "-f", "-", *flags, stdin=json.dumps(values)
     )
 
 

@@ -90,10 +90,10 @@ def cached_build():
     return archive
 
 
-def source_layer():
+def source_layer(project):
     layer = io.BytesIO()
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=layer, mode="w") as tar:
-        package = shutil.copytree(PROJECT / "nvdp", Path(folder, "nvdp"), ignore=lambda *_: ["__pycache__"])
+        package = shutil.copytree(project / "nvdp", Path(folder, "nvdp"), ignore=lambda *_: ["__pycache__"])
         unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
         assert compileall.compile_dir(
             package, ddir=f"/{PACKAGE_IN_IMAGE}", quiet=1, invalidation_mode=unchecked
@@ -103,30 +103,34 @@ def source_layer():
     return layer.getvalue()
 
 
-def add_layer(archive, layer):
+def add_layer(archive, layer, name):
     """A later member of a tar file replaces an earlier one of its name."""
     with tarfile.open(archive) as tar:
         (manifest,) = json.load(tar.extractfile("manifest.json"))
         config = json.load(tar.extractfile(manifest["Config"]))
     config["rootfs"]["diff_ids"].append(f"sha256:{hashlib.sha256(layer).hexdigest()}")
-    config["history"].append({"comment": "the current source"})
-    manifest |= {"Config": "config.json", "Layers": [*manifest["Layers"], "source.tar"]}
+    config["history"].append({"comment": "nvdp's source"})
+    manifest |= {"Config": "config.json", "Layers": [*manifest["Layers"], "source.tar"], "RepoTags": [name]}
     members = {
         "source.tar": layer,
         "config.json": json.dumps(config).encode(),
         "manifest.json": json.dumps([manifest]).encode(),
     }
     with tarfile.open(archive, "a") as tar:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
+        for path, content in members.items():
+            member = tarfile.TarInfo(path)
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
 
 
+def build(project, archive, name):
+    shutil.copyfile(cached_build(), archive)
+    add_layer(archive, source_layer(project), name)
+
+
 def main():
     ARCHIVE.parent.mkdir(exist_ok=True)
-    shutil.copyfile(cached_build(), ARCHIVE)
-    add_layer(ARCHIVE, source_layer())
+    build(PROJECT, ARCHIVE, IMAGE)
 
 
 if __name__ == "__main__":

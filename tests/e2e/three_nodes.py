@@ -96,9 +96,9 @@ class GpuFleet:
         self.t4, self.a100, self.mixed = self.nodes
         kubectl("label", "nodes", "--all", "nvidia.com/gpu.present=true")
 
-    def install(self, values, *flags):
+    def install(self, values, *flags, chart=CHART):
         """Installs or upgrades the chart, and returns when it has rolled out."""
-        helm("upgrade", VALUES | values, "--install", *flags)
+        helm("upgrade", VALUES | values, "--install", *flags, chart=chart)
         kubectl("-n", "kube-system", "rollout", "status", f"daemonset/{FULL_NAME}", "--timeout=5m")
 
     def allocatable(self):
