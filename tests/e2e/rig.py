@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 import httpx2
 
+from nvdp.cluster.api import parse_amount
 from nvdp.kubelet import transport
 from nvdp.kubelet.stubs.podresources_pb2 import AllocatableResourcesRequest
 from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub
@@ -74,7 +75,7 @@ def _read(path):
 
 def allocatable(node="node-1"):
     counts = _read(f"nodes/{node}")["status"]["allocatable"]
-    return short({name: int(count) for name, count in counts.items() if name.startswith("nvidia.com/")})
+    return short({name: parse_amount(n) for name, n in counts.items() if name.startswith("nvidia.com/")})
 
 
 @contextmanager
