@@ -53,6 +53,9 @@ def ms_until_kubelet_has(counts, act):
         elif elapsed > written + 1:  # of several writes at once, an older one can land last
             time.sleep(0.1)
             healthy = healthy_in_kubelet()
+            time.sleep(0.01)
+            if identity(CHECKPOINT) != version:  # the list has only just come, so `written` is not its time
+                continue
         if healthy is not None and all(healthy.get(name, 0) == n for name, n in counts.items()):
             return written * 1e3
         time.sleep(0.002)
