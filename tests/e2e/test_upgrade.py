@@ -14,7 +14,7 @@ from tests import PROJECT
 from tests.e2e import image
 from tests.e2e.charts import CHART, helm
 from tests.e2e.rig import Pod, get, kubectl, pod_resources, refused_at_admission, run, stream_of_pods
-from tests.e2e.three_nodes import FLEET_VALUES, VALUES
+from tests.e2e.three_nodes import VALUES
 from tests.support.configs import named, shared, short, text_of
 from tests.support.plugin import NVDP, nvdp
 from tests.support.waiting import eventually
@@ -187,7 +187,10 @@ def test_upgrade_from_the_last_release_fails_no_pod_and_keeps_each_nodes_state(
         eventually(versions, {RELEASED_VERSION: 2, __version__: 1}, 60)
         half = answer("status", "--cluster")["exceptions"]
         assert [entry["node"] for entry in half if entry["category"] == "other-version"] == ["node-3"]
-        fleet.install(CONFIG_VALUES, *FLEET_VALUES)
+        # The rest as the manual says.
+        values = run("helm", "get", "values", "gpus", "-n", "kube-system", "-o", "yaml")
+        assert "nvidia.com/gpu-t4" in run(*NVDP, "plan", "--cluster", "-", stdin=values)
+        fleet.install({"updateStrategy": {"type": "RollingUpdate"}}, "--reset-then-reuse-values")
     assert 15 < len(stream) < 240
 
     eventually(versions, {__version__: 3})

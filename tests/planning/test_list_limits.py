@@ -39,8 +39,8 @@ def listed(result):
     ("config", "total"),
     [
         (aliases(64) | shared(gpu=750), 390_000),
-        (aliases(99) | shared(gpu=5000), 4_000_000),
-        (channels(49, 80_000) | shared(gpu=5000) | aliases(1), 4_000_000),
+        (aliases(99) | shared(gpu=2625), 2_100_000),
+        (channels(25, 80_000) | shared(gpu=6250) | aliases(1), 2_100_000),
         (aliases(100, patterns=["*H100*"]) | shared(gpu=7000), 56_000),
     ],
     ids=["many tokens", "at the limit", "at the limit with domains", "aliases of another model"],
@@ -53,7 +53,7 @@ def test_config_within_the_limit_is_offered_whole(config, total):
     ("config", "resource", "devices", "tokens", "total"),
     [
         (aliases(100) | shared(gpu=7000), "gpu", 56_000, 5_600_000, 5_656_000),
-        (aliases(99) | shared(gpu=5000) | channels(1, 1), "gpu", 40_000, 3_960_000, 4_000_001),
+        (aliases(99) | shared(gpu=2625) | channels(1, 1), "gpu", 21_000, 2_079_000, 2_100_001),
         (aliases(100, "{model}") | shared(gpu=7000), "gpu", 56_000, 5_600_000, 5_656_000),
         (aliases(100, of="part") | by_memory("8Mi", "timeSlicing"), "part", 40_960, 4_096_000, 4_136_960),
         (
@@ -79,16 +79,16 @@ def test_partial_alias_counts_only_the_devices_that_it_fits():
         config["resources"]["aliases"].append("gpu-{model}")
         return plan(Facts(reader.read_text(text_of(config), MIXED_ALIASES), catalog.load("a100-t4")))
 
-    assert listed(planned(5000)) == 4_000_000
-    assert [error.facts["total"] for error in planned(5001).errors] == [4_000_800]
+    assert listed(planned(2625)) == 2_100_000
+    assert [error.facts["total"] for error in planned(2626).errors] == [2_100_800]
 
 
 def test_names_that_fit_alone_are_refused_together_and_only_the_largest_is_withdrawn():
-    config = named(a100="*A100*", t4="*T4") | shared(a100=20_000, t4=10_000)
+    config = named(a100="*A100*", t4="*T4") | shared(a100=10_000, t4=5_000)
     config["resources"]["aliases"] = [
         {"name": f"{base}-{n}", "of": base} for base in ("a100", "t4") for n in range(50)
     ]
     result = plan_of(config, "a100-t4")
     (error,) = result.errors
-    assert (error.facts["resource"], error.facts["total"]) == ("nvidia.com/t4", 5_100_000)
-    assert offered(result) == dict.fromkeys(["a100", *(f"a100-{n}" for n in range(50))], 40_000)
+    assert (error.facts["resource"], error.facts["total"]) == ("nvidia.com/t4", 2_550_000)
+    assert offered(result) == dict.fromkeys(["a100", *(f"a100-{n}" for n in range(50))], 20_000)

@@ -27,8 +27,8 @@ TOO_MANY_DEVICES = ReasonType(
 )
 
 _KUBELET_MESSAGE_BYTES = 4 << 20
-# Far past what serves well, so that no node which works, however slowly, loses its config in an upgrade.
-_MOST_DEVICES_AND_TOKENS = 4_000_000
+# A real kubelet still started a pod with about this many, in 36 s and 3 GiB. With twice as many it did not.
+_MOST_DEVICES_AND_TOKENS = 2_100_000
 
 
 def refuse_oversized_lists(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
