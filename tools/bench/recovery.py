@@ -70,7 +70,7 @@ def eviction(bench):
     yield row("From a fault to the pod on another GPU (s)", median(times), peer, most=10, is_ratio=False)
     yield row(f"The same, worst of {len(times)} (s)", max(times), most=10, is_ratio=False)
     if bench.peer and peer is None:
-        yield row("The peer's pod was still on the faulty GPU after (s)", None, _PATIENCE_SECONDS)
+        yield row(f"The peer's pod was still on the faulty GPU after {_PATIENCE_SECONDS} s", None)
 
 
 def remote(bench):
