@@ -20,7 +20,7 @@ from tools.soak.judge import MOST_SECONDS_ON_DEAD_GPU, Judge
 from tools.soak.observer import Observer, log_of
 from tools.soak.pod_watch import PodWatch
 from tools.soak.published import mismatches_once_quiet
-from tools.soak.release import BASE_OF_ALIAS, Release, offer_at_rest
+from tools.soak.release import BASE_OF_ALIAS, PARTIAL_ALIASES, Release, offer_at_rest
 from tools.soak.timeline import KILLED_NVDP, REBOOT, Timeline, clock, failed_pods
 from tools.soak.workload import Workload
 
@@ -158,8 +158,9 @@ class Soak:
                     findings.append(f"{field} grew from {start} to {end} on {node.name}")
             if last.sockets != len(offer_at_rest(node)):
                 findings.append(f"sockets were left behind on {node.name}")
-        if not self.judge.containers_seen:
-            findings.append("no container held a GPU")
+        steered = sum(bool(self.pods.seen[name].names & PARTIAL_ALIASES) for name in self.judge.pods_that_ran)
+        if not steered:
+            findings.append("no container ran under a partial alias")
 
         with_alias = sum(bool(pod.names & BASE_OF_ALIAS.keys()) for pod in self.pods.seen.values())
         excused = Counter(excuse for _, excuse in self._failed_pods() if excuse)
@@ -168,7 +169,7 @@ class Soak:
         print(f"pods made: {len(self.pods.seen)}, {with_alias} of them with an alias")
         print(f"pods that the quota refused: {self.workload.refused_by_quota}")
         print(f"pods scheduled: {len(self.pods.scheduled)}")
-        print(f"containers that ran on a GPU: {self.judge.containers_seen}")
+        print(f"containers that ran on a GPU: {self.judge.containers_seen}, {steered} under a partial alias")
         print(f"pods evicted, by nvdp or by a drain: {len(self.judge.evicted)}")
         print(f"pods failed by trouble or a known limit: {dict(excused) or 'none'}")
         print(f"devices that a kubelet booked again under one name: {len(self.judge.rebooked)}")

@@ -69,6 +69,7 @@ class Judge:
         self.evicted = set()
         self.rebooked = set()
         self.containers_seen = 0
+        self.pods_that_ran = set()
         self.findings = {}  # the first words on each matter
         # What the churn has done.
         self.forgotten = set()  # pods whose booking the kubelet has dropped, by force or with its checkpoint
@@ -84,6 +85,7 @@ class Judge:
             for problem, subject in check(seen):
                 self.findings.setdefault((problem, subject), f"{problem} at {clock(seen.at)}: {subject}")
         self.containers_seen += len(set(seen.holders) - self._holders)
+        self.pods_that_ran |= {holder.pod for holder in seen.holders}
         self._holders = set(seen.holders)
 
     def _ends(self, seen):

@@ -15,6 +15,7 @@ ALIAS_OF_CARD = {T4: "gpu-t4", A100: "gpu-a100", RTX3090: "gpu-rtx3090", RTX4090
 CARDS_OF_ALIAS = {alias: {card} for card, alias in ALIAS_OF_CARD.items()}
 CARDS_OF_ALIAS |= {"gpu-any": set(ALIAS_OF_CARD), "gpu-small": {T4}}
 BASE_OF_ALIAS = dict.fromkeys(CARDS_OF_ALIAS, "gpu") | {"gpu-small": "t4"}
+PARTIAL_ALIASES = {ALIAS_OF_CARD[RTX3090], ALIAS_OF_CARD[RTX4090]}
 
 TEAM = "team"
 TEAM_LIMITS = {T4: 1, RTX4090: 1, A100: 2}  # in the order in which they are assigned

@@ -15,7 +15,7 @@ from math import inf
 from tests.e2e.rig import container, kubectl
 from tests.support.configs import short
 from tools.soak.pod_watch import GUARDED, connect
-from tools.soak.release import ALIAS_OF_CARD, BASE_OF_ALIAS, TEAM, TEAM_LIMITS
+from tools.soak.release import ALIAS_OF_CARD, BASE_OF_ALIAS, PARTIAL_ALIASES, TEAM, TEAM_LIMITS
 
 _MOST_UNSCHEDULED = 8
 _SHARE_THAT_RUNS = 0.25
@@ -94,7 +94,8 @@ class Workload:
                 self._names[_name(node)] = sorted(offered)
         namespace = TEAM if draw.random() < _SHARE_OF_TEAM else "default"
         wanted = draw.choice(_TEAM_NAMES if namespace == TEAM else draw.choice(list(self._names.values())))
-        if draw.random() < _SHARE_THAT_RUNS:
+        # Only a container shows a wrong card, and few pods fit the one node where it could get one.
+        if draw.random() < _SHARE_THAT_RUNS or wanted in PARTIAL_ALIASES:
             seconds = draw.choice([1, 2, 2, 5, 10, 20])
             spec = _running_spec(wanted, seconds, draw, as_init=draw.random() < 0.25)
         else:
