@@ -291,8 +291,8 @@ def _resource(group: str, name: str, plural: str, namespaced: bool) -> Any:
     return create(group, "v1", name, plural)
 
 
-def _decode(item: dict[str, Any], kind: Kind[T]) -> T:
-    return msgspec.convert(dict(item), kind.decoded_as, dec_hook=lambda _, text: parse_amount(str(text)))
+def _decode(item: bytes | msgspec.Raw, kind: Kind[T]) -> T:
+    return msgspec.json.decode(item, type=kind.decoded_as, dec_hook=lambda _, text: parse_amount(str(text)))
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,7 @@
-"""This module makes lightkube behave as kubectl does, towards an old cluster's CA and a busy API server."""
+"""This module makes lightkube behave as kubectl does, towards an old cluster's CA and a busy API server.
+
+It also keeps lightkube from decoding objects, since nvdp reads few of their fields and a fleet has many.
+"""
 
 import ssl
 import time
@@ -6,9 +9,10 @@ from http import HTTPStatus
 from typing import Any
 
 import httpx2
+import msgspec
 from lightkube import Client, SingleConfig
 from lightkube.config.client_adapter import ConnectionParams
-from lightkube.core.generic_client import GenericSyncClient
+from lightkube.core.generic_client import BasicRequest, GenericSyncClient
 
 from nvdp.cluster.eviction_request import BUDGET_CAUSE
 
@@ -25,7 +29,26 @@ class LenientParams(ConnectionParams):
         return params
 
 
+class _PageMetadata(msgspec.Struct):
+    next_page: str = msgspec.field(name="continue", default="")
+
+
+class _Page(msgspec.Struct):
+    items: list[msgspec.Raw] | None
+    metadata: _PageMetadata = msgspec.field(default_factory=_PageMetadata)
+
+
 class _PatientSender(GenericSyncClient):
+    def handle_response(self, method: str, resp: httpx2.Response, br: BasicRequest) -> Any:
+        """Each object stays JSON."""
+        if not resp.is_success:
+            return super().handle_response(method, resp, br)  # it raises
+        if method != "list":
+            return resp.content
+        page = msgspec.json.decode(resp.content, type=_Page)
+        br.params["continue"] = page.metadata.next_page
+        return bool(page.metadata.next_page), None, page.items or []
+
     def send(self, req: httpx2.Request, stream: bool = False) -> httpx2.Response:
         response: httpx2.Response = super().send(req, stream)
         for _ in range(_MOST_RETRIES):

@@ -118,7 +118,7 @@ def test_forecast_from_nvdps_status_or_labels_is_what_the_daemon_would_offer(
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (shared(gpu=7000) | {"resources": {"aliases": [f"a{n}" for n in range(100)]}}, "5656000 devices"),
+        (shared(gpu=5000) | {"resources": {"aliases": [f"a{n}" for n in range(100)]}}, "4040000 devices"),
         (shared(gpu=9000), "limit of 4 MiB"),
     ],
     ids=["all lists", "one list"],

@@ -9,6 +9,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+import msgspec
+
 _PATH = re.compile(
     r"/(api|apis/[^/]+)/v1(/namespaces/(?P<namespace>[^/]+))?/(?P<plural>[^/]+)(/(?P<name>.+))?"
 )
@@ -121,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(code)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode() + b"\n")
+        self.wfile.write(msgspec.json.encode(body, enc_hook=str) + b"\n")
 
     def log_message(self, *_):
         pass
