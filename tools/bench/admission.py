@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from statistics import median
 from typing import NamedTuple
 
-from nvdp.kubelet import transport
+from nvdp.kubelet import checkpoint, transport
 from nvdp.kubelet.stubs import deviceplugin_pb2 as api
 from nvdp.support.sockets import is_listening
-from tests.e2e.rig import SOCKETS, Pod, kubectl
+from tests.e2e.rig import CHECKPOINT, SOCKETS, Pod, kubectl
 from tests.support.gpu_node import T4, uuid
 from tools.bench.gauges import EVERY_SWITCH, NVDP, replicated, serving
 from tools.bench.rows import row
@@ -131,10 +131,12 @@ def admission(bench):
             yield row("The same, each in its own empty calls", usual.empty_calls, peer_calls)
 
 
+def _held_devices():
+    return {claim.device_id for claim in checkpoint.read(CHECKPOINT).claims}
+
+
 def _longest_wait_ms(node, pods):
     """Small admissions run without a pause while edits and faults make new plans and new device lists."""
-    # They take replicas of the last GPU, which stays healthy.
-    device_ids = _device_ids(8, 1000)[-20:]
 
     def change():
         for step in range(3):
@@ -148,6 +150,8 @@ def _longest_wait_ms(node, pods):
     with serving(node, NVDP, replicated(1000), {"gpu": 8000}) as plugin:
         for pod in [Pod(f"holder-{number}", {"gpu": 100}) for number in range(pods)]:
             pod.running()
+        # Of the last GPU, which stays healthy. A held one would make nvdp ask PodResources.
+        device_ids = sorted(set(_device_ids(8, 1000)[-1000:]) - _held_devices())[:20]
         with _client() as client, ThreadPoolExecutor(1) as pool:
             changing = pool.submit(change)
             while not changing.done():
