@@ -36,8 +36,12 @@ class Footprint(NamedTuple):
 
 
 def allowed_growth(node):
-    """Each name's server starts threads on demand, Python returns memory late, and connections stay open."""
-    return Footprint(mib=3, threads=2 * len(offer_at_rest(node)), descriptors=4, sockets=0)
+    """Each name's server starts threads on demand, and connections stay open.
+
+    A daemon's memory rises by about 4 MiB over its first hundreds of changes, and it may be first measured
+    after only a few.
+    """
+    return Footprint(mib=5, threads=2 * len(offer_at_rest(node)), descriptors=4, sockets=0)
 
 
 def side_by_side(function, churns):
