@@ -28,6 +28,11 @@ def connect():
     return api
 
 
+def _was_cut_off(end):
+    """The runtime gives up a container if the kubelet is killed while it starts, so nvdp never ran."""
+    return end.get("reason") == "StartError" and "context canceled" in end.get("message", "")
+
+
 class PodWatch(threading.Thread):
     def __init__(self):
         super().__init__(daemon=True)
@@ -75,6 +80,7 @@ class PodWatch(threading.Thread):
                     and end
                     and end.get("finishedAt")
                     and "containerID" in end
+                    and not _was_cut_off(end)
                 ):
                     at = datetime.fromisoformat(end["finishedAt"].replace("Z", "+00:00")).timestamp()
                     was_asked = "deletionTimestamp" in pod["metadata"]
