@@ -156,7 +156,10 @@ class Daemon:
         servicer_parts = ServicerParts(
             plans, options.kubelet.checkpoint, self._calls.record, reader.read_holders, steer
         )
-        kubelet = KubeletConnection(options.kubelet, servicer_parts, self._workers, admitted_pods)
+        is_admitting = steering.is_admitting if steering else lambda: False
+        kubelet = KubeletConnection(
+            options.kubelet, servicer_parts, self._workers, admitted_pods, is_admitting
+        )
         stack.callback(kubelet.stop, _STOP_SECONDS)
         kubelet_watch = FolderWatch(kubelet.on_file_event)
         stack.callback(kubelet_watch.stop)

@@ -42,6 +42,7 @@ _LONGEST_SEARCH_SECONDS = 1.5  # the watch may show a pod later than the kubelet
 _LONGEST_WAIT_SECONDS = 5.0
 _LIST_SECONDS = 0.05  # from sending a device list until the kubelet goes by it
 _BURST_SECONDS = 1.0  # the aliases stay paused this long for the next pod, so that one wait covers a burst
+_VERDICT_SECONDS = 0.2  # from the answer until the kubelet has admitted the pod
 _GRACE_SECONDS = 5.0  # a watch that is being renewed withdraws nothing
 _RECORD_SECONDS = 2.0  # the kubelet has recorded an allocation by then, unless the admission failed
 
@@ -134,6 +135,11 @@ class Steering:
                 self._pause = _Pause(base, self._answered_at + _BURST_SECONDS)
             self._workers.wake("a choice of cards")
         return [*required, *chosen]
+
+    def is_admitting(self) -> bool:
+        """Whether the kubelet is still admitting a pod that has had to wait."""
+        answered_at = self._pause.until - _BURST_SECONDS
+        return self._clock() < answered_at + _VERDICT_SECONDS
 
     def observe(self, state: AllocationState) -> PodWatch:
         """What the next plan must know. The reconciler calls this, and then `follow`."""

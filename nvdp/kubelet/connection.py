@@ -1,6 +1,6 @@
 """This module gives the reconciler the kubelet as one part, so that a test can give it another."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from nvdp.kubelet.manager import PluginManager
@@ -31,12 +31,17 @@ class Kubelet(Protocol):
 
 class KubeletConnection:
     def __init__(
-        self, paths: KubeletPaths, parts: ServicerParts, workers: Workers, stored: Mapping[str, AdmittedPod]
+        self,
+        paths: KubeletPaths,
+        parts: ServicerParts,
+        workers: Workers,
+        stored: Mapping[str, AdmittedPod],
+        is_admitting: Callable[[], bool],
     ) -> None:
         self._paths = paths
         self._plugins = PluginManager(paths, parts, workers)
         self._watcher = KubeletWatcher(
-            KubeletReader(paths, self._plugins.own_names, workers.clock), workers, stored
+            KubeletReader(paths, self._plugins.own_names, workers.clock), workers, stored, is_admitting
         )
 
     def allocation_state(self) -> AllocationState | None:

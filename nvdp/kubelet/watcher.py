@@ -39,6 +39,13 @@ class KubeletReader:
         self._clock = clock
         self._connection: tuple[grpc.Channel, PodResourcesListerStub] | None = None
 
+    def read_checkpoint(self, before: KubeletSnapshot) -> KubeletSnapshot:
+        """The rest stays as it was, unless the kubelet has changed."""
+        recorded = checkpoint.read(self._paths.checkpoint, before.checkpoint)
+        if self._paths.socket_identity() != before.kubelet:
+            return self.read(before)
+        return before._replace(at=self._clock(), checkpoint=recorded)
+
     def read(self, before: KubeletSnapshot | None = None) -> KubeletSnapshot:
         return self.read_holders(before)._replace(others=self._other_plugins())
 
@@ -107,11 +114,18 @@ def _listing(response: api.ListPodResourcesResponse) -> Listing:
 
 
 class KubeletWatcher:
-    def __init__(self, reader: KubeletReader, workers: Workers, stored: Mapping[str, AdmittedPod]) -> None:
+    def __init__(
+        self,
+        reader: KubeletReader,
+        workers: Workers,
+        stored: Mapping[str, AdmittedPod],
+        is_admitting: Callable[[], bool],
+    ) -> None:
         self.state: AllocationState | None = None
         self._reader = reader
         self._workers = workers
         self._stored = stored
+        self._is_admitting = is_admitting
         self._polls_fast = False
         self._job = workers.side_job("kubelet-watcher", self._read)
 
@@ -131,7 +145,12 @@ class KubeletWatcher:
         before = self.state.snapshot if self.state else None
         if before and now < before.at + _SHORTEST_POLL_SECONDS:
             return before.at + _SHORTEST_POLL_SECONDS
-        snapshot = self._reader.read(before)
+        # PodResources makes the kubelet drop the devices of pods that have ended, but an admission that is
+        # under way still counts those pods. If the fence has the name at 0, it then finds no room.
+        is_admitting = self._is_admitting()
+        snapshot = (
+            self._reader.read_checkpoint(before) if before and is_admitting else self._reader.read(before)
+        )
         self.state = allocation_state.observe(self.state, snapshot, self._stored)
         self._workers.wake("a reading of the kubelet")
-        return snapshot.at + (_FAST_POLL_SECONDS if self._polls_fast else _IDLE_POLL_SECONDS)
+        return snapshot.at + (_FAST_POLL_SECONDS if self._polls_fast or is_admitting else _IDLE_POLL_SECONDS)

@@ -1,9 +1,9 @@
-"""Aliases on the node with a 3090 and a 4090, through the real chart with its own rights."""
+"""Aliases on a node with a 3090 and a 4090. On three nodes, it has the real chart and its rights."""
 
 import json
 
 from tests.e2e.charts import with_config
-from tests.e2e.rig import Pod, container, get, kubectl, parked_pod, refused_at_admission
+from tests.e2e.rig import Pod, allocatable, container, get, kubectl, parked_pod, refused_at_admission
 from tests.e2e.three_nodes import FLEET_VALUES
 from tests.support.configs import shared
 from tests.support.gpu_node import RTX3090, RTX4090
@@ -66,3 +66,25 @@ def test_pods_get_the_card_that_they_name_in_a_burst_and_across_restarts(fleet):
         assert name.startswith(("plain", ALIASES[index]))
     assert refused_at_admission() == 0
     assert "Failed" not in [pod["status"]["phase"] for pod in get("pods")["items"]]
+
+
+def test_pod_that_ends_during_anothers_wait_does_not_fail_it_under_the_fence(node, plugin, default_timings):
+    """While the Node says 0, the kubelet admits a pod only if the pods that it counted keep their devices."""
+    node.plug(RTX3090, RTX4090)
+    plugin.start(shared(gpu=8), "--fence", "--mixed-aliases", "--alias=gpu-{model}", "--node-name=node-1")
+    eventually(allocatable, {name: 8 * count for name, count in PAIR.items()})
+    deaf = [container("main", {"gpu": 1, "gpu-rtx3090": 1}, command=["sleep", "600"])]
+    holders = [Pod(f"holder-{n}", {}, containers=deaf) for n in range(6)]
+    for holder in holders:
+        holder.running()
+    refused = refused_at_admission()
+
+    # One ends in each of the next seconds, so one does within the wait.
+    for seconds, holder in enumerate(holders, 1):
+        kubectl("delete", *holder.ref, f"--grace-period={seconds}", "--wait=false")
+    eventually(lambda: len(get("pods")["items"]) < len(holders))
+    plugin.configure(shared(gpu=7))
+    plain = Pod("plain", {"gpu": 1}, nodeName="node-1")
+    eventually(lambda: "startTime" in plain.status(), True, 30)
+    assert refused_at_admission() == refused
+    eventually(lambda: allocatable().get("gpu"), 14, 30)
