@@ -4,6 +4,7 @@ Rounds alternate. One has planned changes only, so that no failed pod has an exc
 faults and outages too. After each the nodes are left in peace until their published status must be true.
 """
 
+import signal
 import sys
 import time
 from collections import Counter
@@ -38,8 +39,8 @@ class Footprint(NamedTuple):
 def allowed_growth(node):
     """Each name's server starts threads on demand, and connections stay open.
 
-    A daemon's memory rises by about 4 MiB over its first hundreds of changes, and it may be first measured
-    after only a few.
+    A daemon's memory rises by about 4 MiB over its first 200 changes, and it may be first measured after
+    only a few.
     """
     return Footprint(mib=5, threads=2 * len(offer_at_rest(node)), descriptors=4, sockets=0)
 
@@ -142,7 +143,9 @@ class Soak:
         for end in self.pods.plugin_ends.copy().values():
             # The time is rounded down to a second.
             was_killed = {KILLED_NVDP, REBOOT} & set(self.timeline.excuses_at(end.node, end.at + 1))
-            if (end.status or not end.was_asked) and not was_killed:
+            # A pod that is deleted while Python still starts has served nothing, and ends by the signal.
+            is_clean = end.was_asked and end.status in (0, 128 + signal.SIGTERM)
+            if not (is_clean or was_killed):
                 yield f"nvdp ended on {end.node} at {clock(end.at)} with status {end.status}"
         for node in self.fleet.nodes:
             if b"Traceback" in log_of(node).read_bytes():
