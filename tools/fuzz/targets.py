@@ -197,7 +197,7 @@ def read_cluster(data: bytes) -> None:
             annotations = item.get("metadata", {}).get("annotations", {})
             for key in annotations.keys() & {published.ANNOTATION, POLICY_LABEL}:
                 annotations[key] = json.dumps(annotations[key])
-        return [api._decode(item, kind) for item in lists.get(kind.plural, ())]
+        return [api._decode(msgspec.json.encode(item), kind) for item in lists.get(kind.plural, ())]
 
     try:
         lists = msgspec.json.decode(data, type=dict[str, list[dict[str, Any]]])
