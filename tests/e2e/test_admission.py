@@ -144,13 +144,17 @@ def assign_quota(team):
     eventually(lambda: gains("gpu-l40", {"gpu": 1}, team))
 
 
+def decoded(item, kind):
+    return api._decode(json.dumps(item).encode(), kind)
+
+
 def foreseen_admission(team):
     """What the commands make of the cluster's own objects."""
     names = ResourceNames()
     for policy in get("validatingadmissionpolicies", "-l", "nvdp.local/aliases=true")["items"]:
-        names.add_policy(api._decode(policy, api.POLICIES))
-    default = default_model(api._decode(get(f"namespace/{team}"), api.NAMESPACES), names)
-    return Admission(names, [api._decode(get("-n", team, "quota/gpus"), api.QUOTAS)], default)
+        names.add_policy(decoded(policy, api.POLICIES))
+    default = default_model(decoded(get(f"namespace/{team}"), api.NAMESPACES), names)
+    return Admission(names, [decoded(get("-n", team, "quota/gpus"), api.QUOTAS)], default)
 
 
 class TestEveryPolicyTogether:
@@ -314,13 +318,13 @@ class TestEveryPolicyTogether:
         assign_quota(team)
         foreseen = foreseen_admission(team)
         for limits, spec, expected in ASSIGNMENTS:
-            written = api._decode({"spec": {"containers": [container("main", limits)]} | spec}, api.PODS).spec
+            written = decoded({"spec": {"containers": [container("main", limits)]} | spec}, api.PODS).spec
             codes = [reason.code for reason in foreseen.refusals(written)]
             if isinstance(expected, tuple):
                 assert expected[0] in refusal(limits, team, **spec), (limits, spec)
                 assert codes[0] == expected[1], (limits, spec)
                 continue
-            stored = api._decode(stored_pod(limits, team, **spec), api.PODS).spec
+            stored = decoded(stored_pod(limits, team, **spec), api.PODS).spec
             given = sorted(name.removeprefix("nvidia.com/") for name in stored.requests() if "-" in name)
             assert (given, codes) == (expected, []), (limits, spec)
             assert [one.requests() for one in foreseen.completed(written).all_containers] == [
