@@ -13,7 +13,8 @@ from pathlib import Path
 
 import nvdp
 from nvdp.cli import main
-from nvdp.config import chart_schema, keys
+from nvdp.config import keys
+from nvdp.config.files import chart_schema
 from nvdp.config.settings import KEYS
 from nvdp.support.reasons import ReasonType
 

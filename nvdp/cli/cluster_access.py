@@ -18,7 +18,7 @@ from nvdp.fleet import documents
 from nvdp.support.errors import one_line
 
 if TYPE_CHECKING:
-    from nvdp.cluster.census import Census
+    from nvdp.cli.census import Census
 
 Document = TypeVar("Document", bound=msgspec.Struct)
 _MOST_NAMES = 3
@@ -36,8 +36,8 @@ aliases = options.flag(
 def census(
     kubeconfig: str | None, context: str | None, resources: Iterable[str], aliases: Iterable[str] = ()
 ) -> Iterator["Census"]:
-    from nvdp.cluster.api import connect
-    from nvdp.cluster.census import Census
+    from nvdp.cli.census import Census
+    from nvdp.kube.client.api import connect
 
     with connect(kubeconfig, context, _show_progress) as api:
         yield Census(api, resources, aliases)

@@ -14,7 +14,7 @@ from nvdp.daemon.control_socket import Channel, R, Request
 from nvdp.support.errors import quoted
 
 if TYPE_CHECKING:
-    from nvdp.cluster.api import Api
+    from nvdp.kube.client.api import Api
 
 
 def _node_name(field: Field) -> str:
@@ -46,7 +46,8 @@ class DaemonAddress(NamedTuple):
 
     @contextmanager
     def with_api(self) -> Iterator[tuple[Channel, "Api"]]:
-        from nvdp.cluster import api, remote_client
+        from nvdp.features.remote import remote_client
+        from nvdp.kube.client import api
 
         with api.connect(self.kubeconfig, self.context, writes=True) as cluster:
             yield (

@@ -7,7 +7,7 @@ import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import click
 from click.shell_completion import CompletionItem, shell_complete
@@ -15,26 +15,31 @@ from click.shell_completion import CompletionItem, shell_complete
 from nvdp import __version__
 from nvdp.support.errors import InputError, NvdpError, closest, quoted
 
-# Each is the attribute `command` of the module with its name.
+
+class Command(NamedTuple):
+    module: str  # under cli/commands, with the attribute `command`
+    summary: str
+
+
 COMMANDS = {
-    "serve": "run the device plugin (the default)",
-    "plan": "show what a config would offer and why, changing nothing",
-    "demo": "watch the daemon work on a simulated node",
-    "capture": "write this node's GPUs as a file for --node",
-    "status": "show what a node, or the whole cluster, offers and what waits",
-    "explain": "say why a pod has no GPU, and what would change that",
-    "health": "tell the running daemon to forget a GPU's fault",
-    "cordon": "take one GPU out of service",
-    "drain": "take one GPU out of service, and evict its pods",
-    "uncordon": "put a cordoned GPU back in service",
-    "release": "close the driver for a while, so that a GPU can be reset",
-    "handover": "stop waiting for a pod that is gone, or a process of the host",
-    "usage": "show the cluster's GPU use by model and namespace",
-    "quota": "print a namespace's GPU quota as a manifest",
-    "cleanup": "remove what nvdp has left on the Nodes where it no longer runs",
-    "mps-daemon": "run the MPS control daemons that the plugin needs",
-    "config-manager": "pick the node's config in the GPU Operator's pods",
-    "completion": "print the script that completes nvdp's commands in a shell",
+    "serve": Command("programs.serve", "run the device plugin (the default)"),
+    "plan": Command("node.plan", "show what a config would offer and why, changing nothing"),
+    "demo": Command("programs.demo", "watch the daemon work on a simulated node"),
+    "capture": Command("node.capture", "write this node's GPUs as a file for --node"),
+    "status": Command("node.status", "show what a node, or the whole cluster, offers and what waits"),
+    "explain": Command("fleet.explain", "say why a pod has no GPU, and what would change that"),
+    "health": Command("node.health", "tell the running daemon to forget a GPU's fault"),
+    "cordon": Command("node.cordon", "take one GPU out of service"),
+    "drain": Command("node.drain", "take one GPU out of service, and evict its pods"),
+    "uncordon": Command("node.uncordon", "put a cordoned GPU back in service"),
+    "release": Command("node.release", "close the driver for a while, so that a GPU can be reset"),
+    "handover": Command("node.handover", "stop waiting for a pod that is gone, or a process of the host"),
+    "usage": Command("fleet.usage", "show the cluster's GPU use by model and namespace"),
+    "quota": Command("fleet.quota", "print a namespace's GPU quota as a manifest"),
+    "cleanup": Command("fleet.cleanup", "remove what nvdp has left on the Nodes where it no longer runs"),
+    "mps-daemon": Command("programs.mps_daemon", "run the MPS control daemons that the plugin needs"),
+    "config-manager": Command("programs.config_manager", "pick the node's config in the GPU Operator's pods"),
+    "completion": Command("completion", "print the script that completes nvdp's commands in a shell"),
 }
 COMPLETION_VARIABLE = "_NVDP_COMPLETE"
 _KUBECTL_DEFAULTS: dict[str, object] = {"status": {"cluster": True}}  # no daemon runs beside kubectl
@@ -47,18 +52,18 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"nvdp.cli.{cmd_name.replace('-', '_')}")
+        module = importlib.import_module(f"nvdp.cli.commands.{COMMANDS[cmd_name].module}")
         command: click.Command = module.command
         return command
 
     # The two methods below would otherwise import every command for its summary.
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, command.summary) for name, command in COMMANDS.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         names = [name for name in COMMANDS if name.startswith(incomplete)]
-        return [CompletionItem(name, help=COMMANDS[name]) for name in names]
+        return [CompletionItem(name, help=COMMANDS[name].summary) for name in names]
 
 
 @click.group(

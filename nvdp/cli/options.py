@@ -16,13 +16,14 @@ import click
 from click.core import ParameterSource
 from click.shell_completion import CompletionItem
 
-from nvdp.config import envelope, reader, value_types
+from nvdp.config import reader, value_types
 from nvdp.config.document import MAX_BYTES
-from nvdp.config.envelope import Choices, Selection
 from nvdp.config.fields import Field, Findings, Invalid
+from nvdp.config.files import envelope
+from nvdp.config.files.envelope import Choices, Selection
 from nvdp.config.reader import Override, Overrides
 from nvdp.config.settings import FLAG_KEYS, Settings
-from nvdp.daemon import config_files
+from nvdp.daemon.config import config_files
 from nvdp.kubelet.paths import DEFAULT_SOCKET, KubeletPaths
 from nvdp.support.errors import InputError, closest, quoted
 

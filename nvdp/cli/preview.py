@@ -8,7 +8,7 @@ from dataclasses import replace
 from msgspec.structs import asdict
 
 from nvdp.cli.options import warn
-from nvdp.config.chart_values import PLUGIN_OFF
+from nvdp.config.files.chart_values import PLUGIN_OFF
 from nvdp.config.settings import Settings
 from nvdp.hardware.cdi import ctk
 from nvdp.hardware.runtime import RuntimeFiles

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nvdp.config import advice, conflicts, document, envelope, name_table
-from nvdp.config.envelope import Choices, Selection
+from nvdp.config import advice, conflicts, document, name_table
 from nvdp.config.fields import Field, Findings
+from nvdp.config.files import envelope
+from nvdp.config.files.envelope import Choices, Selection
 from nvdp.config.keys import Key, Values, locate
 from nvdp.config.settings import FLAG_KEYS, KEYS, SECTIONS, Flags, Naming, Settings
 from nvdp.config.syntax import Budget

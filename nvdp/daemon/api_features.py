@@ -9,23 +9,23 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from nvdp.daemon import control_socket
-from nvdp.daemon.config_store import NO_LABEL
+from nvdp.daemon.config.config_store import NO_LABEL
 from nvdp.daemon.serve_options import Options
+from nvdp.features.status.node_report import report_of
 from nvdp.planning.faults.faulty_claims import faulty_claims
-from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason
 from nvdp.support.workers import NEVER, Workers
 
 if TYPE_CHECKING:
-    from nvdp.cluster.eviction_schedule import FaultReport
-    from nvdp.cluster.evictor import Evictor
-    from nvdp.cluster.node_fence import NodeFence
-    from nvdp.cluster.node_label import NodeLabel
-    from nvdp.cluster.publisher import StatusPublisher
-    from nvdp.cluster.rejected_pods import RejectedPods
-    from nvdp.cluster.watches import Watches
+    from nvdp.features.fence.node_fence import NodeFence
+    from nvdp.features.node_label import NodeLabel
+    from nvdp.features.recovery.eviction_schedule import FaultReport
+    from nvdp.features.recovery.evictor import Evictor
+    from nvdp.features.recovery.rejected_pods import RejectedPods
+    from nvdp.features.status.publisher import StatusPublisher
+    from nvdp.kube.client.watches import Watches
 
 
 class ApiFeatures:
@@ -39,25 +39,25 @@ class ApiFeatures:
         self._evictor: Evictor | None = None
         self._rejected_pods: RejectedPods | None = None
         if options.fence and (watches := self._connect()):
-            from nvdp.cluster import node_fence
+            from nvdp.features.fence import node_fence
 
             self.fence = node_fence.NodeFence(watches, workers, options.fence_seconds)
         if options.publish_status and (watches := self._connect()):
-            from nvdp.cluster import publisher
+            from nvdp.features.status import publisher
 
             self._publisher = publisher.StatusPublisher(watches, workers)
         if options.evict_on_fault and (watches := self._connect()):
-            from nvdp.cluster import evictor
+            from nvdp.features.recovery import evictor
 
             self._evictor = evictor.Evictor(watches, workers, options.evict_grace_seconds)
         if options.delete_rejected_pods and (watches := self._connect()):
-            from nvdp.cluster import rejected_pods
+            from nvdp.features.recovery import rejected_pods
 
             self._rejected_pods = rejected_pods.RejectedPods(watches, workers)
 
     def serve_remote_commands(self, answer: Callable[[control_socket.Request], control_socket.Reply]) -> None:
         if self._options.remote_commands and (watches := self._connect()):
-            from nvdp.cluster.remote_commands import RemoteCommands, Responder
+            from nvdp.features.remote.remote_commands import RemoteCommands, Responder
 
             responder = Responder(partial(control_socket.respond, answer), control_socket.refusal)
             RemoteCommands(watches, self._workers, responder)
@@ -92,13 +92,13 @@ class ApiFeatures:
     def _label(self) -> "NodeLabel | None":
         if (watches := self._connect()) is None:
             return None
-        from nvdp.cluster import node_label
+        from nvdp.features import node_label
 
         return node_label.NodeLabel(watches, self._options.node_label, self._workers)
 
     def _connect(self) -> "Watches | None":
         try:
-            from nvdp.cluster import own_node, watches
+            from nvdp.kube.client import own_node, watches
         except MachineError as error:
             self._workers.show_failure("api-client", error, until=NEVER)
             return None
@@ -109,7 +109,7 @@ class ApiFeatures:
 
 
 def fault_report(view: View) -> "FaultReport":
-    from nvdp.cluster.eviction_schedule import FaultReport
+    from nvdp.features.recovery.eviction_schedule import FaultReport
 
     plan = view.plan
     if plan is None:

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from nvdp import __version__
 from nvdp.daemon import control_socket, readiness, requests
 from nvdp.daemon.api_features import ApiFeatures
-from nvdp.daemon.config_store import ConfigStore
-from nvdp.daemon.config_watch import ConfigWatch
+from nvdp.daemon.config.config_store import ConfigStore
+from nvdp.daemon.config.config_watch import ConfigWatch
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.daemon.health_tracker import HealthTracker
@@ -19,7 +19,7 @@ from nvdp.daemon.history_files import HistoryFiles
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
-from nvdp.daemon.steering import Scheduler, Steering
+from nvdp.features.steering.steering import Scheduler, Steering
 from nvdp.hardware.cdi.resolver import CdiResolver
 from nvdp.hardware.driver.client import DriverClient
 from nvdp.hardware.driver.interface import Driver

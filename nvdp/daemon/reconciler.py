@@ -13,14 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nvdp.config.settings import Flags, Settings
-from nvdp.daemon.config_store import ConfigStore
+from nvdp.daemon.config.config_store import ConfigStore
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.history_files import HistoryFiles
 from nvdp.daemon.outputs import Outputs
-from nvdp.daemon.steering import Steering
-from nvdp.fence.state import Serving
-from nvdp.fence.withdrawals import Gate
+from nvdp.features.fence.state import Serving
+from nvdp.features.steering.steering import Steering
 from nvdp.hardware.driver.interface import Driver, DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import RuntimeFiles
 from nvdp.kubelet.connection import Kubelet
@@ -33,6 +32,7 @@ from nvdp.planning.holders import allocation_state, processes
 from nvdp.planning.holders.allocation_state import AllocationState
 from nvdp.planning.holders.processes import ProcessListing
 from nvdp.planning.steps import imex, partitioning
+from nvdp.planning.withdrawals import Gate
 from nvdp.reporting import logs
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
@@ -40,7 +40,7 @@ from nvdp.support.reasons import Reason, ReasonType
 from nvdp.support.workers import side_job_failure
 
 if TYPE_CHECKING:
-    from nvdp.cluster.node_fence import NodeFence
+    from nvdp.features.fence.node_fence import NodeFence
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ They hold for the daemon's whole life, unlike the settings of the config, which 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nvdp.config.envelope import Selection
+from nvdp.config.files.envelope import Selection
 from nvdp.config.reader import Overrides
 from nvdp.hardware.cdi.specs import DYNAMIC_DIR
 from nvdp.hardware.driver.client import POLL_SECONDS

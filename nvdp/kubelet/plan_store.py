@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from nvdp.fence.withdrawals import Decision, Gate, decide
 from nvdp.model import Claim, Plan, Resource, State
 from nvdp.planning import allocation
 from nvdp.planning.facts import Facts, Holders, ServedAs
@@ -21,6 +20,7 @@ from nvdp.planning.holders.processes import DeviceUse, ProcessListing
 from nvdp.planning.preference import Chooser
 from nvdp.planning.steps import handover
 from nvdp.planning.tokens import covered_devices
+from nvdp.planning.withdrawals import Decision, Gate, decide
 
 _NO_LISTING = ProcessListing()
 

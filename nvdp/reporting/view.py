@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from nvdp.fence.state import FenceStatus
 from nvdp.model import EMPTY, FailedCheck, Plan, Reading
 from nvdp.planning.facts import Holders
 from nvdp.support.reasons import Reason
@@ -15,6 +14,11 @@ class ConfigStatus(NamedTuple):
     problems: tuple[str, ...] = ()  # why the file on disk is not the config in force
     applied: int = 0
     rejected: int = 0
+
+
+class FenceStatus(NamedTuple):
+    closed: frozenset[str] = frozenset()  # the names that are held at 0 now
+    outcomes: dict[str, int] = EMPTY  # how many fences ended with each verdict
 
 
 class View(NamedTuple):

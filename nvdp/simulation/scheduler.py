@@ -1,6 +1,6 @@
 """This module stands in for the API server and the scheduler, so that the demo can steer pods."""
 
-from nvdp.fleet.objects import Container, Metadata, Pod, PodSpec, Quantity, Resources
+from nvdp.kube.objects import Container, Metadata, Pod, PodSpec, Quantity, Resources
 
 
 class SimulatedScheduler:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nvdp.cli import serve
+from nvdp.cli.commands.programs import serve
 from tests.support.configs import shared
 from tests.support.gpu_node import NO_DRIVER, uuid
 from tests.support.waiting import eventually

@@ -1,6 +1,6 @@
 import pytest
 
-from nvdp.cluster.own_node import OwnNode
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.support.workers import Workers
 from tests.cluster.node_api import NODE, NodeApi
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
-from nvdp.fleet.published import ANNOTATION
+from nvdp.kube.published import ANNOTATION
 
 NODE = "node-1"
 DOWN = 0  # as a Trouble's status: the connection is closed with no answer

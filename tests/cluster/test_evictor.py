@@ -2,11 +2,11 @@
 
 import pytest
 
-from nvdp.cluster.evictor import Evictor
-from nvdp.cluster.own_node import OwnNode
-from nvdp.cluster.watches import Watches
 from nvdp.config.reader import read_text
 from nvdp.daemon.api_features import fault_report
+from nvdp.features.recovery.evictor import Evictor
+from nvdp.kube.client.own_node import OwnNode
+from nvdp.kube.client.watches import Watches
 from nvdp.model import Claim, Event, Node, Reading
 from nvdp.planning.facts import Facts, Holders, ServedAs
 from nvdp.planning.faults import health

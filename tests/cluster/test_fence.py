@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from nvdp.cluster.node_fence import NodeFence
-from nvdp.cluster.watches import Watches
-from nvdp.fence.state import Serving
+from nvdp.features.fence.node_fence import NodeFence
+from nvdp.features.fence.state import Serving
+from nvdp.kube.client.watches import Watches
 from nvdp.model import Claim, Plan, Resource, Tokens
 from tests.support.api_model import ApiModel, bound_pod, container
 from tests.support.virtual_time import VirtualWorkers

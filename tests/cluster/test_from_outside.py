@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nvdp.cli import gpu_drain
-from nvdp.cluster import remote_client
+from nvdp.cli.commands.node import gpu_drain
+from nvdp.features.remote import remote_client
 from tests.cluster.node_api import NODE, container, controlled_by, pod
 from tests.support.configs import shared
 from tests.support.gpu_node import uuid

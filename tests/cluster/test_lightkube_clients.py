@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from nvdp.cluster import lightkube_clients
-from nvdp.cluster.own_node import ApiFailure, Feature, OwnNode
+from nvdp.kube.client import lightkube_clients
+from nvdp.kube.client.own_node import ApiFailure, Feature, OwnNode
 from tests.support.api_server import ApiServer, node
 from tests.support.virtual_time import VirtualWorkers
 

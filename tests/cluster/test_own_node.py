@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from nvdp.cluster.node_label import NodeLabel
-from nvdp.cluster.own_node import ApiFailure, Feature, OwnNode, Timeouts
-from nvdp.cluster.watches import Watches
+from nvdp.features.node_label import NodeLabel
+from nvdp.kube.client.own_node import ApiFailure, Feature, OwnNode, Timeouts
+from nvdp.kube.client.watches import Watches
 from nvdp.support.pacing import Backoff, RateLimit
 from tests.cluster.node_api import DOWN, NODE, container, pod
 from tests.support.virtual_time import VirtualWorkers
@@ -182,7 +182,7 @@ def test_subscribers_share_one_watch(node_api, watches, workers):
 
 
 def test_missing_extra_names_the_fix():
-    script = "import sys; sys.modules['lightkube'] = None; import nvdp.cluster.own_node"
+    script = "import sys; sys.modules['lightkube'] = None; import nvdp.kube.client.own_node"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "MachineError: the API server needs nvdp's `cluster` extra" in result.stderr
 

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from nvdp.config.reader import Override, read_text
-from nvdp.fleet import published
-from nvdp.fleet.published import NodeStatus, PublishedConfig, PublishedResource, WithheldDevice
+from nvdp.kube import published
+from nvdp.kube.published import NodeStatus, PublishedConfig, PublishedResource, WithheldDevice
 from nvdp.model import Gpu, Node
 from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan

@@ -1,11 +1,11 @@
 import pytest
 
-from nvdp.cluster.own_node import ApiFailure, OwnNode
-from nvdp.cluster.publisher import StatusPublisher
-from nvdp.cluster.watches import Watches
-from nvdp.fleet.published import ANNOTATION
+from nvdp.features.status.node_report import report_of
+from nvdp.features.status.publisher import StatusPublisher
+from nvdp.kube.client.own_node import ApiFailure, OwnNode
+from nvdp.kube.client.watches import Watches
+from nvdp.kube.published import ANNOTATION
 from nvdp.model import Claim
-from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import View
 from tests.cluster.node_api import DOWN, NODE, pod
 from tests.cluster.views import GPU, cut, failing, held, report, uuid, whole

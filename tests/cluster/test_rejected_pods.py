@@ -1,8 +1,8 @@
 import pytest
 
-from nvdp.cluster.own_node import OwnNode
-from nvdp.cluster.rejected_pods import RejectedPods
-from nvdp.cluster.watches import Watches
+from nvdp.features.recovery.rejected_pods import RejectedPods
+from nvdp.kube.client.own_node import OwnNode
+from nvdp.kube.client.watches import Watches
 from tests.cluster.node_api import NODE, container, controlled_by, pod
 from tests.support.virtual_time import VirtualWorkers
 

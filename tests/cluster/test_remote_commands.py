@@ -2,10 +2,10 @@
 
 import pytest
 
-from nvdp.cluster.own_node import OwnNode
-from nvdp.cluster.remote_commands import RemoteCommands, Responder
-from nvdp.cluster.watches import Watches
-from nvdp.fleet.remote_requests import encode
+from nvdp.features.remote.remote_commands import RemoteCommands, Responder
+from nvdp.features.remote.remote_requests import encode
+from nvdp.kube.client.own_node import OwnNode
+from nvdp.kube.client.watches import Watches
 from tests.cluster.node_api import DOWN, NODE
 from tests.support.virtual_time import VirtualWorkers
 

@@ -1,10 +1,10 @@
 """Reports of a made-up node, by way of the real plan()."""
 
 from nvdp.config.reader import read_text
+from nvdp.features.status.node_report import report_of
 from nvdp.model import Check, Claim, FailedCheck, Gpu, Node, Slice
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.plan import plan
-from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import ConfigStatus, View
 from nvdp.support.reasons import Reason
 from tests.support.configs import text_of

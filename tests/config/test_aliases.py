@@ -2,7 +2,8 @@
 
 import pytest
 
-from nvdp.config import envelope, reader
+from nvdp.config import reader
+from nvdp.config.files import envelope
 from nvdp.config.reader import Override
 from nvdp.config.selectors import Pattern
 from nvdp.config.settings import AliasRule, Settings

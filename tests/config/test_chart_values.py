@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from nvdp.cli import nodes, preview
-from nvdp.config import envelope, reader
-from nvdp.config.envelope import Selection
+from nvdp.config import reader
+from nvdp.config.files import envelope
+from nvdp.config.files.envelope import Selection
 from nvdp.config.settings import Flags, Settings
 from nvdp.support.errors import InputError
 

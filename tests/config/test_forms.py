@@ -6,8 +6,9 @@ import textwrap
 import pytest
 import yaml
 
-from nvdp.config import envelope, reader
-from nvdp.config.envelope import Selection
+from nvdp.config import reader
+from nvdp.config.files import envelope
+from nvdp.config.files.envelope import Selection
 from nvdp.config.settings import Settings
 from nvdp.support.errors import InputError
 from tests.support.configs import offered, plan_of, settings_of, warnings_of

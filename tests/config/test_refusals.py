@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.config import envelope, reader
+from nvdp.config import reader
+from nvdp.config.files import envelope
 from nvdp.config.settings import SECTIONS
 from nvdp.hardware import catalog
 from nvdp.planning.plan import check

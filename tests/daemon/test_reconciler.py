@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
-from nvdp.fence import withdrawals
 from nvdp.model import Event
 from nvdp.planning import plan as plan_module
+from nvdp.planning import withdrawals
 from nvdp.support.errors import InputError, MachineError
 from nvdp.support.state_file import kept_files
 from tests.support.configs import named, partitioned, shared

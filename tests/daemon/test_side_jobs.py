@@ -87,7 +87,7 @@ def test_malformed_control_request_gets_an_error(served, line):
 
 
 def test_config_that_comes_to_need_the_missing_cluster_extra_costs_a_warning(served, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("nvdp.cluster")]:
+    for name in [name for name in sys.modules if name.startswith(("nvdp.kube.client", "nvdp.features"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "lightkube", None)
     folder = served.config.parent

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nvdp.daemon.steering import Steering
+from nvdp.features.steering.steering import Steering
 from nvdp.model import Event, Gpu, Node
 from tests.support.api_model import bound_pod, container
 from tests.support.configs import shared

@@ -17,7 +17,7 @@ from pathlib import Path
 import grpc
 import httpx2
 
-from nvdp.cluster.api import parse_amount
+from nvdp.kube.client.api import parse_amount
 from nvdp.kubelet import transport
 from nvdp.kubelet.stubs.podresources_pb2 import AllocatableResourcesRequest
 from nvdp.kubelet.stubs.podresources_pb2_grpc import PodResourcesListerStub

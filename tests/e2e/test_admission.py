@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from nvdp.cluster import api
-from nvdp.fleet import quota as quotas
-from nvdp.fleet.admission import Admission, default_model
-from nvdp.fleet.resource_names import ResourceNames
+from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.choice.admission import Admission, default_model
+from nvdp.fleet.quota import quota as quotas
+from nvdp.kube.client import api
 from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, rendered, stored_pod, with_config
 from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
 from tests.support.waiting import eventually

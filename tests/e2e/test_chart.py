@@ -6,11 +6,12 @@ import re
 import pytest
 import yaml
 
-from nvdp.config import envelope, reader
+from nvdp.config import reader
+from nvdp.config.files import envelope
 from nvdp.config.name_table import NameTable
 from nvdp.config.settings import Settings
-from nvdp.fleet.objects import Metadata, Object
-from nvdp.fleet.resource_names import ResourceNames
+from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.kube.objects import Metadata, Object
 from tests import PROJECT
 from tests.e2e.charts import CHART, FULL_NAME, helm, rendered, with_config
 from tests.e2e.rig import Refused, get, kubectl, run

@@ -6,7 +6,8 @@ import re
 import pytest
 import yaml
 
-from nvdp.config import chart_schema, reader
+from nvdp.config import reader
+from nvdp.config.files import chart_schema
 from nvdp.support.errors import InputError
 from tests.e2e.charts import CHART
 from tests.e2e.rig import Refused, run

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import contextmanager
 
-from nvdp.fleet.published import ANNOTATION
+from nvdp.kube.published import ANNOTATION
 from tests.e2e.rig import (
     Pod,
     allocatable,

@@ -1,6 +1,6 @@
 import pytest
 
-from nvdp.fence.bound_pods import awaited_resources
+from nvdp.kube.bound_pods import awaited_resources
 from nvdp.model import Claim
 from tests.support.api_model import bound_pod, container
 

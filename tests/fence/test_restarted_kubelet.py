@@ -1,4 +1,4 @@
-from nvdp.fence.state import Count, FenceState, NodeReading, Serving
+from nvdp.features.fence.state import Count, FenceState, NodeReading, Serving
 from nvdp.model import Device, Plan, Resource
 
 NAME = "nvidia.com/gpu"

@@ -5,7 +5,7 @@ from statistics import median, quantiles
 
 import pytest
 
-from nvdp.fence.status_updates import seconds_until_clear_of_update
+from nvdp.features.fence.status_updates import seconds_until_clear_of_update
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ import time
 
 import msgspec
 
-from nvdp.cluster.api import parse_amount
-from nvdp.fleet import objects, published
+from nvdp.features.status.node_report import report_of
 from nvdp.hardware import catalog
+from nvdp.kube import objects, published
+from nvdp.kube.client.api import parse_amount
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
 from nvdp.planning.steps import partitioning
 from nvdp.reporting.labels import labels
-from nvdp.reporting.node_report import report_of
 from nvdp.reporting.view import ConfigStatus, View
 from tests.support.api_server import asking, node
 from tests.support.configs import plan_of, settings_of

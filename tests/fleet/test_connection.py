@@ -16,7 +16,7 @@ def test_failures_say_what_to_do(api, command, monkeypatch):
     assert "give --kubeconfig or set KUBECONFIG" in command("usage", "--kubeconfig=/absent")[2]
     api.token = "another"
     assert command("usage") == (1, "", "error: the API server says: no; log in again\n")
-    monkeypatch.delitem(sys.modules, "nvdp.cluster.api")
+    monkeypatch.delitem(sys.modules, "nvdp.kube.client.api")
     monkeypatch.setitem(sys.modules, "lightkube", None)
     assert "needs nvdp's `cluster` extra" in command("usage")[2]
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.fleet import objects
-from nvdp.fleet.scheduling import NodeIndex, selects
+from nvdp.kube import objects
+from nvdp.kube.scheduling import NodeIndex, selects
 
 NODES = [
     objects.ApiNode(objects.Metadata(f"n{n}", labels={"host": f"n{n}", "zone": f"n{n % 2}"}))

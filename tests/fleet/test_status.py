@@ -1,7 +1,7 @@
 import pytest
 
-from nvdp.fleet.published import ANNOTATION
 from nvdp.hardware import catalog
+from nvdp.kube.published import ANNOTATION
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
 from nvdp.reporting.view import ConfigStatus

@@ -4,8 +4,8 @@ import sys
 import pytest
 import yaml
 
-from nvdp.cluster.api import parse_amount
 from nvdp.hardware import catalog
+from nvdp.kube.client.api import parse_amount
 from nvdp.planning.facts import Holders
 from tests.fleet.fleets import (
     ALIASES,

@@ -51,7 +51,7 @@ def poll_once(running, monkeypatch):
 
 
 def test_daemon_never_imports_the_library():
-    program = "import sys, nvdp.cli.serve; sys.exit('pynvml' in sys.modules)"
+    program = "import sys, nvdp.cli.commands.programs.serve; sys.exit('pynvml' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -24,10 +24,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nvdp.daemon import steering
-from nvdp.fence import withdrawals
+from nvdp.features.steering import steering
 from nvdp.hardware import catalog
 from nvdp.model import Event, Reading, State, Unit, token_number, uuid_of
+from nvdp.planning import withdrawals
 from nvdp.planning.allocation import BadRequest, Withheld
 from nvdp.planning.holders import allocation_state
 from nvdp.planning.matching import NoCardFits

@@ -2,9 +2,9 @@
 
 import pytest
 
-from nvdp.fence import withdrawals
 from nvdp.hardware import catalog
 from nvdp.kubelet import plan_store
+from nvdp.planning import withdrawals
 from nvdp.planning.facts import Facts
 from nvdp.planning.holders.allocation_state import Checkpoint, KubeletSnapshot, Listing, observe
 from nvdp.planning.plan import plan

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nvdp.config import reader
-from nvdp.fence.bound_pods import unserved_needs
 from nvdp.hardware import catalog
+from nvdp.kube.bound_pods import unserved_needs
 from nvdp.model import Claim, Gpu, Node
 from nvdp.planning.facts import Facts, Holders, PodWatch
 from nvdp.planning.matching import Cards, Need, NoCardFits, match

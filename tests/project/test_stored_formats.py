@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nvdp.config import reader
-from nvdp.daemon.config_store import SavedConfig
+from nvdp.daemon.config.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.history_files import SavedHolders, SavedServing

@@ -4,7 +4,7 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from nvdp.cli import render
+from nvdp.cli.render import node_tables
 from nvdp.hardware import catalog
 from nvdp.model import Claim
 from nvdp.planning.facts import Holders
@@ -30,7 +30,7 @@ VIEW = View(plan_of(ALIASES, NODE, holders=HOLDERS, cordons={SECOND: CORDON}), r
 
 
 def document_of(view):
-    return json.loads(render.as_json(status_document.describe(view)))
+    return json.loads(node_tables.as_json(status_document.describe(view)))
 
 
 def rows_of(text):
@@ -73,19 +73,19 @@ def test_each_reason_and_warning_has_its_code_beside_its_text():
 
 def test_tables_show_aliases_and_keep_a_cordons_text_on_its_line():
     document = document_of(VIEW)
-    rows = rows_of(render.status_tables(status_document.describe(VIEW)))
+    rows = rows_of(node_tables.status_tables(status_document.describe(VIEW)))
     assert f"{ALIAS} {GPU} 8 7 no" in rows
     assert f"nvidia.com/gpu-80gb {GPU} no device of {GPU} meets its conditions" in rows
     assert f'1 {SECOND} bad "fan"\\n\\x1b[2J' in rows
     assert all(row.isprintable() for row in rows)
     assert document["cordons"] == [{"index": "1", "uuid": SECOND, "reason": CORDON}]
-    assert f"{ALIAS} {GPU} 8" in rows_of(render.plan_tables(status_document.describe_plan(VIEW.plan)))
+    assert f"{ALIAS} {GPU} 8" in rows_of(node_tables.plan_tables(status_document.describe_plan(VIEW.plan)))
 
 
 def test_status_says_when_health_is_not_watched_and_what_the_fence_holds():
     view = VIEW._replace(released_until=0.0, fence=FenceStatus(frozenset({GPU})))
     document = document_of(view)
-    text = render.status_tables(status_document.describe(view))
+    text = node_tables.status_tables(status_document.describe(view))
     assert {device["health"] for device in document["devices"]} == {"unmonitored"}
     assert "health is not being watched" in text
     assert f"Fence: holding {GPU} at 0" in text

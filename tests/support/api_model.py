@@ -3,9 +3,9 @@
 import time
 from datetime import UTC, datetime
 
-from nvdp.cluster.own_node import ApiFailure, PodList
-from nvdp.cluster.watches import Watches
-from nvdp.fleet import objects
+from nvdp.kube import objects
+from nvdp.kube.client.own_node import ApiFailure, PodList
+from nvdp.kube.client.watches import Watches
 from tests.support.configs import short
 from tests.support.virtual_time import VirtualWorkers
 

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from nvdp.cluster.node_fence import NodeFence
-from nvdp.daemon.config_files import Source
-from nvdp.daemon.config_store import NO_LABEL, ConfigStore
+from nvdp.daemon.config.config_files import Source
+from nvdp.daemon.config.config_store import NO_LABEL, ConfigStore
 from nvdp.daemon.cordons import CordonStore
 from nvdp.daemon.health_tracker import HealthTracker
 from nvdp.daemon.history_files import HistoryFiles
 from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
-from nvdp.daemon.steering import Steering
+from nvdp.features.fence.node_fence import NodeFence
+from nvdp.features.steering.steering import Steering
 from nvdp.hardware import catalog
 from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.kubelet.paths import KubeletPaths

@@ -6,7 +6,7 @@ import time
 
 import click
 
-from nvdp.cli.tables import table
+from nvdp.cli.render.tables import table
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod, cluster_file, namespace
 from tools.bench import admission, api_load, fence, fleet_commands, footprint, pods, recovery

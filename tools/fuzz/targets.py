@@ -16,27 +16,32 @@ import click
 import msgspec
 import yaml
 
-from nvdp.cli import main, preview, render
-from nvdp.cluster import api
-from nvdp.config import envelope, reader
-from nvdp.config.envelope import Selection
+from nvdp.cli import main, preview
+from nvdp.cli.render import node_tables
+from nvdp.config import reader
+from nvdp.config.files import envelope
+from nvdp.config.files.envelope import Selection
 from nvdp.config.reader import Override
 from nvdp.config.settings import FLAG_KEYS, Flags, Settings
 from nvdp.daemon import control_socket
-from nvdp.daemon.config_store import SavedConfig
+from nvdp.daemon.config.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.history_files import SavedHolders, SavedServing
-from nvdp.fleet import explain, fleet_status, published, quota
+from nvdp.fleet.census.resource_names import POLICY_LABEL, ResourceNames
 from nvdp.fleet.documents import as_builtins
-from nvdp.fleet.preflight import Candidate, Preflight
-from nvdp.fleet.quota_audit import Quotas
-from nvdp.fleet.resource_names import POLICY_LABEL, ResourceNames
-from nvdp.fleet.usage import Usage
+from nvdp.fleet.explain import explain
+from nvdp.fleet.preflight.preflight import Candidate, Preflight
+from nvdp.fleet.quota import quota
+from nvdp.fleet.quota.quota_audit import Quotas
+from nvdp.fleet.status import fleet_status
+from nvdp.fleet.usage.usage import Usage
 from nvdp.hardware import catalog, gpu_operator
 from nvdp.hardware.cdi import ctk, specs
 from nvdp.hardware.driver import messages
 from nvdp.hardware.driver.inventory import InventoryBuilder, KnownGpus
+from nvdp.kube import published
+from nvdp.kube.client import api
 from nvdp.kubelet import checkpoint
 from nvdp.model import Check, MpsDaemon, Node
 from nvdp.mps import control_daemon as mps_control
@@ -90,8 +95,8 @@ def _preview(settings: Settings, node: Node) -> None:
     except InputError as refusal:
         assert all(isinstance(problem, Reason) for problem in refusal.problems), refusal.problems
     else:
-        render.as_json(document)
-        render.preview_tables(document)
+        node_tables.as_json(document)
+        node_tables.preview_tables(document)
 
 
 def read_config(data: bytes) -> None:

@@ -4,7 +4,7 @@ import time
 from hashlib import sha256
 from typing import NamedTuple
 
-from nvdp.fleet import published
+from nvdp.kube import published
 from tests.e2e.rig import get, healthy_in_kubelet
 from tests.support.configs import short
 

@@ -1,4 +1,4 @@
-{{/* Which model a pod has chosen, for the policies that give it one. nvdp/fleet/admission.py foresees the
+{{/* Which model a pod has chosen, for the policies that give it one. nvdp/fleet/choice/admission.py foresees the
 same for the commands, and a test holds the two together. */}}
 
 {{/* The policy variables that `nvdp.cel.selectorsAllow` reads, apart from `nodeLabels`. */}}

@@ -1,0 +1,1 @@
+"""This package holds the commands, one to a file."""

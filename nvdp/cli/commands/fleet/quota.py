@@ -1,0 +1,251 @@
+"""`nvdp quota` writes a namespace's GPU limits as a manifest, or with --check audits the quotas in place.
+
+It changes nothing in the cluster: the manifest goes to standard output, for `kubectl apply` or for Git.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import click
+import yaml
+
+from nvdp.cli import cluster_access, nodes, options
+from nvdp.cli.cluster_access import counted
+from nvdp.cli.preview import settled_plan
+from nvdp.cli.render.tables import table
+from nvdp.config.name_table import STOCK_NAME, NameTable
+from nvdp.fleet.census import neighbours, node_gpus
+from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.choice import model_choice
+from nvdp.fleet.choice.admission import Admission, default_model
+from nvdp.fleet.documents import AuditDocument, WarningDetail
+from nvdp.fleet.quota import quota, quota_audit, quota_effects
+from nvdp.fleet.quota.quota_effects import WORKLOADS_UNSEEN
+from nvdp.kube.objects import ApiNode
+from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
+from nvdp.support.errors import InputError, NvdpError, quoted
+from nvdp.support.reasons import Reason
+
+if TYPE_CHECKING:
+    from nvdp.cli.census import Census
+
+_Connect = Callable[[], AbstractContextManager["Census"]]
+
+
+@options.command(
+    "Print a namespace's GPU quota, with 0 for every other name on offer. The names come from the "
+    "cluster, or with --node or --config-file from that config's plan. A count is written like a100=1."
+)
+@click.argument("counts", nargs=-1, metavar="[NAME=COUNT ...]")
+@options.flag("--namespace -n", "the namespace, if not the one that the context names", options.object_name)
+@options.flag("--selector -l", "every namespace that has these labels")
+@options.switch("--assign", "give a pod that names no model the first of these aliases that has room for it")
+@options.switch("--check", "list the namespaces whose quotas leave a GPU name open; exit 2 if any does")
+@options.switch(
+    "--all-namespaces -A",
+    "with --check, every namespace that has a quota, as without -n",
+    variables="NVDP_ALL_NAMESPACES",
+)
+@options.flag("--name", "the quota's or queue's own name", options.object_name, "gpus")
+@options.flag(
+    "--format",
+    "resourcequota, kueue or yunikorn",
+    options.one_of(*quota.FORMATS),
+    "resourcequota",
+    parameter="format_name",
+)
+@options.switch("--force", "accept a name that nothing offers")
+@options.flag(
+    "--output -o", "yaml or json; --check prints a table without it", options.one_of("yaml", "json")
+)
+@options.flag("--node", f"{nodes.NODE_HELP}; may be repeated", options.words, (), parameter="node_names")
+@options.cluster
+@options.config
+def command(
+    counts: tuple[str, ...],
+    namespace: str | None,
+    selector: str | None,
+    assign: bool,
+    check: bool,
+    all_namespaces: bool,
+    name: str,
+    format_name: str,
+    force: bool,
+    output: str | None,
+    node_names: tuple[str, ...],
+    kubeconfig: str | None,
+    context: str | None,
+    resource: tuple[str, ...],
+    config: options.ConfigOptions,
+) -> None:
+    wanted = quota.parse(counts)
+    is_offline = bool(node_names or config.file)
+    aliases = given.text.split(",") if (given := config.overrides.get("aliases")) else []
+    if namespace and selector:
+        raise InputError("--namespace and --selector both choose the namespaces; give one")
+    if check:
+        if wanted or assign or is_offline:
+            raise InputError(
+                "--check reads the cluster's own quotas; leave out counts, --assign, --node and --config-file"
+            )
+        with cluster_access.census(kubeconfig, context, resource, aliases) as census:
+            document = _audit(census, None if all_namespaces else namespace, selector)
+        _report_audit(document, output)
+        return
+    if all_namespaces:
+        raise InputError(
+            "-A works with --check; to write a quota for several namespaces, choose them with -l"
+        )
+    if assign and format_name != "resourcequota":
+        raise InputError(f"only a ResourceQuota can assign models; apply one beside the {format_name} output")
+
+    connect = partial(cluster_access.census, kubeconfig, context, [*resource, *wanted], aliases)
+    namespaces = [namespace] if namespace else _namespaces_without_flag(connect, selector)
+    targets = [quota.Target(each) for each in namespaces]
+    if is_offline:
+        limits = quota.limits(wanted, *_planned(config, node_names), force=force, assign=assign)
+        cluster_access.warn_of(quota.caveats(limits, format_name, ResourceNames()))
+    else:
+        with connect() as census:
+            gpu_nodes = [node for node in census.nodes() if node_gpus.has_gpus(node, census.names)]
+            names = census.names
+            cluster_access.warn_of(names.doubts() + names.unrecognised())
+            limits = quota.limits(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
+            cluster_access.warn_of(quota.caveats(limits, format_name, names))
+            cluster_access.warn_of(quota_audit.overlaps(limits.counts, gpu_nodes, names))
+            cluster_access.warn_of(neighbours.karpenter_warnings(limits.assigned, census.karpenter_nodes))
+            if format_name == "resourcequota":
+                targets = [_tried(census, each, name, limits, gpu_nodes) for each in namespaces]
+                cluster_access.warn_of(WORKLOADS_UNSEEN(lack=lack) for lack in census.hidden[:1])
+    if format_name == "yunikorn":
+        targets = _with_live_namespaces(connect, namespaces, limits)
+    _print_manifests(quota.manifests(format_name, targets, name, limits), output)
+
+
+def _namespaces_without_flag(connect: _Connect, selector: str | None) -> list[str]:
+    """A context that names no namespace does not mean `default` here: nobody limits that one unasked."""
+    if selector:
+        with connect() as census:
+            return _selected(census, selector)
+    with suppress(NvdpError), connect() as census:
+        if census.api.namespace:
+            return [census.api.namespace]
+    raise InputError("--namespace is required; see `nvdp quota --help`")
+
+
+def _selected(census: "Census", selector: str) -> list[str]:
+    if selected := [namespace.metadata.name for namespace in census.namespaces(selector)]:
+        return selected
+    raise InputError(f"no namespace has the labels {quoted(selector)}; see `kubectl get ns --show-labels`")
+
+
+def _planned(
+    config: options.ConfigOptions, node_names: tuple[str, ...]
+) -> tuple[Collection[str], Callable[[str], str | None]]:
+    """The names that a quota must list, and the base of each alias."""
+    settings = config.settings()
+    bases: dict[str, str | None] = {STOCK_NAME: None}  # other nodes, or other plugins, may still offer it
+    for node_name in node_names or [None]:
+        plan = settled_plan(settings, *nodes.read_node(node_name, settings.flags))
+        nodes.tell(notice for notice in plan.notices if notice.text.code == PROFILES_ASSUMED.code)
+        bases |= {name: resource.base for name, resource in plan.resources.items()}
+    # With --force, a count may name an alias that only other hardware would offer.
+    declared = NameTable.of([settings])
+    return bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name)
+
+
+def _tried(
+    census: "Census", namespace: str, name: str, limits: quota.Limits, gpu_nodes: list[ApiNode]
+) -> quota.Target:
+    """Fits the quota to the namespace's workloads, and warns of those that it would hold up."""
+    from nvdp.kube.client.api import CONTROLLERS, PODS
+
+    controllers = {}
+    pods = []
+    live = None
+    for kind_name, kind in CONTROLLERS.items():
+        with census.if_allowed():
+            controllers[kind_name] = list(census.api.list(kind, namespace))
+    with census.if_allowed():
+        pods = [pod for pod in census.api.list(PODS, namespace) if pod.spec.requests()]
+    with census.if_allowed():
+        live = census.namespace(namespace)
+    workloads = quota_effects.workloads(controllers, pods)
+    specs = (workload.spec for workload in workloads)
+    labels = model_choice.record(limits.aliases, gpu_nodes, specs) if limits.assigned else ()
+    target = quota.Target(namespace, live, labels)
+
+    names = census.names
+    if not names.has_seen_policies:  # the worse case for the workloads
+        names.closes_quotas = True
+    admission = Admission(names, [quota.as_applied(target, name, limits)], default_model(live, names))
+    cluster_access.warn_of(quota_effects.effects(namespace, workloads, admission, gpu_nodes))
+    return target
+
+
+def _with_live_namespaces(
+    connect: _Connect, namespaces: list[str], limits: quota.Limits
+) -> list[quota.Target]:
+    """YuniKorn's quota is on the Namespace, whose manifest must repeat what was applied to it before."""
+    try:
+        with connect() as census:
+            return [quota.Target(each, census.namespace(each)) for each in namespaces]
+    except NvdpError as error:
+        problem = str(error).partition(";")[0]
+        cluster_access.warn_of(quota.unread_namespace(each, problem, limits) for each in namespaces)
+        return [quota.Target(each) for each in namespaces]
+
+
+def _print_manifests(manifests: list[quota.Manifest], output: str | None) -> None:
+    if output == "json":
+        listed = {"apiVersion": "v1", "kind": "List", "items": manifests}
+        print(json.dumps(manifests[0] if len(manifests) == 1 else listed, indent=2))
+    else:
+        print(yaml.safe_dump_all(manifests, sort_keys=False, width=10_000), end="")
+
+
+def _audit(census: "Census", namespace: str | None, selector: str | None) -> AuditDocument:
+    """A namespace that is asked for by name or by label is checked even if it has no quota at all."""
+    gpu_nodes = census.nodes()
+    quotas = census.quotas(namespace)
+    if selector:
+        namespaces = _selected(census, selector)
+        quotas = quotas.within(namespaces)
+    else:
+        namespaces = [namespace] if namespace else quotas.limited_namespaces()
+    names = census.names
+    warnings = names.doubts() + names.unrecognised() + quotas.ineffective_keys()
+    for each in quotas:
+        for overlap in quota_audit.overlaps(quotas.gpu_limits(each), gpu_nodes, names):
+            warnings.append(Reason(f"the quota {each.metadata.path}: {overlap}", overlap.code, overlap.facts))
+    if names.has_seen_policies:
+        warnings += quotas.unenforced()
+    return AuditDocument(
+        checked=namespaces,
+        names=names.on_nodes(),
+        open=quotas.open_namespaces(namespaces),
+        warning_details=[WarningDetail(**warning.as_dict()) for warning in warnings],
+    )
+
+
+def _report_audit(document: AuditDocument, output: str | None) -> None:
+    cluster_access.warn_of(warning.message for warning in document.warning_details)
+    cluster_access.show(document, output or "table", _audit_sections)
+    if document.open:
+        raise InputError(
+            f"a GPU name is open in {counted(len(document.open), 'namespace')}; write each quota with "
+            "`nvdp quota -n NAMESPACE NAME=COUNT ...`, by alias with --assign, and keep it closed with "
+            "admission.closedQuotas.enabled"
+        )
+
+
+def _audit_sections(document: AuditDocument) -> Iterator[str]:
+    if document.open:
+        rows = ((entry.namespace, ", ".join(entry.quotas), ", ".join(entry.names)) for entry in document.open)
+        yield table("NAMESPACE QUOTAS OPEN", rows)
+    else:
+        names = counted(len(document.names), "GPU name")
+        yield f"Checked {names} in {counted(len(document.checked), 'namespace')}: none is open."

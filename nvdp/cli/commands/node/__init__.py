@@ -1,0 +1,1 @@
+"""This package holds the commands that are about one node."""

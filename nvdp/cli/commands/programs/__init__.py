@@ -1,0 +1,1 @@
+"""This package holds the commands that run until they are stopped, and the demo."""

@@ -1,0 +1,1 @@
+"""This package turns the commands' documents into text for people."""

@@ -1,0 +1,1 @@
+"""This package finds the configs in the files that users keep them in, such as chart values."""

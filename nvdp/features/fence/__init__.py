@@ -1,0 +1,1 @@
+"""This package decides when devices may be withdrawn without failing a pod, and tells the scheduler."""

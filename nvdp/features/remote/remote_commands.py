@@ -1,0 +1,105 @@
+"""This module takes requests from the Node's annotations, and writes the daemon's answers there.
+
+It lets an operator run a node's commands with `--on NODE` and no exec. `fleet.remote_requests` has the rules.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import NamedTuple
+
+from nvdp.features.remote import remote_requests
+from nvdp.features.remote.remote_requests import (
+    ANSWER_PREFIX,
+    MOST_ANSWER_BYTES,
+    REQUEST_PREFIX,
+    TAKEN,
+    NewRequest,
+)
+from nvdp.kube.client.own_node import ApiFailure, Feature
+from nvdp.kube.client.watches import Watches
+from nvdp.kube.objects import ApiNode
+from nvdp.support.errors import one_line
+from nvdp.support.pacing import Backoff
+from nvdp.support.workers import NEVER, Clock, Workers
+
+log = logging.getLogger(__name__)
+
+_FEATURE = Feature("take commands that are sent with --on", chart_value="remoteCommands.enabled=true")
+_BACKOFF = Backoff(first_seconds=0.25, longest_seconds=5.0)
+_CONFLICT_SECONDS = 0.05
+_MOST_LOGGED_CHARACTERS = 400
+_NO_ROOM = "the answer does not fit on the Node; try again, or run this in nvdp's pod without --on"
+
+
+class Responder(NamedTuple):
+    """Both give the reply as the control socket would send it."""
+
+    answer: Callable[[bytes], str]
+    refuse: Callable[[str], str]
+
+
+class RemoteCommands:
+    def __init__(
+        self, watches: Watches, workers: Workers, responder: Responder, unix_time: Clock = time.time
+    ) -> None:
+        self._node = watches.own_node
+        self._responder = responder
+        self._unix_time = unix_time
+        self._watched: dict[str, str] = {}  # the requests and answers that the watch last showed
+        self._answers_seen_at: dict[str, float] = {}
+        self._unsent: dict[str, str] = {}  # an answer must outlast a failed write
+        self._job = workers.side_job("remote-commands", self._serve, _BACKOFF)
+        watches.follow_node(_FEATURE, self._on_node)
+
+    def _on_node(self, node: ApiNode, _is_news: bool) -> None:
+        watched = _remote_annotations(node)
+        if watched != self._watched:
+            self._watched = watched
+            self._job.wake()
+
+    def _serve(self, now: float) -> float:
+        self._send_answers()
+        if not self._watched:
+            self._answers_seen_at = {}
+            return NEVER
+        node = self._node.get(_FEATURE)  # the watch may lag, and a request is taken from one exact version
+        step = remote_requests.step(self._answers_seen_at, _remote_annotations(node), now, self._unix_time())
+        self._answers_seen_at = step.answers_seen_at
+        changes: dict[str, str | None] = dict.fromkeys(step.leftovers)
+        for request in step.new:
+            changes |= {REQUEST_PREFIX + request.id: None, ANSWER_PREFIX + request.id: TAKEN}
+        if changes and not self._node.annotate(_FEATURE, changes, node.metadata.resource_version):
+            return now + _CONFLICT_SECONDS
+        for request in step.new:
+            self._unsent[ANSWER_PREFIX + request.id] = self._answer(request)
+        self._send_answers()
+        return step.due_at
+
+    def _answer(self, request: NewRequest) -> str:
+        if request.refusal:
+            log.warning("refusing the remote request %s: %s", request.id, request.refusal)
+            return self._responder.refuse(request.refusal)
+        text = one_line(request.line[:_MOST_LOGGED_CHARACTERS].decode(errors="replace"))
+        log.info("remote request %s: %s", request.id, text)
+        answer = self._responder.answer(request.line)
+        return answer if len(answer) <= MOST_ANSWER_BYTES else self._responder.refuse(_NO_ROOM)
+
+    def _send_answers(self) -> None:
+        for key, answer in list(self._unsent.items()):
+            try:
+                self._node.annotate(_FEATURE, {key: answer})
+            except ApiFailure as failure:
+                if failure.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+                    raise
+                del self._unsent[key]  # it would never fit, and must not hold up later requests
+                self._node.annotate(_FEATURE, {key: self._responder.refuse(_NO_ROOM)})
+                continue
+            del self._unsent[key]
+
+
+def _remote_annotations(node: ApiNode) -> dict[str, str]:
+    return {
+        key: text for key, text in node.metadata.annotations.items() if remote_requests.is_remote_key(key)
+    }

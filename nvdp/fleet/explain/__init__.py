@@ -1,0 +1,1 @@
+"""This package finds why a pod has no working GPU."""

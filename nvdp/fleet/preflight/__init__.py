@@ -1,0 +1,1 @@
+"""This package foresees what a config would do to a fleet."""

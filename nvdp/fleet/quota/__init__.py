@@ -1,0 +1,1 @@
+"""This package writes a namespace's GPU limits, and finds what those in place really limit."""

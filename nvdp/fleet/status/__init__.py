@@ -1,0 +1,1 @@
+"""This package sums up what every GPU node has published."""

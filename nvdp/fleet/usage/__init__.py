@@ -1,0 +1,1 @@
+"""This package counts who holds a cluster's GPUs."""
