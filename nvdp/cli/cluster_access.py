@@ -6,7 +6,7 @@ and the offline commands work without it.
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from nvdp.cli.census import Census
 
 Document = TypeVar("Document", bound=msgspec.Struct)
-_MOST_NAMES = 3
 
 aliases = options.flag(
     "--alias",
@@ -64,13 +63,3 @@ def show(document: Document, output: str, sections: Callable[[Document], Iterabl
 def warn_of(warnings: Iterable[str]) -> None:
     for warning in warnings:
         options.warn(one_line(warning))
-
-
-def some_of(names: Sequence[str]) -> str:
-    """A list that stays one short cell on a fleet of any size."""
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

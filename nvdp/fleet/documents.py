@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType
 ReasonFacts = dict[str, Any]
 
 
-class _Output(msgspec.Struct, rename="camel"):
+class Output(msgspec.Struct, rename="camel"):
     pass
 
 
@@ -21,7 +21,7 @@ def as_builtins(document: object) -> Any:
     return msgspec.to_builtins(document, enc_hook=lambda v: int(v) if isinstance(v, int) else str(v))
 
 
-class WarningDetail(_Output):
+class WarningDetail(Output):
     code: str
     message: str
     facts: ReasonFacts
@@ -30,7 +30,7 @@ class WarningDetail(_Output):
 # nvdp usage
 
 
-class UnitUse(_Output):
+class UnitUse(Output):
     nodes: int
     capacity: int
     healthy: int
@@ -38,7 +38,7 @@ class UnitUse(_Output):
     free: int
 
 
-class ResourceUse(_Output):
+class ResourceUse(Output):
     """As the scheduler counts the name. Where that is in several units, `by_unit` has the totals to read."""
 
     nodes: int
@@ -51,7 +51,7 @@ class ResourceUse(_Output):
     by_unit: dict[str, UnitUse] | UnsetType = UNSET
 
 
-class ModelResourceUse(_Output):
+class ModelResourceUse(Output):
     name: str
     unit: str
     capacity: int
@@ -62,14 +62,14 @@ class ModelResourceUse(_Output):
     base_unit: str | UnsetType = UNSET  # of an alias, where this model has it in several
 
 
-class ModelUse(_Output):
+class ModelUse(Output):
     nodes: int = 0
     cards: int = 0  # without the uncounted nodes
     uncounted_nodes: int = 0  # those on which nothing says how many cards there are
     resources: list[ModelResourceUse] = []
 
 
-class NodeResourceUse(_Output):
+class NodeResourceUse(Output):
     model: str
     unit: str
     capacity: int
@@ -79,13 +79,13 @@ class NodeResourceUse(_Output):
     alias_of: str | UnsetType = UNSET
 
 
-class NodeUse(_Output):
+class NodeUse(Output):
     cards: dict[str, int | None]  # by model; None where nothing says
     schedulable: bool
     resources: dict[str, NodeResourceUse]
 
 
-class ScopedShare(_Output):
+class ScopedShare(Output):
     name: str
     scope: str
     quota: int
@@ -93,7 +93,7 @@ class ScopedShare(_Output):
     left: int
 
 
-class NamespaceShare(_Output):
+class NamespaceShare(Output):
     quota: int | None  # None limits nothing
     used: int  # pending pods too, as a quota counts
     left: int | None
@@ -106,7 +106,7 @@ class NamespaceShare(_Output):
     over_limit: bool | UnsetType = UNSET  # only if true
 
 
-class UsageDocument(_Output):
+class UsageDocument(Output):
     """The cluster's totals are None for someone who may read one namespace alone."""
 
     resources: dict[str, ResourceUse] | None
@@ -120,7 +120,7 @@ class UsageDocument(_Output):
 # nvdp status --cluster
 
 
-class NodeException(_Output):
+class NodeException(Output):
     category: str
     node: str
     code: str
@@ -133,7 +133,7 @@ class NodeException(_Output):
     pods: list[str] = []  # the first ten that hold a faulty GPU; the first releases do not publish them
 
 
-class FleetResource(_Output):
+class FleetResource(Output):
     nodes: int = 0
     capacity: int = 0
     healthy: int = 0
@@ -141,13 +141,13 @@ class FleetResource(_Output):
     partial_nodes: int | UnsetType = UNSET  # those on which the alias fits only some devices
 
 
-class FleetConfig(_Output):
+class FleetConfig(Output):
     key: str | None
     hash: str
     nodes: int | UnsetType = UNSET
 
 
-class FleetSummary(_Output):
+class FleetSummary(Output):
     nodes: int
     reporting: int
     with_exceptions: int
@@ -156,20 +156,20 @@ class FleetSummary(_Output):
     versions: dict[str, int]
 
 
-class FleetNodeResource(_Output):
+class FleetNodeResource(Output):
     capacity: int
     healthy: int
     alias_of: str | None
 
 
-class FleetNode(_Output):
+class FleetNode(Output):
     current: bool
     version: str | None
     config: FleetConfig | None
     resources: dict[str, FleetNodeResource]
 
 
-class FleetDocument(_Output):
+class FleetDocument(Output):
     exceptions: list[NodeException]
     summary: FleetSummary
     nodes: dict[str, FleetNode]
@@ -179,24 +179,24 @@ class FleetDocument(_Output):
 # nvdp plan --cluster
 
 
-class ForecastResource(_Output):
+class ForecastResource(Output):
     capacity: int = 0
     healthy: int = 0
     devices: list[str] = []  # as "node/index", since no UUID is known
     alias_of: str | UnsetType = UNSET
 
 
-class PresentResource(_Output):
+class PresentResource(Output):
     capacity: int
 
 
-class GroupGpus(_Output):
+class GroupGpus(Output):
     product: str
     profile: str | None
     count: int
 
 
-class EqualNodes(_Output):
+class EqualNodes(Output):
     nodes: list[str]
     config_key: str | None
     gpus: list[GroupGpus]
@@ -204,7 +204,7 @@ class EqualNodes(_Output):
     after: dict[str, int]
 
 
-class StrandedWorkload(_Output):
+class StrandedWorkload(Output):
     namespace: str
     kind: str
     name: str
@@ -213,7 +213,7 @@ class StrandedWorkload(_Output):
     facts: ReasonFacts
 
 
-class OpenedQuota(_Output):
+class OpenedQuota(Output):
     namespace: str
     name: str
     code: str
@@ -221,7 +221,7 @@ class OpenedQuota(_Output):
     facts: ReasonFacts
 
 
-class AwaitedPod(_Output):
+class AwaitedPod(Output):
     node: str
     namespace: str
     pod: str
@@ -229,14 +229,14 @@ class AwaitedPod(_Output):
     certain: bool
 
 
-class NodesReason(_Output):
+class NodesReason(Output):
     nodes: list[str]
     code: str
     message: str
     facts: ReasonFacts
 
 
-class PreflightDocument(_Output):
+class PreflightDocument(Output):
     resources: dict[str, ForecastResource]
     before: dict[str, PresentResource]
     groups: list[EqualNodes]
@@ -254,14 +254,14 @@ class PreflightDocument(_Output):
 # nvdp explain
 
 
-class ExplainedReason(_Output):
+class ExplainedReason(Output):
     code: str
     message: str
     facts: ReasonFacts
     fix: str
 
 
-class ExplainDocument(_Output):
+class ExplainDocument(Output):
     kind: str
     namespace: str
     name: str
@@ -275,13 +275,13 @@ class ExplainDocument(_Output):
 # nvdp quota --check
 
 
-class OpenNamespace(_Output):
+class OpenNamespace(Output):
     namespace: str
     quotas: list[str]
     names: list[str]  # the GPU names that not all its pods are limited in, or whose limit they can pass
 
 
-class AuditDocument(_Output):
+class AuditDocument(Output):
     checked: list[str]
     names: list[str]
     open: list[OpenNamespace]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from nvdp.cli import options
-from nvdp.cli.cluster_access import counted, some_of
+from nvdp.cli.render.words import counted, some_of
 from nvdp.fleet.census import leftovers
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.kube.objects import Pod

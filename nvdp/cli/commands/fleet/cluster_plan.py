@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nvdp.cli import cluster_access, options
-from nvdp.cli.cluster_access import counted, some_of
 from nvdp.cli.render.tables import table
+from nvdp.cli.render.words import counted, some_of
 from nvdp.config import reader
 from nvdp.fleet.documents import GroupGpus, NodesReason, PreflightDocument
 from nvdp.fleet.preflight.preflight import Candidate, Preflight

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from nvdp.cli import cluster_access
-from nvdp.cli.cluster_access import counted, some_of
 from nvdp.cli.render.tables import table
+from nvdp.cli.render.words import counted, some_of
 from nvdp.fleet.documents import FleetDocument, FleetResource, NodeException
 from nvdp.fleet.status import fleet_status
 from nvdp.kube import annotation

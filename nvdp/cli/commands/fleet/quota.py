@@ -13,9 +13,9 @@ import click
 import yaml
 
 from nvdp.cli import cluster_access, nodes, options
-from nvdp.cli.cluster_access import counted
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.render.tables import table
+from nvdp.cli.render.words import counted
 from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet.census import neighbours, node_gpus
 from nvdp.fleet.census.resource_names import ResourceNames
