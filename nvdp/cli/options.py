@@ -59,7 +59,7 @@ def seconds(field: Field) -> float:
 
 
 def _is_switch(parse: Parse) -> bool:
-    return parse in (Field.boolean, value_types.BOOLEAN)
+    return parse in (Field.boolean, value_types.BOOLEAN, value_types.BOOLEAN_OR_AUTO)
 
 
 class Flag(click.Option):

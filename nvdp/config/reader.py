@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nvdp.config import advice, conflicts, document, name_table
+from nvdp.config import advice, conflicts, default_alias, document, name_table
 from nvdp.config.fields import Field, Findings
 from nvdp.config.files import envelope
 from nvdp.config.files.envelope import Choices, Selection
@@ -72,6 +72,8 @@ def read_all(
             results[key] = error
 
     configs = {key: result for key, result in results.items() if isinstance(result, Settings)}
+    refused = [config for key, config in choices.configs.items() if key not in configs]
+    configs |= default_alias.added(configs, refused)
     aliases = {rule.name for settings in configs.values() for rule in settings.naming.aliases}
     if not aliases:
         return results

@@ -5,7 +5,7 @@ change here, `make reference` writes the JSON Schema and the reference pages aga
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from nvdp.config import names
 from nvdp.config.document import Scalar, entries, is_null
@@ -15,6 +15,7 @@ from nvdp.config.selectors import LONGEST_PATTERN, Address, Pattern
 from nvdp.config.value_types import (
     ADDRESS_OR_PATTERN,
     BOOLEAN,
+    BOOLEAN_OR_AUTO,
     CHANNEL,
     DEVICES,
     DEVICES_OR_COUNT,
@@ -211,9 +212,15 @@ class Flags(NamedTuple):
         "leave gfd.timestamp out of the labels file",
         flag="--no-timestamp", variable="GFD_NO_TIMESTAMP", chart="noTimestamp gfd.noTimestamp",
     )] = False
-    mixed_aliases: Annotated[bool, Key(
-        "", BOOLEAN,
-        "offer an alias also where it fits only some devices of its base; the daemon needs --fence for it",
+    default_alias: Annotated[str, Key(
+        "", GPU_NAME,
+        "an alias for whole GPUs, such as gpu-{model}, unless a config has aliases or names its GPUs itself",
+        flag="--default-alias", variable="DEFAULT_ALIAS", chart="defaultAlias",
+    )] = ""
+    mixed_aliases: Annotated[bool | Literal["auto"], Key(
+        "", BOOLEAN_OR_AUTO,
+        "offer an alias also where it fits only some devices of its base, or with auto only where that hides "
+        "no difference in their NUMA nodes; the daemon needs --fence for it",
         flag="--mixed-aliases", variable="MIXED_ALIASES", chart="mixedAliases.enabled",
     )] = False
 
@@ -281,6 +288,7 @@ class AliasRule:
         "minMemory", MEMORY, "every device of the base must have this much; GB is decimal and GiB binary",
         unset="any size", mistaken_as="memory vram minvram minimummemory",
     )] = 0
+    is_default: bool = False  # nobody asked for it, so it causes no error and no warning
     where: str = field(default="", compare=False)
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from nvdp.config import names, selectors
 from nvdp.config.document import Mapping, Scalar, is_null
-from nvdp.config.fields import INVALID_VALUE, Field, Invalid, read_all
+from nvdp.config.fields import BOOLEANS, INVALID_VALUE, Field, Invalid, read_all
 from nvdp.config.keys import ValueType
 from nvdp.config.selectors import Address
 from nvdp.model import Layout
@@ -33,6 +33,7 @@ MOST_RULES = 1000
 _MOST_SLICES = 8
 _MOST_DEVICES = 1000
 _MOST_PATTERNS = 100  # of one alias
+_OR_AUTO = ("true", "false", "auto")
 _PROFILE = r"[1-9]g\.[0-9]{1,4}gb([+-][a-z.]+)?"
 _ADDRESS = (
     r"[0-9]{1,3}(:[0-9]{1,3})?|(GPU|MIG)-(GPU-)?[0-9a-fA-F][0-9a-fA-F/-]*"
@@ -169,6 +170,12 @@ def _profile(text: str) -> str:
 
 TEXT = ValueType(Field.text, {"type": "string"}, "text")
 BOOLEAN = ValueType(Field.boolean, {"type": "boolean"}, "`true`, `false`", ("true", "false"))
+BOOLEAN_OR_AUTO = ValueType(
+    lambda field: BOOLEANS[word] if (word := field.text().lower()) in BOOLEANS else field.choice(*_OR_AUTO),
+    {"enum": [True, False, "auto"]},
+    "`true`, `false`, `auto`",
+    _OR_AUTO,
+)
 PATH = ValueType(_absolute_path, {"type": "string", "pattern": "^(/|$)"}, "absolute path")
 CHANNEL = integer(0, (1 << 20) - 1)
 REPLICAS = integer(1, 1_000_000)

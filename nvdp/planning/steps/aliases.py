@@ -36,8 +36,9 @@ ALIAS_NOT_OFFERED = ReasonType(
     "AliasNotOffered",
     "the alias {alias} is not offered: {why}",
     "A node offers an alias only if it is true of the card that a pod gets. Its absence is normal on a node "
-    "of another model. A node with two models needs `--mixed-aliases` (chart: `mixedAliases.enabled`), and "
-    "there each card can carry only one alias that does not fit them all.",
+    "of another model. A node with two models needs `--mixed-aliases` (chart: `mixedAliases.enabled`), which "
+    "by default steps back where the cards are on different NUMA nodes. There each card can carry only one "
+    "alias that does not fit them all.",
 )
 ALIAS_CLASH = ReasonType(
     "AliasClash",
@@ -183,7 +184,7 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
     def decline(alias: str, rule: AliasRule, level: str, cause: str, why: str) -> None:
         reason = ALIAS_NOT_OFFERED(alias=alias, base=rule.of, cause=cause, why=why)
         unoffered.append(reason)
-        draft.notices.append(Notice(level, reason))
+        draft.notices.append(Notice("info" if rule.is_default else level, reason))
 
     kinds = {base: _kinds(real.get(base), draft.outgoing) for base in {rule.of for rule in rules}}
     possible = PossibleNames(_real_templates(settings))
@@ -205,12 +206,16 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
         rule = candidate.rule
         lacking = [unit for unit in candidate.kinds if unit.uuid not in candidate.carriers]
         fitted = _fitted(real[base], candidate)
+        is_real = alias in real and real[alias].offers
         if not candidate.carriers:
-            decline(alias, rule, "info", "no-match", f"no device of {base} meets its conditions")
+            why = "a MIG slice does not carry the default alias" if rule.is_default else ""
+            decline(alias, rule, "info", "no-match", why or f"no device of {base} meets its conditions")
         elif alias in spelled_out and (alias, base) not in spelled_aliases:
             why = "another rule spells that name out, so a placeholder never gives it"
             decline(alias, rule, "warning", "spelled-out", why)
-        elif alias in real and real[alias].offers:
+        elif is_real and rule.is_default:
+            decline(alias, rule, "info", "spelled-out", "a resource of this node has that name")
+        elif is_real:
             other = "the name of a resource of this node"
             draft.errors.append(ALIAS_CLASH(where=rule.where, alias=alias, other=other))
         elif lacking and not settings.flags.mixed_aliases:
@@ -218,6 +223,13 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
                 f"a pod that asks for {base} may get {lacking[0]}, which does not carry it; to offer it on "
                 "the devices that it fits, set --mixed-aliases (chart: mixedAliases.enabled), or name them "
                 "with a rule under " + ("resources.mig" if lacking[0].slice else "resources.gpus")
+            )
+            decline(alias, rule, "warning", "mixed", why)
+        elif lacking and settings.flags.mixed_aliases == "auto" and _spans_numa_nodes(real[base]):
+            why = (
+                f"it fits only some devices of {base}, and steering pods to them would hide their different "
+                "NUMA nodes from the Topology Manager; to offer it all the same, set --mixed-aliases=true "
+                "(chart: mixedAliases.enabled=true)"
             )
             decline(alias, rule, "warning", "mixed", why)
         elif lacking and (rival := next((name for name in carriers if carriers[name] & fitted), None)):
@@ -232,7 +244,9 @@ def choose(draft: Draft, real: dict[str, Resource], settings: Settings) -> Chose
 
 
 def tokens_by_base(draft: Draft, settings: Settings) -> Counter[str]:
-    """How many tokens the aliases of each base would list, if the offers stayed as they are."""
+    """How many tokens the config's own aliases would list for each base, if the offers stayed as they are."""
+    if any(rule.is_default for rule in settings.naming.aliases):
+        return Counter()
     offers: dict[str, list[Offer]] = defaultdict(list)
     for offer in draft.offers:
         if offer.resource:
@@ -245,6 +259,10 @@ def tokens_by_base(draft: Draft, settings: Settings) -> Counter[str]:
         fitted = (offer for offer in offers[base] if not carriers or offer.unit.uuid in carriers)
         tokens[base] += sum(offer.replicas for offer in fitted)
     return tokens
+
+
+def _spans_numa_nodes(base: Resource) -> bool:
+    return len({offer.unit.numa for offer in base.offers if offer.unit.numa}) > 1
 
 
 def _fitted(base: Resource, candidate: _Candidate) -> frozenset[str]:
@@ -290,6 +308,8 @@ def _candidates(
 
 
 def _meets(unit: Unit, rule: AliasRule) -> bool:
+    if rule.is_default:
+        return not unit.slice  # under migStrategy single, a pod that names a model would get a seventh of one
     matches = (pattern.selects(unit) or pattern.selects_slice(unit) for pattern in rule.patterns)
     return (not rule.patterns or any(matches)) and (unit.memory_mib or 0) << 20 >= rule.min_memory_bytes
 
