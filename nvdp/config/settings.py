@@ -14,6 +14,7 @@ from nvdp.config.keys import MISSING_KEY, Key, Values, ValueType, given, keys_of
 from nvdp.config.selectors import LONGEST_PATTERN, Address, Pattern
 from nvdp.config.value_types import (
     ADDRESS_OR_PATTERN,
+    AUTO_ON_OFF,
     BOOLEAN,
     BOOLEAN_OR_AUTO,
     CHANNEL,
@@ -212,6 +213,11 @@ class Flags(NamedTuple):
         "leave gfd.timestamp out of the labels file",
         flag="--no-timestamp", variable="GFD_NO_TIMESTAMP", chart="noTimestamp gfd.noTimestamp",
     )] = False
+    memory_limits: Annotated[str, Key(
+        "", AUTO_ON_OFF,
+        "have the driver hold a container to a share of one size: auto, on or off",
+        flag="--memory-limits", variable="MEMORY_LIMITS", chart="memoryLimits",
+    )] = "auto"
     default_alias: Annotated[str, Key(
         "", GPU_NAME,
         "an alias for whole GPUs, such as gpu-{model}, unless a config has aliases or names its GPUs itself",

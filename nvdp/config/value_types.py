@@ -92,6 +92,12 @@ def _absolute_path(field: Field) -> str | None:
     return text or None
 
 
+def _auto_on_off(field: Field) -> str:
+    """Helm turns a bare on or off into true or false."""
+    is_on = BOOLEANS.get(field.text().lower())
+    return field.choice("auto", "on", "off") if is_on is None else "on" if is_on else "off"
+
+
 def _health_check(field: Field) -> str | None:
     text = field.text().lower()
     if re.fullmatch(r"all|xids|[0-9]{1,9}", text):
@@ -176,6 +182,7 @@ BOOLEAN_OR_AUTO = ValueType(
     "`true`, `false`, `auto`",
     _OR_AUTO,
 )
+AUTO_ON_OFF = replace(one_of("auto", "on", "off"), parse=_auto_on_off)
 PATH = ValueType(_absolute_path, {"type": "string", "pattern": "^(/|$)"}, "absolute path")
 CHANNEL = integer(0, (1 << 20) - 1)
 REPLICAS = integer(1, 1_000_000)
