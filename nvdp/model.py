@@ -134,6 +134,7 @@ class FailedCheck(NamedTuple):
     uuid: str = ""  # a missing GPU has none
     problem: str = ""  # the reason without the GPU's name
     withdraws: bool = False
+    has_lasted: bool = True  # if not, it only holds the GPU back
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ class Reading:
     ecc_errors: int | None = None
     recovery_action: int | None = None
     hung: bool = False  # it is lost because its calls hang or crash, and may answer again without a reset
+    has_no_driver: bool = False  # it is lost because NVML does not start
     checks: CheckReading = field(default_factory=CheckReading)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nvdp.config.settings import Settings
 from nvdp.model import EMPTY, Claim, MpsDaemon, Node
+from nvdp.planning.faults.fault import Fault
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Mps:
 class Facts(NamedTuple):
     settings: Settings
     node: Node
-    faults: dict[str, str] = EMPTY  # reasons by GPU or slice UUID
+    faults: dict[str, Fault] = EMPTY  # by GPU or slice UUID
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
     setbacks: dict[str, MigFailure] = EMPTY  # by GPU UUID; the field keeps its released name

@@ -11,6 +11,7 @@ from nvdp.config.settings import Settings
 from nvdp.model import Delivery, Device, Gpu, MigChange, Node, Notice, Offer, Plan, Resource, State, Unit
 from nvdp.planning import allocation
 from nvdp.planning.facts import Facts
+from nvdp.planning.faults.fault import faults_of
 from nvdp.planning.steps import (
     aliases,
     handover,
@@ -196,9 +197,7 @@ def _presumed_gpu(index: int, node: Node) -> Gpu:
 
 
 def _fault_of(unit: Unit, facts: Facts) -> Reason | None:
-    own_slices = unit.gpu.slices if unit.gpu and not unit.slice else ()
-    uuids = (unit.parent, unit.uuid, *(part.uuid for part in own_slices))
-    return next((GPU_FAULT(fault=facts.faults[uuid]) for uuid in uuids if uuid in facts.faults), None)
+    return next((GPU_FAULT(fault=str(fault)) for fault in faults_of(unit, facts.faults)), None)
 
 
 def _cordon_of(unit: Unit, facts: Facts) -> Reason | None:
@@ -239,7 +238,7 @@ def _real_resources(offers: list[Offer], outdated: list[handover.Held], facts: F
         if offer.resource:
             by_name[offer.resource].append(offer)
     rechecked = [held for held in outdated if held.claim.key in facts.holders.readmitting]
-    readmitted = handover.readmitted(rechecked, facts.faults)
+    readmitted = handover.readmitted(rechecked, facts.faults.keys())
     # A cordon keeps new pods away, and must not make a restarted kubelet fail the ones that are there.
     for offer in offers:
         if offer.state is State.CORDONED:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from nvdp.model import EMPTY, FailedCheck, Plan, Reading
 from nvdp.planning.facts import Holders
+from nvdp.planning.faults.fault import Fault
 from nvdp.support.reasons import Reason
 
 
@@ -25,11 +26,12 @@ class View(NamedTuple):
     plan: Plan | None = None
     config: ConfigStatus = ConfigStatus()
     registered: frozenset[str] = frozenset()
-    faults: dict[str, str] = EMPTY
+    faults: dict[str, Fault] = EMPTY  # by GPU or slice UUID
     readings: dict[str, Reading] = EMPTY  # of the last poll, by GPU UUID
     holders: Holders = Holders()
     unmonitored: frozenset[str] = frozenset()
     xid_counts: dict[tuple[str, int], int] = EMPTY  # by GPU UUID and XID
+    application_xids: dict[tuple[str, int], int] = EMPTY  # those that a program caused, by GPU or slice
     driver_problem: str | None = None
     waiting_for: str | None = None  # what keeps the daemon from serving at all
     warnings: tuple[Reason, ...] = ()  # those that are not the plan's own

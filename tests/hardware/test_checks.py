@@ -12,6 +12,7 @@ from nvdp.hardware.driver import nvml
 from nvdp.hardware.driver.messages import Poll
 from nvdp.model import Check
 from tests.support.configs import text_of
+from tests.support.faults import in_words
 from tests.support.gpu_node import (
     A100,
     COMPLETED,
@@ -76,7 +77,8 @@ class Watched:
         """Gives what is reported."""
         self.now += after
         settings = reader.read_text(text_of(self.config), self.overrides)
-        self.faults = self.tracker.update(settings, self.driver.inventory(**self.flags), [], self.now)
+        self.typed = self.tracker.update(settings, self.driver.inventory(**self.flags), [], self.now)
+        self.faults = in_words(self.typed)
         return [str(failed.reason) for failed in self.tracker.failed_checks]
 
     def lasting(self):
@@ -500,9 +502,12 @@ def test_chosen_fabric_holds_a_gpu_back_from_the_start_and_lets_it_go_at_once(no
     node.config = {"health": {"withdrawFor": ["fabric", "nvlinkDown"]}}
     node.poll()
     assert node.faults == {uuid(1): "it has not joined the NVLink fabric"}
+    assert not node.typed[uuid(1)].confirmed
+    node.poll(after=60)
+    assert [cause.check for cause in node.typed[uuid(1)].confirmed] == [Check.FABRIC]
     node.set(1, fabric_state=COMPLETED)
     node.poll()
-    assert node.faults == {}
+    assert list(node.faults) == [uuid(2)]
 
 
 # Cost.

@@ -1,12 +1,19 @@
 from dataclasses import replace
+from math import inf
 
 import pytest
 
 from nvdp.config import reader
 from nvdp.config.reader import Override
-from nvdp.model import Event, Reading
+from nvdp.daemon.health_tracker import HealthTracker, SavedHealth
+from nvdp.hardware.driver.interface import GpuInventory
+from nvdp.model import CheckReading, Event, Node, Reading
 from nvdp.planning.faults import health
+from nvdp.planning.faults.fault import Kind, Standing
+from nvdp.support import stored
+from tests import PROJECT
 from tests.support.configs import cut, offered, plan_of, shared, text_of
+from tests.support.faults import in_words
 
 NODE = cut("a100-t4", {"3g.20gb": 2})
 CUT = NODE.gpus[0]
@@ -14,6 +21,8 @@ WHOLE = NODE.gpus[2].uuid
 LOST = Reading(lost=True)
 HUNG = Reading(lost=True, hung=True)
 WELL = Reading(recovery_action=0)
+NO_DRIVER = Reading(lost=True, has_no_driver=True)
+CONFIRMED, UNCONFIRMED, ENDED = Standing
 
 
 class Timeline:
@@ -29,7 +38,11 @@ class Timeline:
         self.health = health.step(
             self.health, self.settings, self.node, events, reading and {gpu: reading}, self.now
         )
-        return health.faults(self.health)
+        self.faults = health.faults(self.health, {gpu: reading} if reading else {})
+        return in_words(self.faults)
+
+    def standings(self, gpu=WHOLE):
+        return {cause.xid or cause.kind: cause.standing for cause in self.faults[gpu].causes}
 
     def seconds_to_recover(self, reading, gpu=WHOLE):
         return next(second for second in range(1000) if not self.step(reading=reading, gpu=gpu, after=1))
@@ -76,7 +89,9 @@ def test_fault_takes_every_replica_or_only_the_slice_that_it_names():
     config = {"flags": {"migStrategy": "mixed"}} | shared(gpu=2, **{"mig-3g.20gb": 3})
 
     def after(event):
-        result = plan_of(config, NODE, faults=Timeline().step(event))
+        timeline = Timeline()
+        timeline.step(event)
+        result = plan_of(config, NODE, faults=timeline.faults)
         return offered(result), result.released
 
     assert after(Event(WHOLE, 79)) == ({"gpu": 12, "mig-3g.20gb": 6}, {WHOLE})
@@ -204,3 +219,111 @@ def test_slice_that_has_recovered_leaves_nothing_to_its_gpu():
     timeline.seconds_to_recover(WELL, CUT.uuid)
     timeline.recut()
     assert (timeline.step(), timeline.health) == ({}, {})
+
+
+# How sure a fault is.
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "standing"),
+    [
+        (LOST, WELL, CONFIRMED),
+        (LOST, LOST, CONFIRMED),
+        (LOST, None, CONFIRMED),
+        (HUNG, WELL, CONFIRMED),
+        (HUNG, None, UNCONFIRMED),
+        (HUNG, HUNG, UNCONFIRMED),
+        (HUNG, LOST, UNCONFIRMED),
+        (NO_DRIVER, NO_DRIVER, UNCONFIRMED),
+    ],
+)
+def test_silence_is_the_gpus_own_if_the_driver_says_so_or_another_gpu_answers(own, other, standing):
+    readings = {WHOLE: own} | ({CUT.uuid: other} if other else {})
+    records = health.step({}, Timeline().settings, NODE, (), readings, 0.0)
+    assert [cause.standing for cause in health.faults(records, readings)[WHOLE].causes] == [standing]
+    assert not health.faults(records, {})[WHOLE].confirmed
+
+
+def test_cause_that_has_ended_is_not_revived_by_another():
+    timeline = Timeline()
+    timeline.step(reading=Reading(recovery_action=3))
+    assert timeline.standings() == {Kind.DRAIN: CONFIRMED}
+    timeline.step(reading=WELL, after=1)
+    assert timeline.standings() == {Kind.DRAIN: ENDED}
+    timeline.step(reading=HUNG, after=1)
+    assert timeline.standings() == {Kind.DRAIN: ENDED, Kind.HUNG: UNCONFIRMED}
+    timeline.step(Event(WHOLE, 119), reading=WELL, after=1)
+    assert timeline.standings() == {Kind.DRAIN: ENDED, Kind.HUNG: ENDED, 119: CONFIRMED}
+    timeline.step(reading=Reading(recovery_action=3), after=1)
+    assert timeline.standings()[Kind.DRAIN] is CONFIRMED
+
+
+@pytest.mark.parametrize(("events", "action"), [((), 1), ((), 2), ((Event(WHOLE, 119),), 1)])
+def test_reset_is_needed_until_it_is_made(events, action):
+    timeline = Timeline()
+    timeline.step(*events, reading=Reading(recovery_action=action))
+    assert timeline.faults[WHOLE].needs_reset
+    timeline.step(reading=WELL)
+    assert not timeline.faults[WHOLE].needs_reset
+
+
+def test_ecc_count_alone_is_no_fault_where_the_driver_gives_a_recovery_action():
+    timeline = Timeline()
+    assert not timeline.step(reading=Reading(ecc_errors=1, recovery_action=0))
+    timeline.step(reading=Reading(ecc_errors=2, recovery_action=1))
+    assert timeline.standings() == {Kind.RECOVERY: CONFIRMED}
+
+
+def test_on_an_older_driver_an_ecc_count_withdraws_and_only_an_event_confirms():
+    timeline = Timeline()
+    timeline.step(reading=Reading(ecc_errors=1))
+    assert timeline.standings() == {Kind.ECC: UNCONFIRMED}
+    timeline.step(Event(WHOLE, None), reading=Reading(ecc_errors=2))
+    assert timeline.standings() == {Kind.ECC: CONFIRMED}
+
+
+def test_applications_xids_are_counted_for_the_slice_that_raised_them(tmp_path):
+    tracker = HealthTracker(tmp_path, "boot", 10)
+    part = CUT.slices[1]
+    events = [
+        Event(CUT.uuid, 31, part.gpu_instance),
+        *(Event(WHOLE, xid) for xid in (13, 13, 45, 63, 79, 94)),
+    ]
+    tracker.update(Timeline("health: {fatalXids: 94}").settings, GpuInventory(NODE), events, 0.0)
+    assert tracker.application_xids == {(part.uuid, 31): 1, (WHOLE, 13): 2}
+
+
+def test_every_cause_that_0_2_0_stored_still_withdraws_its_gpu():
+    text = (PROJECT / "tests/fixtures/v1/health-every-cause.json").read_text()
+    saved = stored.decode(SavedHealth, text, 1)
+    records = health.step(saved.records, Timeline().settings, Node(), (), None, 1001.0)
+    assert {
+        uuid: [c.xid or c.kind for c in fault.causes] for uuid, fault in health.faults(records).items()
+    } == {
+        "MIG-0": [48],
+        "GPU-1": [119, Kind.RECOVERY],
+        "GPU-2": [Kind.DRAIN],
+        "GPU-3": [Kind.LOST],
+        "GPU-4": [Kind.HUNG],
+        "GPU-5": [Kind.ECC],
+    }
+    checks = saved.check_records["GPU-6"]
+    assert (checks["rowRemapFailure"].has_lasted, checks["fabric"].since, checks["pcieWidth"].best) == (
+        True,
+        1000,
+        16,
+    )
+
+
+def test_tracker_is_due_when_a_hold_down_ends_or_a_check_has_lasted_and_never_twice(tmp_path):
+    tracker, settings = HealthTracker(tmp_path, "boot", 10), Timeline().settings
+
+    def due_after(reading, now):
+        tracker.update(settings, GpuInventory(NODE, {WHOLE: reading}), [], now)
+        return tracker.due_at
+
+    assert [due_after(LOST, 0), due_after(WELL, 1), due_after(WELL, 11)] == [inf, 11, inf]
+    assert due_after(Reading(checks=CheckReading(fabric_state=2)), 20) == 80
+    chosen = Timeline("health: {withdrawFor: fabric}").settings
+    assert (list(tracker.faults(chosen)), tracker.faults(settings)) == ([WHOLE], {})
+    assert due_after(Reading(), 80) == inf  # the driver no longer says, so polling again cannot help

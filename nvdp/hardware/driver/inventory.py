@@ -91,7 +91,7 @@ class InventoryBuilder:
     def without_driver(self, flags: Flags) -> GpuInventory:
         """Every GPU that was seen in this boot is lost."""
         node = self.remembered(flags).node
-        return GpuInventory(node, {gpu.uuid: Reading(lost=True) for gpu in node.gpus})
+        return GpuInventory(node, {gpu.uuid: Reading(lost=True, has_no_driver=True) for gpu in node.gpus})
 
     def remembered(self, flags: Flags) -> GpuInventory:
         """The GPUs as they were last seen in this boot, with no readings."""

@@ -1,7 +1,7 @@
 """This module judges the checks for faults that raise no XID, as one pure step over readings and time.
 
 Each sign has a harmless look-alike, so a check that cannot tell says nothing. Only the checks that the config
-chooses withdraw a GPU.
+chooses withdraw a GPU. A check is a name in `Check` and a row of `_RULES`, at the end of this file.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nvdp.model import Check, CheckReading, FailedCheck, Gpu, Node, Reading
+from nvdp.planning.faults.fault import Cause, Kind, Standing
 from nvdp.support.reasons import ReasonType
 
 ROW_REMAP_FAILED = ReasonType(
@@ -42,7 +43,6 @@ PCIE_LINK_NARROW = ReasonType(
     "this is as it should be, `nvdp health clear` accepts it until the next reboot.",
 )
 
-LINK_CHECKS = (Check.NVLINK_DOWN, Check.PCIE_WIDTH)  # such a GPU works, only slowly
 LASTING_SECONDS = 60.0  # links train and GPUs join their fabric for a while after a boot or a reset
 
 # NVML's fabric states, and the statuses that are no error. A GPU with no fabric may give the second.
@@ -74,8 +74,8 @@ class _Observed(NamedTuple):
         return self.records.get(check, _NO_RECORD)
 
     def best(self, check: Check) -> int:
-        count = self.reading.nvlinks if check is Check.NVLINK_DOWN else self.reading.pcie_width
-        return max(self.record(check).best, count or 0)
+        links = _RULES[check].links
+        return max(self.record(check).best, links(self.reading) or 0) if links else 0
 
 
 _NO_RECORD = CheckRecord()
@@ -109,6 +109,12 @@ def has_problem(records: CheckRecords) -> bool:
     return any(record.problem for by_check in records.values() for record in by_check.values())
 
 
+def report_times(records: CheckRecords) -> list[float]:
+    """When each problem will have lasted, if a poll then still finds it."""
+    found = ((rule, own.get(check, _NO_RECORD)) for own in records.values() for check, rule in _RULES.items())
+    return [record.since + rule.seconds for rule, record in found if record.problem and not record.has_lasted]
+
+
 def failed(
     records: CheckRecords,
     node: Node,
@@ -119,18 +125,25 @@ def failed(
     """What there is to report. `missing` has PCI addresses."""
     for gpu in node.gpus:
         own = records.get(gpu.uuid, {})
-        for check, (reason_type, _) in _RULES.items():
+        for check, rule in _RULES.items():
             record = own.get(check, _NO_RECORD)
             if not record.problem or check in ignored:
                 continue
             withdraws = check in withdrawing
-            if record.has_lasted or (check is Check.FABRIC and withdraws):
-                reason = reason_type(gpu=str(gpu), problem=record.problem)
-                yield FailedCheck(check, reason, gpu.pci, gpu.uuid, record.problem, withdraws)
+            if record.has_lasted or (rule.holds_back and withdraws):
+                reason = rule.reason(gpu=str(gpu), problem=record.problem)
+                yield FailedCheck(
+                    check, reason, gpu.pci, gpu.uuid, record.problem, withdraws, record.has_lasted
+                )
     if Check.MISSING_GPU not in ignored:
         problem = "it is on the PCI bus, but the driver cannot use it"
         for pci in missing:
             yield FailedCheck(Check.MISSING_GPU, GPU_MISSING(pci=pci, problem=problem), pci, problem=problem)
+
+
+def cause_of(failed: FailedCheck) -> Cause:
+    standing = Standing.CONFIRMED if failed.has_lasted else Standing.UNCONFIRMED
+    return Cause(Kind.CHECK, standing, check=failed.check, problem=failed.problem)
 
 
 def accepted(records: CheckRecords, uuids: Collection[str]) -> CheckRecords:
@@ -146,16 +159,15 @@ def accepted(records: CheckRecords, uuids: Collection[str]) -> CheckRecords:
 
 def _next_record(check: Check, own: _Observed, twins: list[_Observed], now: float) -> CheckRecord:
     before = own.record(check)
-    _, judge = _RULES[check]
-    problem = judge(own, [] if before.is_accepted else twins)
+    rule = _RULES[check]
+    problem = rule.judge(own, [] if before.is_accepted else twins)
     if problem is None:
         return before
-    best = own.best(check) if check in LINK_CHECKS else 0
+    best = own.best(check)
     if not problem:
         return CheckRecord(best=best, is_accepted=before.is_accepted)
     since = before.since if before.problem else now
-    has_lasted = check is Check.ROW_REMAP_FAILURE or now - since >= LASTING_SECONDS
-    return replace(before, problem=problem, since=since, has_lasted=has_lasted, best=best)
+    return replace(before, problem=problem, since=since, has_lasted=now >= since + rule.seconds, best=best)
 
 
 # Each rule gives the problem, or "" if there is none, or None if the reading does not tell.
@@ -207,9 +219,18 @@ def _pcie_width(own: _Observed, twins: list[_Observed]) -> str | None:
     return None if own.reading.is_idle else f"its PCIe link is x{width}, and should be x{expected}"
 
 
-_RULES: dict[Check, tuple[ReasonType, Callable[[_Observed, list[_Observed]], str | None]]] = {
-    Check.ROW_REMAP_FAILURE: (ROW_REMAP_FAILED, _row_remapping),
-    Check.FABRIC: (FABRIC_NOT_READY, _fabric),
-    Check.NVLINK_DOWN: (NVLINK_DOWN, _nvlinks),
-    Check.PCIE_WIDTH: (PCIE_LINK_NARROW, _pcie_width),
+class _Rule(NamedTuple):
+    reason: ReasonType
+    judge: Callable[[_Observed, list[_Observed]], str | None]  # of a GPU and its twins
+    seconds: float = LASTING_SECONDS  # how long the problem must last before it is reported
+    holds_back: bool = False  # where the check withdraws, it does so before that
+    links: Callable[[CheckReading], int | None] | None = None  # with fewer the GPU works, only slowly
+
+
+_RULES = {
+    Check.ROW_REMAP_FAILURE: _Rule(ROW_REMAP_FAILED, _row_remapping, seconds=0),
+    Check.FABRIC: _Rule(FABRIC_NOT_READY, _fabric, holds_back=True),
+    Check.NVLINK_DOWN: _Rule(NVLINK_DOWN, _nvlinks, links=lambda reading: reading.nvlinks),
+    Check.PCIE_WIDTH: _Rule(PCIE_LINK_NARROW, _pcie_width, links=lambda reading: reading.pcie_width),
 }
+LINK_CHECKS = frozenset(check for check, rule in _RULES.items() if rule.links)

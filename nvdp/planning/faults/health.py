@@ -3,12 +3,13 @@
 A fault counts at once. It ends only on evidence, and after a hold-down that grows while the GPU flaps.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from nvdp.config.settings import Settings
-from nvdp.model import Event, Gpu, Node, Reading
+from nvdp.model import EMPTY, Event, Gpu, Node, Reading
 from nvdp.planning.faults import xids
+from nvdp.planning.faults.fault import Cause, Fault, Kind, Standing
 
 HOLD_DOWN_SECONDS = 10.0
 _LONGEST_HOLD_DOWN = 600.0
@@ -21,12 +22,14 @@ class Record:
     """The health of one GPU or slice. The fields' names are those of health.json."""
 
     causes: tuple[str, ...] = ()
+    ended: tuple[str, ...] = ()  # those of the causes that are over
     went_away: bool = False  # it has been reset or removed since its last fault
     well_since: float | None = None  # when the hold-down began
     strikes: int = 0  # how many times it has failed lately
     struck_at: float = 0.0  # when it last failed or recovered
     ecc_errors: int = 0
     ecc_explained_until: float = 0.0  # until then, new ECC errors belong to an XID that has been judged
+    has_ecc_event: bool = False  # nvdp heard its ECC error, and did not merely find the count higher
     awaits_reset: bool = False  # the driver's last recovery action asked for one
     parent: str | None = None  # a faulty slice's GPU
 
@@ -34,10 +37,48 @@ class Record:
 Health = dict[str, Record]
 
 
-def faults(health: Health) -> dict[str, str]:
-    return {
-        uuid: ", ".join(map(xids.describe, record.causes)) for uuid, record in health.items() if record.causes
+def faults(health: Health, readings: Mapping[str, Reading] = EMPTY) -> dict[str, Fault]:
+    """`readings` are the last poll's, and empty while the driver stalls."""
+    is_any_answering = any(not reading.lost for reading in readings.values())
+    # Only the driver's own word, or another GPU that answers, shows that the driver itself has not failed.
+    gone = {
+        uuid
+        for uuid, reading in readings.items()
+        if reading.lost and (is_any_answering or not (reading.hung or reading.has_no_driver))
     }
+    return {
+        uuid: Fault(tuple(_typed(cause, record, is_gone=uuid in gone) for cause in record.causes))
+        for uuid, record in health.items()
+        if record.causes
+    }
+
+
+def _typed(cause: str, record: Record, *, is_gone: bool) -> Cause:
+    is_in_doubt = not is_gone if cause in xids.SILENCES else cause == Kind.ECC and not record.has_ecc_event
+    standing = Standing.UNCONFIRMED if is_in_doubt else Standing.CONFIRMED
+    if cause in record.ended:
+        standing = Standing.ENDED
+    if cause.isdecimal():
+        return Cause(Kind.XID, standing, xid=int(cause), needs_reset=xids.is_reset_xid(cause))
+    return Cause(Kind(cause), standing, needs_reset=cause == Kind.RECOVERY)
+
+
+def recovery_times(health: Health, hold_down: float) -> list[float]:
+    """When each hold-down ends, if a poll then still finds the GPU well."""
+    return [
+        each.well_since + _wait(each, hold_down) for each in health.values() if each.well_since is not None
+    ]
+
+
+def _wait(record: Record, hold_down: float) -> float:
+    return min(hold_down * 2.0 ** min(record.strikes - 1, 20), _LONGEST_HOLD_DOWN)
+
+
+def hit_by(event: Event, node: Node) -> list[str]:
+    """The UUIDs of the slices that the event names, or else its GPU's."""
+    slices = (part for gpu in node.gpus if gpu.uuid == event.gpu for part in gpu.slices)
+    named = [part.uuid for part in slices if part.gpu_instance == event.gpu_instance]
+    return named if named and event.gpu_instance is not None else [event.gpu]
 
 
 def cleared(health: Health, uuids: Iterable[str]) -> Health:
@@ -58,7 +99,7 @@ def step(
     gpus = {gpu.uuid: gpu for gpu in node.gpus}
     # XIDs come first, since one may explain an ECC error.
     for event in sorted(events, key=lambda event: event.xid is None):
-        update.apply_event(event, gpus.get(event.gpu))
+        update.apply_event(event, node)
     for gpu in node.gpus:
         update.follow_layout(gpu)
     if readings:
@@ -81,14 +122,15 @@ class _HealthUpdate:
             for uuid, record in health.items()
         }
 
-    def apply_event(self, event: Event, gpu: Gpu | None) -> None:
-        slices = gpu.slices if gpu and event.gpu_instance is not None else ()
-        named = [part.uuid for part in slices if part.gpu_instance == event.gpu_instance]
+    def apply_event(self, event: Event, node: Node) -> None:
         if event.xid in xids.MEMORY_XIDS:
             self._set(event.gpu, ecc_explained_until=self._now + _EXPLAINED_SECONDS)
-        if event.xid is not None or not self._is_ecc_explained(event.gpu):
-            for uuid in named or [event.gpu]:
-                self._add_fault(uuid, xids.ECC if event.xid is None else str(event.xid))
+        for uuid in hit_by(event, node):
+            if event.xid is not None:
+                self._add_fault(uuid, str(event.xid))
+            elif not self._is_ecc_explained(event.gpu):
+                self._add_fault(uuid, Kind.ECC)
+                self._set(uuid, has_ecc_event=Kind.ECC in self._record(uuid).causes)
 
     def follow_layout(self, gpu: Gpu) -> None:
         """The fault of a slice that is gone passes to its GPU, since a new layout is no reset."""
@@ -102,10 +144,10 @@ class _HealthUpdate:
     def apply_reading(self, gpu: Gpu, reading: Reading) -> None:
         uuids = [gpu.uuid, *(part.uuid for part in gpu.slices)]
         if reading.hung:
-            self._add_fault(gpu.uuid, xids.HUNG)
+            self._add_fault(gpu.uuid, Kind.HUNG)
             return
         if reading.lost:
-            self._add_fault(gpu.uuid, xids.LOST)
+            self._add_fault(gpu.uuid, Kind.LOST)
             self.note_reset(uuids)
             return
         before = self._record(gpu.uuid)
@@ -113,11 +155,13 @@ class _HealthUpdate:
             self._set(gpu.uuid, ecc_errors=reading.ecc_errors)
             if reading.ecc_errors < before.ecc_errors:
                 self.note_reset(uuids)  # only a reset lowers the counter
-            elif reading.ecc_errors > before.ecc_errors and not self._is_ecc_explained(gpu.uuid):
-                self._add_fault(gpu.uuid, xids.ECC)
+            # A contained error raises the count too, so a driver that gives a recovery action knows better.
+            is_judged = reading.recovery_action is not None or self._is_ecc_explained(gpu.uuid)
+            if reading.ecc_errors > before.ecc_errors and not is_judged:
+                self._add_fault(gpu.uuid, Kind.ECC)
         cause = xids.cause_of_action(reading.recovery_action)
         if reading.recovery_action is not None:
-            self._set(gpu.uuid, awaits_reset=cause == xids.RECOVERY)
+            self._set(gpu.uuid, awaits_reset=cause == Kind.RECOVERY)
             if before.awaits_reset and cause is None:
                 self.note_reset(uuids)
         if cause and xids.counts(cause, self._settings):
@@ -135,6 +179,8 @@ class _HealthUpdate:
         own = self._record(uuid)
         for cause in gone.causes:
             self._add_fault(uuid, cause)
+        if gone.has_ecc_event:
+            self._set(uuid, has_ecc_event=True)
         if gone.causes and gone.went_away:
             self._set(uuid, went_away=own.went_away or not own.causes)
 
@@ -142,27 +188,30 @@ class _HealthUpdate:
         record = self._record(uuid)
         if not record.causes:
             return
-        wait = min(self._hold_down * 2 ** min(record.strikes - 1, 20), _LONGEST_HOLD_DOWN)
-        is_over = all(xids.is_over(cause, reading.recovery_action) for cause in record.causes)
-        if not (is_over or record.went_away):
+        action = reading.recovery_action
+        ended = tuple(cause for cause in record.causes if record.went_away or xids.is_over(cause, action))
+        self._set(uuid, ended=ended)
+        if ended != record.causes:
             self._set(uuid, well_since=None)
         elif record.well_since is None:
             self._set(uuid, well_since=self._now)
-        elif self._now - record.well_since >= wait:
-            self._set(uuid, causes=(), went_away=False, well_since=None, struck_at=self._now)
+        elif self._now >= record.well_since + _wait(record, self._hold_down):
+            self._set(uuid, causes=(), ended=(), went_away=False, well_since=None)
+            self._set(uuid, has_ecc_event=False, struck_at=self._now)
 
     def _add_fault(self, uuid: str, cause: str) -> None:
         if not xids.counts(cause, self._settings):
             return
         record = self._record(uuid)
         # A burst of XIDs is one fault. A flap is a fault after a recovery or a return.
-        has_returned = record.well_since is not None and (record.went_away or cause == xids.HUNG)
+        has_returned = record.well_since is not None and (record.went_away or cause == Kind.HUNG)
         if not record.causes or has_returned:
             recent = record.strikes if self._now - record.struck_at < _FLAP_SECONDS else 0
             self._set(uuid, strikes=recent + 1, struck_at=self._now)
         causes = tuple(dict.fromkeys((*record.causes, cause)))
+        self._set(uuid, ended=tuple(other for other in record.ended if other != cause))
         # A GPU may hang while it is being reset, which does not undo the reset.
-        self._set(uuid, causes=causes, went_away=record.went_away and cause == xids.HUNG, well_since=None)
+        self._set(uuid, causes=causes, went_away=record.went_away and cause == Kind.HUNG, well_since=None)
 
     def _is_ecc_explained(self, uuid: str) -> bool:
         return self._now < self._record(uuid).ecc_explained_until

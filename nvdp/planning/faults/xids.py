@@ -1,15 +1,14 @@
 """This module says which of the driver's signs of trouble withdraw a GPU, and which only a reset ends.
 
-A cause is an XID's number or one of the words below. Causes are stored in health.json, so they never change.
+A cause is given here as health.json stores it: an XID's number, or the word of its `Kind`.
 """
 
 from nvdp.config.settings import Settings
+from nvdp.planning.faults.fault import Cause, Kind
 
-LOST = "lost"
-HUNG = "hung"
-ECC = "ecc"
-RECOVERY = "recovery"
-DRAIN = "drain"
+LOST, HUNG = Kind.LOST, Kind.HUNG
+SILENCES = (Kind.LOST, Kind.HUNG)
+_OTHER_SIGNS = (Kind.ECC, Kind.RECOVERY, Kind.DRAIN)
 
 # The driver's recovery actions. Every other one asks for some kind of reset or reboot.
 NO_ACTION = 0
@@ -33,24 +32,18 @@ _POWER_SMOOTHING = frozenset(range(162, 166))
 _HARMLESS = _RESTART_APPLICATION | _IGNORE | _POWER_SMOOTHING | {45, 154}
 # These raise the ECC counter too, and say better how far the damage goes.
 MEMORY_XIDS = frozenset((48, 94, 95))
-
-_DESCRIPTIONS = {
-    LOST: "the GPU does not answer",
-    HUNG: "calls to the GPU hang or crash",
-    ECC: "uncorrectable ECC error",
-    RECOVERY: "the driver asks for a reset or reboot",
-    DRAIN: "the driver asks to stop the GPU's peer-to-peer traffic",
-}
+# The application's owner should hear of these. 43 is a program that the driver stopped for its own error.
+APPLICATION_XIDS = _RESTART_APPLICATION | {43}
 
 
 def counts(cause: str, settings: Settings) -> bool:
     """Whether a cause withdraws a GPU under these settings."""
     enabled = set(settings.flags.enabled_checks)
     disabled = set(settings.flags.disabled_checks)
-    if cause in (LOST, HUNG):
+    if cause in SILENCES:
         return True
     if not cause.isdecimal():
-        return not are_all_disabled(settings)
+        return cause in _OTHER_SIGNS and not are_all_disabled(settings)
     if enabled & {cause, "xids", "all"}:
         return True
     if disabled & {cause, "xids", "all"}:
@@ -63,20 +56,23 @@ def are_all_disabled(settings: Settings) -> bool:
     return "all" in settings.flags.disabled_checks and "all" not in settings.flags.enabled_checks
 
 
-def cause_of_action(action: int | None) -> str | None:
+def cause_of_action(action: int | None) -> Kind | None:
     if action in (None, NO_ACTION, RECOVER_IMEX):
         return None
-    return DRAIN if action == DRAIN_PEER_TRAFFIC else RECOVERY
+    return Kind.DRAIN if action == DRAIN_PEER_TRAFFIC else Kind.RECOVERY
 
 
 def is_over(cause: str, action: int | None) -> bool:
     """Whether a GPU that answers with this recovery action is rid of the cause, with no sign of a reset."""
-    if cause in (LOST, HUNG):
+    if cause in SILENCES:
         return True
     # The driver logs some of these without asking for any action, so its silence proves nothing.
-    needs_reset = cause.isdecimal() and int(cause) in _RESET_OR_REBOOT
-    return action in (NO_ACTION, RECOVER_IMEX) and not needs_reset
+    return action in (NO_ACTION, RECOVER_IMEX) and not is_reset_xid(cause)
 
 
-def describe(cause: str) -> str:
-    return _DESCRIPTIONS.get(cause, f"XID {cause}")
+def is_reset_xid(cause: str) -> bool:
+    return cause.isdecimal() and int(cause) in _RESET_OR_REBOOT
+
+
+def describe(cause: Kind) -> str:
+    return str(Cause(cause))

@@ -6,6 +6,7 @@ to it while a pod still has it, so a new form is offered only once no pod holds 
 
 import re
 from collections import defaultdict
+from collections.abc import Set
 from typing import NamedTuple
 
 from nvdp.model import DEFAULT_DOMAIN, Claim, Device, Node, Offer, State, Unit, uuid_of
@@ -129,7 +130,7 @@ def old_claims(offers: list[Offer], held: dict[str, list[Held]]) -> list[Held]:
     return [placed for on_a_gpu in held.values() for placed in on_a_gpu if placed.claim not in current]
 
 
-def readmitted(old: list[Held], faults: dict[str, str]) -> dict[str, dict[str, Device]]:
+def readmitted(old: list[Held], faulty: Set[str]) -> dict[str, dict[str, Device]]:
     """Held devices by resource, to be listed as healthy for a restarted kubelet.
 
     It would otherwise fail a pod with a stopped container that had them, such as a finished init container.
@@ -137,11 +138,7 @@ def readmitted(old: list[Held], faults: dict[str, str]) -> dict[str, dict[str, D
     devices: dict[str, dict[str, Device]] = defaultdict(dict)
     for held in old:
         device_id = held.claim.device_id
-        if (
-            held.unit
-            and held.uuid == uuid_of(device_id)
-            and not faults.keys() & {held.uuid, held.unit.parent}
-        ):
+        if held.unit and held.uuid == uuid_of(device_id) and not faulty & {held.uuid, held.unit.parent}:
             devices[held.claim.resource][device_id] = Device(device_id, True, held.unit.numa)
     return devices
 
