@@ -91,7 +91,8 @@ class Facts(NamedTuple):
     faults: dict[str, Fault] = EMPTY  # by GPU or slice UUID
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
-    setbacks: dict[str, MigFailure] = EMPTY  # by GPU UUID; the field keeps its released name
+    mig_failures: dict[str, MigFailure] = EMPTY  # by GPU UUID
+    setbacks: dict[str, MigFailure] = EMPTY
     missing_channels: dict[int, str] = EMPTY
     cdi: Cdi | None = None
     mps: Mps | None = None

@@ -42,6 +42,7 @@ class ResourceEntry(JsonObject):
     alias_of: str | UnsetType = UNSET
     # The UUIDs that a partial alias fits. Its base then gives the kubelet no NUMA nodes.
     carriers: list[str] | UnsetType = UNSET
+    taken: int | UnsetType = UNSET  # those of its healthy devices that pods hold without it
     registered: bool | UnsetType = UNSET  # only in a status
 
 

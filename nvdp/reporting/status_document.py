@@ -10,7 +10,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from nvdp import __version__
-from nvdp.model import FailedCheck, Offer, Plan, Resource, State, Unit
+from nvdp.model import FailedCheck, Offer, Plan, Resource, State, Unit, uuid_of
 from nvdp.planning.faults.checks import LINK_CHECKS
 from nvdp.reporting.json_formats import (
     ConfigEntry,
@@ -31,7 +31,7 @@ def describe_plan(plan: Plan, other_warnings: tuple[Reason, ...] = ()) -> PlanDo
     skipped = [_describe_skipped(index, reason) for index, reason in plan.skipped.items()]
     warnings = warnings_of(View(plan, warnings=other_warnings))
     return PlanDocument(
-        resources={name: _describe_resource(resource) for name, resource in plan.resources.items()},
+        resources={name: _describe_resource(resource, plan) for name, resource in plan.resources.items()},
         devices=[*map(_describe_offer, plan.offers), *skipped],
         unoffered_aliases=list(map(ReasonEntry.of, plan.unoffered_aliases)),
         pass_device_specs=plan.delivery.device_specs,
@@ -86,10 +86,22 @@ def index_of(unit: Unit) -> str:
     return unit.index if unit.gpu else f"channel{unit.index}"
 
 
-def _describe_resource(resource: Resource) -> ResourceEntry:
+def _describe_resource(resource: Resource, plan: Plan) -> ResourceEntry:
     uuids = [offer.unit.uuid for offer in resource.offers]
     carriers = sorted(resource.carriers) or UNSET
-    return ResourceEntry(resource.capacity, resource.healthy, uuids, resource.base or UNSET, carriers)
+    taken = _taken(resource, plan)
+    healthy = resource.healthy + taken
+    return ResourceEntry(resource.capacity, healthy, uuids, resource.base or UNSET, carriers, taken or UNSET)
+
+
+def _taken(alias: Resource, plan: Plan) -> int:
+    """The kubelet is told that the token of a taken card is unhealthy, though the card is well."""
+    if not (alias.base and alias.carriers):
+        return 0
+    offers = (offer for offer in plan.resources[alias.base].offers if offer.unit.uuid in alias.carriers)
+    offered = sum(offer.replicas for offer in offers if offer.state is State.OFFERED)
+    taken = {claim.device_id for claim in plan.taken if uuid_of(claim.device_id) in alias.carriers}
+    return max(min(len(taken), offered - alias.healthy), 0)
 
 
 def _describe_skipped(index: str, text: str) -> DeviceEntry:

@@ -41,7 +41,7 @@ class Node:
     def plan(self, now=0):
         """On the poll that followed the last change, since nothing else alters a layout."""
         inventory = self.driver.latest or self.driver.inventory()
-        return plan(Facts(self.settings, inventory.node, setbacks=self.failures, now=now))
+        return plan(Facts(self.settings, inventory.node, mig_failures=self.failures, now=now))
 
     def apply(self, result, *around):
         for change in result.mig_changes:

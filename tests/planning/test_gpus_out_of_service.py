@@ -10,6 +10,7 @@ from nvdp.planning.allocation import Withheld, allocate
 from nvdp.planning.facts import Holders
 from nvdp.planning.plan import check
 from tests.support.configs import codes_of, cut, offered, partitioned, plan_of, settings_of, shared
+from tests.support.faults import xid_fault
 
 GPU = "nvidia.com/gpu"
 NODE = catalog.load("8xa100")
@@ -52,7 +53,9 @@ def test_cordon_takes_every_slice_and_puts_off_a_new_layout():
 
 
 def test_fault_outweighs_a_cordon():
-    assert plan_of({}, NODE, cordons=CORDON, faults={FIRST: "XID 79"}).offers[0].reason.code == "GpuFault"
+    assert (
+        plan_of({}, NODE, cordons=CORDON, faults={FIRST: xid_fault(79)}).offers[0].reason.code == "GpuFault"
+    )
 
 
 def test_restarted_kubelet_finds_the_held_replica_of_a_cordoned_gpu_healthy():

@@ -17,6 +17,7 @@ from nvdp.planning.plan import plan
 from nvdp.planning.tokens import covered_devices, mismatch
 from tests.support.api_model import bound_pod, container
 from tests.support.configs import MIXED_ALIASES, cut, offered, shared, text_of
+from tests.support.faults import xid_fault
 
 GPU = "nvidia.com/gpu"
 BY_MODEL = {"resources": {"aliases": ["{model}"]}}
@@ -77,7 +78,7 @@ def test_free_tokens_are_as_many_as_the_pods_that_could_still_get_that_model(t4s
             if use == "named":
                 claims.append(Claim("nvidia.com/t4", f"alias-token-{tokens}", device, base=GPU))
                 tokens += 1
-    faults = {f"GPU-{n}": "XID 79" for n, (is_faulty, *_) in enumerate(t4s) if is_faulty}
+    faults = {f"GPU-{n}": xid_fault(79) for n, (is_faulty, *_) in enumerate(t4s) if is_faulty}
     holders = Holders(tuple(claims), covered=covered_devices(claims))
     alias = mixed_plan(BY_MODEL | shared(gpu=replicas), node, holders=holders, faults=faults).resources[
         "nvidia.com/t4"

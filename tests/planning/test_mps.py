@@ -8,6 +8,7 @@ from nvdp.planning.allocation import allocate
 from nvdp.planning.facts import Mps
 from nvdp.support.errors import InputError
 from tests.support.configs import by_memory, codes_of, cut, offered, plan_of, settings_of, shared
+from tests.support.faults import xid_fault
 
 NODE = catalog.load("workstation")
 
@@ -66,7 +67,7 @@ def test_every_card_gets_the_size_and_its_own_share_of_threads(rule, most, lower
 
 def test_fault_of_the_smallest_card_changes_no_limit_of_the_others():
     before = plan_of(by_memory("8GB"), CARDS).mps_daemons
-    result = plan_of(by_memory("8GB"), CARDS, faults={"GPU-2": "XID 79"}, mps=Mps(before, (PART,)))
+    result = plan_of(by_memory("8GB"), CARDS, faults={"GPU-2": xid_fault(79)}, mps=Mps(before, (PART,)))
     assert offered(result) == {"part": 12, "gpu": 1}
 
 

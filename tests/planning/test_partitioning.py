@@ -22,6 +22,7 @@ from tests.support.configs import (
     shared,
     warnings_of,
 )
+from tests.support.faults import xid_fault
 
 NODE = catalog.load("a100-t4")
 FIRST = NODE.gpus[0].uuid
@@ -89,7 +90,7 @@ def test_one_held_slice_withdraws_its_siblings_and_spares_the_gpu():
 
 
 def test_sick_gpu_or_one_with_unknown_holders_is_not_changed():
-    assert changing(plan_of(SEVEN, NODE, faults={FIRST: "XID 79"})) == [1]
+    assert changing(plan_of(SEVEN, NODE, faults={FIRST: xid_fault(79)})) == [1]
     assert changing(plan_of(SEVEN, NODE, holders=Holders(unknown=True))) == []
 
 
@@ -112,7 +113,7 @@ def test_layout_that_cannot_fit_is_refused_with_those_that_can(layout):
     ],
 )
 def test_failure_decides_the_retry_and_whether_the_old_layout_serves(outcome, now, retried, gpus):
-    result = plan_of(SEVEN, NODE, setbacks={FIRST: MigFailure("7 equal slices", outcome, "why")}, now=now)
+    result = plan_of(SEVEN, NODE, mig_failures={FIRST: MigFailure("7 equal slices", outcome, "why")}, now=now)
     assert (0 in changing(result), offered(result)) == (retried, {"gpu": gpus})
 
 

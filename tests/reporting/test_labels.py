@@ -9,6 +9,7 @@ from nvdp.hardware import catalog
 from nvdp.reporting import labels
 from nvdp.support.files import identity
 from tests.support.configs import cut, named, plan_of, settings_of, shared, short
+from tests.support.faults import xid_fault
 from tests.support.waiting import eventually
 
 
@@ -53,7 +54,7 @@ def test_cut_gpus_are_described_and_counted_as_gpu_feature_discovery_does(cards_
 
 
 def test_fault_moves_no_label():
-    assert labels_of({}, faults={catalog.load("workstation").gpus[0].uuid: "XID 79"}) == labels_of({})
+    assert labels_of({}, faults={catalog.load("workstation").gpus[0].uuid: xid_fault(79)}) == labels_of({})
 
 
 @given(st.text() | st.text("a-\n=(", min_size=60))

@@ -5,14 +5,17 @@ import json
 from prometheus_client.parser import text_string_to_metric_families
 
 from nvdp.cli.render import node_tables
+from nvdp.config import reader
 from nvdp.hardware import catalog
 from nvdp.model import Claim
-from nvdp.planning.facts import Holders
+from nvdp.planning.facts import Facts, Holders
+from nvdp.planning.plan import plan
 from nvdp.reporting import metrics, status_document
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.changes import describe_changes
 from nvdp.reporting.view import FenceStatus, View
-from tests.support.configs import named, plan_of
+from tests.support.configs import MIXED_ALIASES, named, plan_of, text_of
+from tests.support.faults import xid_fault
 
 GPU = "nvidia.com/gpu"
 ALIAS = "nvidia.com/gpu-a100"
@@ -60,7 +63,7 @@ def test_document_shows_aliases_and_counts_no_gpu_twice():
 
 def test_each_reason_and_warning_has_its_code_beside_its_text():
     config = {"resources": {"ignore": [0, "T4"]}, "flags": {"unheardOf": 1}}
-    document = document_of(View(plan_of(config, "a100-t4", faults={SECOND: "XID 79"})))
+    document = document_of(View(plan_of(config, "a100-t4", faults={SECOND: xid_fault(79)})))
     assert [(device["code"], device["reason"]) for device in document["devices"][:3]] == [
         ("Ignored", "in resources.ignore"),
         ("GpuFault", "XID 79"),
@@ -125,3 +128,17 @@ def test_fence_and_api_errors_have_series_once_they_are_on():
     assert series(view, "fence_closed") == {GPU: 1, ALIAS: 0}
     assert series(view, "fences_total") == {"drained": 0, "timeout": 2, "unreachable": 0}
     assert series(view, "api_errors_total") == {"429": 3}
+
+
+def test_partial_alias_whose_cards_are_taken_is_healthy_and_in_use():
+    node = catalog.load("a100-t4")
+    claims = tuple(Claim(GPU, gpu.uuid, f"team/plain-{gpu.index}", listed=True) for gpu in node.gpus[:2])
+    settings = reader.read_text(text_of({"resources": {"aliases": ["gpu-{model}"]}}), MIXED_ALIASES)
+
+    def entry(**facts):
+        made = plan(Facts(settings, node, holders=Holders(claims), **facts))
+        found = document_of(View(made))["resources"][ALIAS]
+        return made.resources[ALIAS].healthy, found["healthy"], found["taken"]
+
+    assert entry() == (0, 2, 2)
+    assert entry(faults={FIRST: xid_fault(79)}) == (0, 1, 1)
