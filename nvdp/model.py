@@ -11,7 +11,7 @@ from itertools import count, islice
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from nvdp.support.reasons import Reason
+from nvdp.support.reasons import NO_REASON, Reason
 
 EMPTY: Any = MappingProxyType({})  # a default that every value can share
 DEFAULT_DOMAIN = "nvidia.com/"
@@ -289,7 +289,7 @@ class Offer(NamedTuple):
     one_per_request: bool = False
     renamed: bool = False
     state: State = State.OFFERED
-    reason: Reason = Reason("")
+    reason: Reason = NO_REASON
     holders: tuple[Claim, ...] = ()  # every claim on this hardware
     blockers: tuple[Claim, ...] = ()  # the holders that have it in another form
     replica_mib: int | None = None  # the size of one replica, if the rule gives that and not their number

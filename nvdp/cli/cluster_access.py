@@ -16,6 +16,7 @@ import yaml
 from nvdp.cli import options
 from nvdp.fleet import documents
 from nvdp.support.errors import one_line
+from nvdp.support.reasons import Reason
 
 if TYPE_CHECKING:
     from nvdp.cli.census import Census
@@ -60,6 +61,6 @@ def show(document: Document, output: str, sections: Callable[[Document], Iterabl
         print(yaml.safe_dump(plain, sort_keys=False), end="")
 
 
-def warn_of(warnings: Iterable[str]) -> None:
+def warn_of(warnings: Iterable[Reason | str]) -> None:
     for warning in warnings:
-        options.warn(one_line(warning))
+        options.warn(one_line(str(warning)))

@@ -29,4 +29,4 @@ def read_node(name: str | None, flags: Flags, state_dir: Path | None = None) -> 
 def tell(notices: Iterable[Notice]) -> None:
     for notice in notices:
         if notice.level == "warning":
-            warn(notice.text)
+            warn(notice.text.message)

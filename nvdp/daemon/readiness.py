@@ -31,7 +31,7 @@ def awaited(view: View) -> str | None:
     for offer in view.plan.offers:
         # A CDI spec, a MIG layout or an MPS daemon may be on its way. Only the kubelet can end a holder.
         if offer.state is State.UNAVAILABLE or (offer.state is State.WAITING and not offer.holders):
-            return f"{offer.unit} ({one_line(offer.reason)})"
+            return f"{offer.unit} ({one_line(offer.reason.message)})"
     return None
 
 

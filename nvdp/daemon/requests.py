@@ -66,7 +66,7 @@ def _cordon(request: control_socket.Cordon, parts: Parts, node: Node) -> control
     gpus = _gpus(request.gpu, node)
     for gpu in gpus:
         parts.cordons.cordon(gpu.uuid, request.reason)
-    return control_socket.CordonReply({gpu.uuid: str(gpu) for gpu in gpus}, parts.cordons.save())
+    return control_socket.CordonReply({gpu.uuid: str(gpu) for gpu in gpus}, _saved(parts))
 
 
 def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.CordonReply:
@@ -79,7 +79,7 @@ def _uncordon(target: str, parts: Parts, node: Node) -> control_socket.CordonRep
     for uuid in uuids:
         parts.cordons.uncordon(uuid)
         log.info("%s is no longer cordoned", names.get(uuid, uuid))
-    return control_socket.CordonReply({uuid: names.get(uuid, uuid) for uuid in uuids}, parts.cordons.save())
+    return control_socket.CordonReply({uuid: names.get(uuid, uuid) for uuid in uuids}, _saved(parts))
 
 
 def _holders(claims: list[Claim]) -> list[str]:
@@ -105,3 +105,9 @@ def _units(target: str, node: Node) -> list[Unit]:
     if not node.gpus:
         raise MachineError("nvdp sees no GPU on this node yet; `nvdp status` says what it waits for")
     raise InputError(f"this node has no GPU {quoted(target)}; `nvdp status` lists them")
+
+
+def _saved(parts: Parts) -> str | None:
+    """Why the cordons could not be stored, if so."""
+    problem = parts.cordons.save()
+    return problem.message if problem else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nvdp.kube import published
 from nvdp.kube.objects import ApiNode, Pod
 from nvdp.kube.published import CONFIG_CONDITION, HEALTHY_CONDITION, NodeStatus
-from nvdp.support.reasons import NO_REASON, Reason, ReasonType
+from nvdp.support.reasons import Reason, ReasonType
 
 # The pods of the stock chart and of the stock static manifest. nvdp's chart has the same labels.
 PLUGIN_SELECTORS = ("app.kubernetes.io/name=nvidia-device-plugin", "name=nvidia-device-plugin-ds")
@@ -52,7 +52,7 @@ STATUS_OF_REPLACED_PLUGIN = ReasonType(
 
 class Publication(NamedTuple):
     status: NodeStatus | None = None  # a stale one too
-    problem: Reason = NO_REASON
+    problem: Reason | None = None
 
     @property
     def current(self) -> NodeStatus | None:
@@ -81,7 +81,7 @@ def read(node: ApiNode, plugin_pods: Iterable[Pod] = ()) -> Publication:
             staleness = STATUS_OF_REPLACED_PLUGIN()
         elif node.read_at - written_at.timestamp() > _KUBELET_LAG_SECONDS:
             staleness = _contradiction(status, node)
-    return Publication(status, staleness or NO_REASON)
+    return Publication(status, staleness)
 
 
 def _written_at(node: ApiNode) -> datetime | None:

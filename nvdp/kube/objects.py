@@ -22,6 +22,16 @@ class Owner(_Part, frozen=True):
     kind: str
     name: str
     controller: bool = False
+    api_version: str = ""
+    uid: str = ""
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    def is_builtin(self, *kinds: str) -> bool:
+        """Whether it is one of these built-in kinds. Volcano has a Job too, and Kruise a StatefulSet."""
+        return self.kind in kinds and self.group == CONTROLLER_GROUPS.get(self.kind, "")
 
 
 class Metadata(_Part, frozen=True):

@@ -140,7 +140,9 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
             # An older write may have landed last. A list makes the kubelet write again, before it retries.
             with self._changed:
                 self.send(self._resource)
-            self._refuse("PreStartContainer", began, context, grpc.StatusCode.FAILED_PRECONDITION, problem)
+            self._refuse(
+                "PreStartContainer", began, context, grpc.StatusCode.FAILED_PRECONDITION, str(problem)
+            )
         self._record("PreStartContainer", began, request.devices_ids)
         return api.PreStartContainerResponse()
 

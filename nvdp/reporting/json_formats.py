@@ -13,15 +13,9 @@ from msgspec import UNSET, UnsetType
 from nvdp.support.reasons import Reason
 
 
-def as_reason(text: str) -> Reason:
-    """Callers of the released Python surface may have put plain text where a reason belongs."""
-    return text if isinstance(text, Reason) else Reason(text)
-
-
 class JsonObject(msgspec.Struct, rename="camel"):
     def as_dict(self) -> dict[str, Any]:
-        # msgspec takes no subclass of str, and a Reason is one.
-        document: dict[str, Any] = msgspec.to_builtins(self, enc_hook=str.__str__)
+        document: dict[str, Any] = msgspec.to_builtins(self)
         return document
 
 
@@ -31,8 +25,8 @@ class ReasonEntry(JsonObject):
     facts: dict[str, Any]
 
     @classmethod
-    def of(cls, text: str) -> Self:
-        return cls(**as_reason(text).as_dict())
+    def of(cls, reason: Reason) -> Self:
+        return cls(**reason.as_dict())
 
 
 class ResourceEntry(JsonObject):

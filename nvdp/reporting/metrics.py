@@ -120,7 +120,7 @@ def _offer_metrics(plan: Plan, view: View) -> Iterator[Metric]:
         return offer.unit.parent, offer.unit.uuid
 
     def fault(offer: Offer) -> str | None:
-        return offer.reason if offer.state is State.UNHEALTHY else view.faults.get(offer.unit.uuid)
+        return offer.reason.message if offer.state is State.UNHEALTHY else view.faults.get(offer.unit.uuid)
 
     offers = [offer for offer in plan.offers if offer.unit.gpu]
     holders = Counter(

@@ -21,7 +21,6 @@ from nvdp.reporting.json_formats import (
     ReasonEntry,
     ResourceEntry,
     StatusDocument,
-    as_reason,
 )
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
@@ -35,7 +34,7 @@ def describe_plan(plan: Plan, other_warnings: tuple[Reason, ...] = ()) -> PlanDo
         devices=[*map(_describe_offer, plan.offers), *skipped],
         unoffered_aliases=list(map(ReasonEntry.of, plan.unoffered_aliases)),
         pass_device_specs=plan.delivery.device_specs,
-        warnings=list(warnings),
+        warnings=list(map(str, warnings)),
         warning_details=list(map(ReasonEntry.of, warnings)),
     )
 
@@ -67,7 +66,7 @@ def warnings_of(view: View) -> list[Reason]:
     """The plan's warnings and errors, and then the daemon's own."""
     plan = view.plan or Plan()
     planned = [notice.text for notice in plan.notices if notice.level == "warning"]
-    return list(map(as_reason, dict.fromkeys([*planned, *plan.errors, *view.warnings])))
+    return list(dict.fromkeys([*planned, *plan.errors, *view.warnings]))
 
 
 def faults_of_checks(view: View) -> list[FailedCheck]:
@@ -104,8 +103,8 @@ def _taken(alias: Resource, plan: Plan) -> int:
     return max(min(len(taken), offered - alias.healthy), 0)
 
 
-def _describe_skipped(index: str, text: str) -> DeviceEntry:
-    why = ReasonEntry.of(text)
+def _describe_skipped(index: str, reason: Reason) -> DeviceEntry:
+    why = ReasonEntry.of(reason)
     return DeviceEntry(index=index, state=State.LEFT_OUT, reason=why.message, code=why.code, facts=why.facts)
 
 

@@ -6,6 +6,8 @@ Each becomes a message and an exit status, so that a user never sees a traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from nvdp.support.reasons import Reason
+
 
 class NvdpError(Exception):
     exit_status: int
@@ -22,9 +24,10 @@ class InputError(NvdpError):
 
     exit_status = 2
 
-    def __init__(self, *problems: str) -> None:
-        super().__init__("\n".join(problems))
-        self.problems = problems
+    def __init__(self, *problems: Reason | str) -> None:
+        self.reasons = tuple(Reason(each) if isinstance(each, str) else each for each in problems)
+        self.problems = tuple(map(str, problems))
+        super().__init__("\n".join(self.problems))
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:

@@ -7,26 +7,21 @@ A module declares each reason that it can give as a ReasonType, and calls that w
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 
-class Reason(str):
-    """A message with a stable code and the facts behind it.
+@dataclass(frozen=True, order=True, slots=True)
+class Reason:
+    message: str
+    code: str = ""
+    facts: Mapping[str, Any] = field(default_factory=dict, compare=False)  # values that JSON can hold
 
-    It is a str because the released fields that hold reasons, such as Offer.reason, are text.
-    """
-
-    code: str
-    facts: Mapping[str, Any]  # values that JSON can hold
-
-    def __new__(cls, message: str = "", code: str = "", facts: Mapping[str, Any] | None = None) -> Self:
-        reason = super().__new__(cls, message)
-        reason.code = code
-        reason.facts = facts or {}
-        return reason
+    def __str__(self) -> str:
+        return self.message
 
     def as_dict(self) -> dict[str, Any]:
-        return {"code": self.code, "message": str(self), "facts": dict(self.facts)}
+        return {"code": self.code, "message": self.message, "facts": dict(self.facts)}
 
 
 class ReasonType(NamedTuple):
@@ -42,4 +37,4 @@ class ReasonType(NamedTuple):
         return Reason(self.template.format_map(words), self.code, facts)
 
 
-NO_REASON = Reason()
+NO_REASON = Reason("")

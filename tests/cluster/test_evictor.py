@@ -210,7 +210,7 @@ def test_missing_right_is_named_and_an_outage_only_delays(node_api):
     node_api.fail(403, only=EVICT)
     evicting = Evicting(node_api, running("b")).node_offers(gpu=1).sees(view_of(BOTH, XID_48))
     assert evicting.after(6) == ["b"]
-    assert "set the chart value recovery.evict=true" in evicting.problems()[0]
+    assert "set the chart value recovery.evict=true" in evicting.problems()[0].message
     node_api.fail(DOWN)
     assert evicting.after(60) == ["b"]
     node_api.fail(403, only="create events")

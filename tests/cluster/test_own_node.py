@@ -104,8 +104,8 @@ def test_missing_right_is_logged_once_and_shown_until_that_right_works(node_api,
         own_node.get(FEATURE)
     (problem,) = own_node.problems()
     assert problem.code == "ApiForbidden"
-    assert "may not list pods; set the chart value job.enabled=true" in problem
-    assert warnings(caplog) == [problem]
+    assert "may not list pods; set the chart value job.enabled=true" in problem.message
+    assert warnings(caplog) == [problem.message]
     assert own_node.error_counts() == {"403": 3}
     node_api.recover()
     own_node.list_pods(FEATURE)
@@ -126,13 +126,13 @@ def test_wrong_node_name_and_missing_credentials_name_their_fix(node_api, worker
     misnamed = OwnNode("node/2?", workers)
     with pytest.raises(ApiFailure):
         misnamed.get(FEATURE)
-    assert "give --node-name" in misnamed.problems()[0]
+    assert "give --node-name" in misnamed.problems()[0].message
 
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     anonymous = OwnNode("node-1", workers)
     with pytest.raises(ApiFailure):
         anonymous.get(FEATURE)
-    assert "mount the pod's service account" in anonymous.problems()[0]
+    assert "mount the pod's service account" in anonymous.problems()[0].message
 
 
 def test_retry_after_holds_back_that_resource_alone(node_api):

@@ -53,7 +53,7 @@ def test_only_a_rejected_gpu_pod_that_is_accounted_for_goes(node_api, candidate,
 def test_refusal_is_named_and_tried_again_and_a_lagging_watch_costs_no_second_request(node_api):
     node_api.fail(403, only="delete pods")
     workers, watches = start(node_api, rejected("a"), rejected("b"))
-    assert "recovery.deleteRejected=true" in watches.own_node.problems()[0]
+    assert "recovery.deleteRejected=true" in watches.own_node.problems()[0].message
     stale = watches.own_node.list_pods(None).pods
     watches.show_pods(stale)
     node_api.recover()

@@ -91,7 +91,7 @@ def test_nothing_is_done_until_it_is_taken_and_an_answer_outlasts_an_outage(node
     daemon = Answering(node_api).send("a")
     daemon.after(5)
     assert daemon.done == []
-    assert "remoteCommands.enabled=true" in daemon.own_node.problems()[0]
+    assert "remoteCommands.enabled=true" in daemon.own_node.problems()[0].message
     node_api.recover()
     daemon.while_working = lambda: node_api.fail(DOWN)
     assert daemon.after(20) == {"answer-a": ""}

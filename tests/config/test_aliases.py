@@ -19,7 +19,7 @@ def aliased(*aliases, beside=None):
 def problem(config):
     with pytest.raises(InputError) as refusal:
         settings_of(config)
-    (only,) = refusal.value.problems
+    (only,) = refusal.value.reasons
     return only
 
 
@@ -98,7 +98,7 @@ def test_wrong_alias_is_refused_with_the_fix(alias, words):
 def test_alias_that_is_also_a_real_name_is_refused(config):
     reason = problem(config)
     assert reason.code == "AliasIsRealName"
-    assert "rename the alias or remove one of the two" in reason
+    assert "rename the alias or remove one of the two" in reason.message
 
 
 def test_alias_has_one_base():

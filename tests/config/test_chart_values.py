@@ -31,7 +31,7 @@ def read(*documents, label=None):
 def refusal(*documents):
     with pytest.raises(InputError) as error:
         read(*documents)
-    return error.value.problems[0]
+    return error.value.reasons[0]
 
 
 def codes(settings):
@@ -214,12 +214,12 @@ def test_values_that_installed_node_feature_discovery_are_warned_about(values, w
 def test_value_that_the_chart_never_reads_is_left_out_with_a_warning(values, words, strategy):
     settings = read(values)
     assert (settings.flags.mig_strategy, codes(settings)) == (strategy, ["UnreadChartValue"])
-    assert words in settings.warnings[0]
+    assert words in settings.warnings[0].message
 
 
 def test_config_keys_among_chart_values_are_told_where_they_belong():
     (warning,) = read(yaml.safe_load(SHARED) | {"runtimeClassName": "nvidia"}).warnings
-    assert "belong under config.map" in warning
+    assert "belong under config.map" in warning.message
 
 
 STRAYS = yaml.safe_load(SHARED) | {"flags": {"migStrategy": "mixed", "plugin": {"deviceIDStrategy": "index"}}}
@@ -299,8 +299,8 @@ def test_release_with_values_elsewhere_never_passes_for_complete():
     secret = [{"kind": "Secret", "name": "more"}]
     assert codes(read(flux(valuesFrom=secret, values=VALUES))) == ["ValuesElsewhere"]
     assert refusal(flux(valuesFrom=secret)).code == "ValuesElsewhere"
-    assert refusal(flux(valuesFrom=[{"kind": "a\nb", "name": "c\nd"}])).isprintable()
-    assert '"prod.yaml"' in refusal(argo(valueFiles=["prod.yaml"]))
+    assert refusal(flux(valuesFrom=[{"kind": "a\nb", "name": "c\nd"}])).message.isprintable()
+    assert '"prod.yaml"' in refusal(argo(valueFiles=["prod.yaml"])).message
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_spelled_out_name_outranks_a_template_and_more_fixed_text_outranks_less(
 )
 def test_alias_that_a_placeholder_of_another_key_gives_refuses_both_keys(product):
     results = read_all(fleet=BY_MODEL, desk=aliased(f"gpu-{model_name(product)}"))
-    assert [result.problems[0].code for result in results.values()] == ["AliasIsRealName"] * 2
+    assert [result.reasons[0].code for result in results.values()] == ["AliasIsRealName"] * 2
 
 
 def test_clash_with_a_product_that_nvdp_does_not_know_is_refused_on_its_node():

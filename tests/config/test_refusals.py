@@ -135,7 +135,7 @@ def test_misspelt_section_is_refused_except_on_a_first_start(typo, section):
         read_strictly(text)
     assert refusal.value.problems == (f'config.yaml:2: unknown key "{typo}"; did you mean "{section}"?',)
     (warning,) = read_strictly(text, lenient=True).warnings
-    assert f'did you mean "{section}"?' in warning
+    assert f'did you mean "{section}"?' in warning.message
 
 
 @pytest.mark.parametrize("lenient", [False, True])
@@ -180,9 +180,15 @@ def test_keys_of_a_config_map_share_the_limit_on_values():
         envelope.of_folder("/config", dict.fromkeys("abc", bomb.encode())), {}, first="c"
     )
     assert results["c"].sharing == ()
-    assert results["b"].problems[0].code == "ConfigTooLarge"
+    assert results["b"].reasons[0].code == "ConfigTooLarge"
 
 
 @pytest.mark.parametrize("words", REFUSED)
 def test_refusal_has_a_code(words):
-    assert all(problem.code for problem in problems(REFUSED[words]))
+    with pytest.raises(InputError) as refusal:
+        config = REFUSED[words]
+        check(
+            reader.read_text(config if isinstance(config, bytes) else text_of(config)),
+            catalog.load("workstation"),
+        )
+    assert all(reason.code for reason in refusal.value.reasons)

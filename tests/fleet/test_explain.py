@@ -328,7 +328,7 @@ def test_running_pod_is_not_reassured_on_a_node_in_trouble(explain, change, code
 
 
 def waiting(message, **others):
-    return [{"name": "main", "state": {"waiting": {"reason": "Error", "message": message}}, **others}]
+    return [{"name": "main", "state": {"waiting": {"reason": "Error", "message": str(message)}}, **others}]
 
 
 def refused(reason, message):

@@ -120,7 +120,7 @@ def test_numa_nodes_come_from_the_driver_else_sysfs_and_have_cpus(gpus, driver, 
 def test_numa_error_is_a_warning(gpus, driver, monkeypatch):
     gpus.plug(T4)
     fail(monkeypatch, "nvmlDeviceGetMemoryAffinity", pynvml.NVML_ERROR_UNKNOWN)
-    assert "nvmlDeviceGetMemoryAffinity" in notices(driver.inventory(), "warning")[0]
+    assert "nvmlDeviceGetMemoryAffinity" in notices(driver.inventory(), "warning")[0].message
 
 
 def test_links_count_pcie_nvlink_and_nvswitch(gpus, driver):

@@ -129,7 +129,7 @@ def test_gpu_that_a_host_process_uses_waits_for_it(gpus, monkeypatch, sliced):
     used = gpus.gpus[0].instances[0] if sliced else gpus.gpus[0]
     used.busy = 1
     node = Node(WANTED, monkeypatch)
-    assert "a process on the host uses it" in node.step().offers[0].reason
+    assert "a process on the host uses it" in node.step().offers[0].reason.message
     assert gpus.state.mig_changes == 0
     used.busy = 0
     node.step(now=3)

@@ -66,7 +66,9 @@ def test_reason_of_a_slice_never_names_the_resource_of_another_slice():
     served = {f"a.io/{part.profile}": frozenset({part.uuid}) for part in (first, second)}
     holders = Holders(others=OtherPlugins(("x.sock",), served))
     offers = plan_of({"flags": {"migStrategy": "mixed"}}, node, holders=holders).offers
-    named_there = [[name for name in served if name in offer.reason] for offer in offers[:3] if offer.reason]
+    named_there = [
+        [name for name in served if name in str(offer.reason)] for offer in offers[:3] if offer.reason.code
+    ]
     assert named_there == [[f"a.io/{first.profile}"], [f"a.io/{second.profile}"], []]
 
 

@@ -116,7 +116,9 @@ def test_replicas_are_offered_only_while_their_daemon_answers_and_never_as_time_
 
 def test_mps_is_refused_on_a_slice():
     config = {"flags": {"migStrategy": "single"}} | shared("mps", gpu=2)
-    assert "MPS cannot share the MIG device" in plan_of(config, cut("8xa100", {"7g.40gb": 1})).errors[0]
+    assert (
+        "MPS cannot share the MIG device" in plan_of(config, cut("8xa100", {"7g.40gb": 1})).errors[0].message
+    )
 
 
 @pytest.mark.parametrize("limit", ["active_thread_percentage", "device_pinned_mem_limit"])
@@ -257,9 +259,9 @@ def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folde
 
 
 def test_shared_memory_that_pods_may_use_is_not_covered_by_a_new_mount(controller, root):
-    assert "no --shm-size" in shared_memory.prepare(root, None)
+    assert "no --shm-size" in shared_memory.prepare(root, None).message
     controller.reconcile()
-    assert "reboot" in shared_memory.prepare(root, "50%")
+    assert "reboot" in shared_memory.prepare(root, "50%").message
     assert ((root / "shm").is_mount(), (root / "shm").stat().st_mode & 0o7777) == (False, 0o1777)
 
 

@@ -98,8 +98,8 @@ def test_node_with_two_models_offers_only_what_is_true_of_both_and_names_the_cur
     result = plan_of(aliased("gpu-{model}", {"name": "gpu-8gb", "minMemory": "8GB"}), "a100-t4")
     assert offered(result) == {"gpu": 8, "gpu-8gb": 8}
     assert declined(result) == {"gpu-a100": "mixed", "gpu-t4": "mixed"}
-    assert "may get GPU 2 (Tesla T4)" in result.unoffered_aliases[0]
-    assert "resources.gpus" in result.unoffered_aliases[0]
+    assert "may get GPU 2 (Tesla T4)" in result.unoffered_aliases[0].message
+    assert "resources.gpus" in result.unoffered_aliases[0].message
     assert warning_levels(result) == {"warning"}
 
 

@@ -48,7 +48,7 @@ def test_two_resources_use_different_annotation_keys():
 
 def test_gpu_without_a_cdi_name_is_not_offered():
     result = plan_of(plugin(deviceListStrategy="cdi-cri"), cdi=Cdi({A: "v.io/gpu=a"}, problem="mend it"))
-    assert (offered(result), result.offers[1].reason) == ({"gpu": 1}, "mend it")
+    assert (offered(result), result.offers[1].reason.message) == ({"gpu": 1}, "mend it")
 
 
 def test_several_names_turn_device_specs_on_under_the_hosts_root():

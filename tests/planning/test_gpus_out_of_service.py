@@ -40,7 +40,7 @@ def test_cordon_withholds_one_gpu_and_its_text_stays_one_line():
     result = plan_of(shared(gpu=2), NODE, cordons=CORDON)
     reason = result.offers[0].reason
     assert (offered(result), result.offers[0].state) == ({"gpu": 14}, State.CORDONED)
-    assert (reason.code, reason) == ("Cordoned", "taken out of service: fan\\nfailed {0}")
+    assert (reason.code, reason.message) == ("Cordoned", "taken out of service: fan\\nfailed {0}")
     with pytest.raises(Withheld, match="cordoned"):
         allocate(result, GPU, [f"{FIRST}::0"])
 

@@ -67,10 +67,10 @@ def test_config_within_the_limit_is_offered_whole(config, total):
 def test_config_past_the_limit_is_refused_once_with_its_cause(config, resource, devices, tokens, total):
     with pytest.raises(InputError) as refusal:
         check(settings_of(config), catalog.load("8xa100"))
-    (problem,) = refusal.value.problems
+    (problem,) = refusal.value.reasons
     facts = [problem.facts[key] for key in ("resource", "devices", "tokens", "total")]
     assert (problem.code, facts) == ("TooManyDevices", [f"nvidia.com/{resource}", devices, tokens, total])
-    assert problem.endswith("use fewer replicas or aliases" if tokens else "use fewer replicas")
+    assert problem.message.endswith("use fewer replicas or aliases" if tokens else "use fewer replicas")
 
 
 def test_partial_alias_counts_only_the_devices_that_it_fits():

@@ -95,7 +95,7 @@ def test_of_two_partial_aliases_that_share_a_card_the_first_is_offered():
     assert offered(result) == {"gpu": 8, "any": 8, "large": 2, "t4": 6}
     (reason,) = result.unoffered_aliases
     assert (reason.facts["alias"], reason.facts["cause"]) == ("nvidia.com/a100", "overlap")
-    assert "nvidia.com/large" in reason
+    assert "nvidia.com/large" in reason.message
 
 
 def test_slices_of_two_sizes_under_one_name_get_their_aliases():
@@ -117,7 +117,7 @@ def test_only_a_steered_base_gives_no_numa_nodes_and_one_model_is_planned_as_eve
 
 def test_reason_for_a_missing_alias_names_the_switch():
     result = plan(Facts(reader.read_text(text_of(BY_MODEL)), catalog.load("workstation")))
-    assert ["--mixed-aliases" in reason for reason in result.unoffered_aliases] == [True, True]
+    assert ["--mixed-aliases" in reason.message for reason in result.unoffered_aliases] == [True, True]
 
 
 A, B = frozenset({"nvidia.com/a"}), frozenset({"nvidia.com/b"})

@@ -82,7 +82,7 @@ def test_first_matching_rule_wins_and_devices_narrow_it():
 )
 def test_ignored_gpu_is_left_out_with_the_reason(selector):
     kept, ignored = plan_of({"resources": {"ignore": [selector]}}).offers
-    assert (kept.state, ignored.state, ignored.reason) == (
+    assert (kept.state, ignored.state, ignored.reason.message) == (
         State.OFFERED,
         State.LEFT_OUT,
         "in resources.ignore",

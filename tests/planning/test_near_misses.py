@@ -28,7 +28,7 @@ def suggestions(result):
 def test_near_miss_is_named_wherever_gpus_are_selected_and_its_suggestion_cures_it(place):
     result = plan_of(place("NVIDIA T4"), NODE)
     assert suggestions(result) == ["Tesla T4"]
-    assert "GPU 2 (Tesla T4)" in result.notices[0].text
+    assert "GPU 2 (Tesla T4)" in result.notices[0].text.message
     assert suggestions(plan_of(place("Tesla T4"), NODE)) == []
     assert suggestions(plan_of(place("*H100*"), NODE)) == []
 
@@ -110,14 +110,14 @@ def sharing_warnings(config, name, node=NODE):
 def test_rule_for_every_gpu_that_leaves_nothing_to_share_is_warned_about(rules, name, cure, strategy):
     config = named(**rules) | {"flags": {"migStrategy": strategy}}
     (warning,) = sharing_warnings(config, name)
-    assert warning.endswith(f"so share {cure}")
+    assert warning.message.endswith(f"so share {cure}")
     assert sharing_warnings(config, cure) == []
 
 
 def test_rule_for_every_slice_that_leaves_nothing_to_share_is_warned_about():
     config = {"flags": {"migStrategy": "mixed"}, "resources": {"mig": [{"pattern": "*", "name": "slice"}]}}
     (warning,) = sharing_warnings(config, "mig-1g.5gb")
-    assert warning.endswith("so share nvidia.com/slice")
+    assert warning.message.endswith("so share nvidia.com/slice")
 
 
 @pytest.mark.parametrize(

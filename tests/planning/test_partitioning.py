@@ -86,7 +86,7 @@ def test_one_held_slice_withdraws_its_siblings_and_spares_the_gpu():
     claim = Claim("nvidia.com/mig-3g.20gb", node.gpus[0].slices[0].uuid, "team/job")
     result = plan_of(SEVEN, node, holders=Holders((claim,)))
     assert (changing(result), offered(result)) == ([1], {"gpu": 6})
-    assert "held by team/job" in result.offers[1].reason
+    assert "held by team/job" in result.offers[1].reason.message
 
 
 def test_sick_gpu_or_one_with_unknown_holders_is_not_changed():

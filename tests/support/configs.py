@@ -70,7 +70,7 @@ def offered(result):
 
 
 def warnings_of(result):
-    return "\n".join(notice.text for notice in result.notices)
+    return "\n".join(notice.text.message for notice in result.notices)
 
 
 def codes_of(result):

@@ -85,7 +85,7 @@ def _as_file(name: str, data: bytes) -> Path:
 
 def _check_reasons(reasons: Sequence[str]) -> None:
     for reason in reasons:
-        assert isinstance(reason, Reason) and reason.code and reason.isprintable(), repr(reason)
+        assert isinstance(reason, Reason) and reason.code and reason.message.isprintable(), repr(reason)
         json.dumps(reason.as_dict())
 
 
@@ -93,7 +93,7 @@ def _preview(settings: Settings, node: Node) -> None:
     try:
         document = preview.describe(settings, node, SimulatedNode(node), SETTINGS, None)
     except InputError as refusal:
-        assert all(isinstance(problem, Reason) for problem in refusal.problems), refusal.problems
+        assert all(reason.code for reason in refusal.reasons), refusal.problems
     else:
         node_tables.as_json(document)
         node_tables.preview_tables(document)
@@ -107,7 +107,7 @@ def read_config(data: bytes) -> None:
     except InputError as refusal:
         results = {"": refusal}
     for result in results.values():
-        _check_reasons(result.warnings if isinstance(result, Settings) else result.problems)
+        _check_reasons(result.warnings if isinstance(result, Settings) else result.reasons)
         if isinstance(result, Settings):
             _preview(result, NODE)
             preview.errors_on_any_node(result)

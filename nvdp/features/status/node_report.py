@@ -117,7 +117,7 @@ def _devices(plan: Plan) -> tuple[PublishedDevices, ...]:
 def _fault(offer: Offer, view: View) -> str | None:
     """Also of a GPU that is withheld for another reason, since pods may still run on that."""
     if offer.state is State.UNHEALTHY:
-        return offer.reason
+        return offer.reason.message
     return view.faults.get(offer.unit.uuid) or view.faults.get(offer.unit.parent)
 
 
@@ -136,7 +136,7 @@ def _withheld_offer(offer: Offer, view: View) -> WithheldDevice:
         index=index_of(unit),
         state=offer.state.value,
         code=offer.reason.code,
-        message=_text(offer.reason),
+        message=_text(offer.reason.message),
         uuid=unit.uuid,
         resource=offer.resource,
         waits_for=_pods(awaited),
@@ -163,7 +163,7 @@ def _warnings(view: View) -> tuple[PublishedWarning, ...]:
     # The daemon's own come first, since the annotation is cut from the end.
     reasons = sorted(warnings_of(view), key=lambda reason: reason not in view.warnings)
     return tuple(
-        PublishedWarning(reason.code, _text(reason), alias=reason.facts.get("alias"))
+        PublishedWarning(reason.code, _text(reason.message), alias=reason.facts.get("alias"))
         for reason in reasons
         if reason.code not in _UNPUBLISHED_CODES
     )

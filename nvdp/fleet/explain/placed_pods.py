@@ -160,7 +160,7 @@ def troubles(pod: Pod, node: ApiNode | None, events: Sequence[ApiEvent]) -> list
     # What came before the pod was last ready has been overcome.
     ready = pod.status.condition("Ready", "True")
     since = (ready and ready.last_transition_time) or ""
-    told = " ".join(each.reason for each in findings)
+    told = " ".join(each.reason.message for each in findings)
     events = [event for event in events if event.reason not in (_FAULT_EVENT, "FailedScheduling")]
     return findings + warnings([event for event in events if event.message not in told], since)
 

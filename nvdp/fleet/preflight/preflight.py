@@ -174,7 +174,7 @@ class Preflight:
             if group.forecast.plan.errors:
                 raise InputError(*group.forecast.plan.errors)
         except InputError as error:
-            for problem in error.problems:
+            for problem in error.reasons:
                 self._refused[CONFIG_WOULD_BE_REFUSED(problem=str(problem))].append(node.name)
             return _Offering(node, before, after={}, is_unknown=True)
         except UnknownHardware as unknown:
@@ -203,7 +203,7 @@ class Preflight:
                 self._settings[key] = error
         settings = self._settings[key]
         if isinstance(settings, InputError):
-            raise InputError(*settings.problems)
+            raise InputError(*settings.reasons)
         hardware = node_gpus.read(node, self._names)
         likeness = (key, hardware, *before.items())
         if likeness not in self._groups:

@@ -29,7 +29,6 @@ from nvdp.reporting.json_formats import (
     PreviewDocument,
     ReasonEntry,
     UnplannedEntry,
-    as_reason,
 )
 from nvdp.support.errors import InputError, one_line
 from nvdp.support.reasons import Reason, ReasonType
@@ -59,15 +58,16 @@ class _Configs(NamedTuple):
 class _Outcome(NamedTuple):
     node: str | None
     key: str | None
-    problems: tuple[str, ...] = ()
+    problems: tuple[Reason, ...] = ()
     document: PreviewDocument | None = None
     checked: Settings | None = None  # the config, if it was judged without a node
 
     @property
-    def warnings(self) -> Sequence[str]:
+    def warnings(self) -> Sequence[Reason]:
         if self.checked:
             return self.checked.warnings
-        return self.document.warnings if self.document else ()
+        details = self.document.warning_details if self.document else ()
+        return [Reason(entry.message, entry.code, entry.facts) for entry in details]
 
 
 @options.command(
@@ -146,7 +146,7 @@ def command(
     warnings = [*configs.warnings, *_each_once(outcomes, lambda outcome: outcome.warnings)]
     problems = [*configs.problems, *_each_once(outcomes, lambda outcome: outcome.problems)]
     for warning in warnings:
-        options.warn(warning)
+        options.warn(warning.message)
     if every_key or len(outcomes) > 1:
         draw = _verdicts if check else _sections
         print(node_tables.as_json(_describe(configs, outcomes)) if output == "json" else draw(outcomes))
@@ -194,7 +194,7 @@ def _every_config(config: options.ConfigOptions) -> _Configs:
         return _Configs(reader.read_all(choices, config.overrides, first=choices.pick(config.selection)))
     except InputError as error:
         by_key = reader.read_all(choices, config.overrides)
-        reasons = tuple(map(as_reason, error.problems))
+        reasons = error.reasons
         # A fleet in which every node has a label needs no default.
         is_harmless = reasons[0].code == NO_KEY_CHOSEN.code
         return _Configs(by_key, warnings=reasons) if is_harmless else _Configs(by_key, problems=reasons)
@@ -215,7 +215,7 @@ def _old_settings(old: options.ConfigOptions, new: _Configs, every_key: bool) ->
 
 def _checked(key: str | None, settings: Settings | InputError) -> _Outcome:
     if isinstance(settings, InputError):
-        return _Outcome(None, key, settings.problems)
+        return _Outcome(None, key, settings.reasons)
     return _Outcome(None, key, tuple(preview.errors_on_any_node(settings)), checked=settings)
 
 
@@ -231,27 +231,33 @@ def _planned(
     for name in names or [None]:
         for key, settings in configs.by_key.items():
             if isinstance(settings, InputError):
-                yield _Outcome(name, key, settings.problems)
+                yield _Outcome(name, key, settings.reasons)
                 continue
             # No flag matters to a simulated node, which may be a pipe that can be read only once.
             node, machine = read_node(name, Flags() if name else settings.flags, state_dir)
             try:
                 document = preview.describe(settings, node, machine, old.get(key), None if name else kubelet)
             except InputError as error:
-                yield _Outcome(name, key, error.problems)
+                yield _Outcome(name, key, error.reasons)
             else:
                 yield _Outcome(name, key, document=document)
 
 
-def _each_once(outcomes: list[_Outcome], messages_of: Callable[[_Outcome], Sequence[str]]) -> Iterator[str]:
+def _each_once(
+    outcomes: list[_Outcome], messages_of: Callable[[_Outcome], Sequence[Reason]]
+) -> Iterator[Reason]:
     """A message that holds on only some of the nodes starts with their names."""
-    nodes_by_message: dict[str, dict[str | None, None]] = {}
+    nodes_by_message: dict[Reason, dict[str | None, None]] = {}
     for outcome in outcomes:
         for message in messages_of(outcome):
             nodes_by_message.setdefault(message, {})[outcome.node] = None
     node_count = len({outcome.node for outcome in outcomes})
     for message, names in nodes_by_message.items():
-        yield message if len(names) == node_count else f"on {one_line(', '.join(map(str, names)))}: {message}"
+        yield (
+            message
+            if len(names) == node_count
+            else Reason(f"on {one_line(', '.join(map(str, names)))}: {message}")
+        )
 
 
 def _describe(configs: _Configs, outcomes: list[_Outcome]) -> PlansDocument:
@@ -263,12 +269,12 @@ def _entry(outcome: _Outcome) -> PlannedEntry | UnplannedEntry:
     if outcome.document:
         return PlannedEntry(*heading, **asdict(outcome.document))
     if outcome.checked:
-        return UnplannedEntry(*heading, list(outcome.warnings), _reasons(outcome.warnings))
+        return UnplannedEntry(*heading, list(map(str, outcome.warnings)), _reasons(outcome.warnings))
     return UnplannedEntry(*heading)
 
 
-def _reasons(texts: Sequence[str]) -> list[ReasonEntry]:
-    return list(map(ReasonEntry.of, texts))
+def _reasons(reasons: Sequence[Reason]) -> list[ReasonEntry]:
+    return list(map(ReasonEntry.of, reasons))
 
 
 def _sections(outcomes: list[_Outcome]) -> str:
