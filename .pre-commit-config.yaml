@@ -6,7 +6,7 @@ repos:
     name: ruff, mypy and import-linter
     entry: make lint
     language: system
-    files: \.pyi?$|^setup\.cfg$|^pyproject\.toml$
+    files: \.pyi?$|^setup\.cfg$|^pyproject\.toml$|^tox\.ini$
     pass_filenames: false
   - id: workflows
     name: actionlint

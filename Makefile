@@ -16,16 +16,13 @@ demo: .venv/.installed
 	.venv/bin/nvdp demo
 
 lint: .venv/.developing
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/tox run -e lint,type
 
 lint-workflows: .tools/actionlint/bin/actionlint
 	PATH=$(CURDIR)/.tools/actionlint/bin:$$PATH actionlint .github/workflows/*.yaml
 
-test: lint
-	.venv/bin/pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+test: .venv/.developing
+	WORKERS=$(WORKERS) .venv/bin/tox run -- $(ARGS)
 
 coverage: ARGS += --cov=nvdp --cov-report=term:skip-covered
 coverage: test
