@@ -17,8 +17,8 @@ jobs:
       matrix:
         python: ["3.11", "3.12"]  # the oldest that nvdp supports, and the image's
     steps:
-    - uses: actions/checkout@v5
-    - uses: actions/setup-python@v6
+    - uses: actions/checkout@v7
+    - uses: actions/setup-python@v7
       with:
         python-version: ${{ matrix.python }}
     - run: make test
@@ -27,8 +27,8 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 15
     steps:
-    - uses: actions/checkout@v5
-    - uses: mamba-org/setup-micromamba@v2
+    - uses: actions/checkout@v7
+    - uses: mamba-org/setup-micromamba@v3
     - run: make lint-workflows
     - run: make dist
 
@@ -40,10 +40,10 @@ jobs:
       image: python:3.11-bookworm
       options: --privileged --cgroupns=host
     steps:
-    - uses: actions/checkout@v5
+    - uses: actions/checkout@v7
       with:
         fetch-depth: 0  # the test of an upgrade takes the last release from the history
     # The checkout belongs to the runner's user, and the container runs as root.
     - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-    - uses: mamba-org/setup-micromamba@v2
+    - uses: mamba-org/setup-micromamba@v3
     - run: make test-cluster
