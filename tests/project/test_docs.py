@@ -17,7 +17,7 @@ from tests.support.configs import ALL_KEYS, short
 
 PAGES = {
     path: path.read_text()
-    for path in (PROJECT / "README.md", PROJECT / "SECURITY.md", *sorted(PROJECT.glob("docs/*.md")))
+    for path in sorted((*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")))
 }
 EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/*.yaml"))} | {
     f"{path.name} {number}": block
