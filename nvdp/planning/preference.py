@@ -10,14 +10,8 @@ from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heapreplace
 from operator import itemgetter
 
-from nvdp.model import Offer, Plan, Resource, State, uuid_of
+from nvdp.model import Offer, Resource, State, uuid_of
 from nvdp.planning import links
-
-
-def prefer(plan: Plan, name: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
-    """Never raises: an error would fail the pod, whereas the kubelet fills up a short answer."""
-    chooser = Chooser(plan.resources.get(name) or Resource(name), packed=plan.delivery.packed)
-    return chooser.choose(available, required, size)
 
 
 class Chooser:
@@ -38,6 +32,7 @@ class Chooser:
         self._offered_bits = {uuid: self._bits[uuid] for uuid in self._offered}
 
     def choose(self, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        """Never raises: an error would fail the pod, whereas the kubelet fills up a short answer."""
         chosen = list(dict.fromkeys(required))
         if len(chosen) >= size:
             return chosen

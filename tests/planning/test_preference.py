@@ -7,14 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvdp.model import Gpu, Node, uuid_of
-from nvdp.planning.preference import prefer
+from nvdp.model import Gpu, Node, Resource, uuid_of
+from nvdp.planning.preference import Chooser
 from tests.support.configs import cut, plan_of, shared
 
 GPU = "nvidia.com/gpu"
 # NVLinks between the GPUs of a DGX-1.
 CUBE_MESH = {"01": 1, "02": 1, "03": 2, "04": 2, "12": 2, "13": 1, "15": 2, "23": 2, "26": 1, "37": 1}
 CUBE_MESH |= {"45": 1, "46": 1, "47": 2, "56": 2, "57": 1, "67": 2}
+
+
+def prefer(plan, name, available, required, size):
+    resource = plan.resources.get(name) or Resource(name)
+    return Chooser(resource, packed=plan.delivery.packed).choose(available, required, size)
 
 
 def pcie(a, b):
