@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -94,7 +95,21 @@ def test_misspelt_section_is_served_with_a_warning_where_no_config_was_ever_good
         assert 'did you mean "resources"' in node.status()["warnings"][0]
 
 
-@pytest.mark.parametrize("lost", ["state", "plugins"], ids=["by a reboot", "the released nvdp had none"])
+@pytest.mark.parametrize("bad", [MISSPELT, "sharing: [oops", shared(gpu=99_999)], ids=str)
+def test_removed_config_does_not_come_back_with_a_bad_one(node, bad):
+    assert node.start(shared(gpu=2)).start(None).offered() == {"gpu": 2}
+    assert node.start(bad).offered() == {"gpu": 2}
+    assert not node.status()["config"]["inForce"]
+
+
+def test_config_in_force_stays_when_a_bad_one_comes_at_another_path(node, tmp_path):
+    node.start(shared(gpu=2))
+    node.options = replace(node.options, config_path=tmp_path / "other.yaml")
+    assert node.start("sharing: [oops").offered() == {"gpu": 4}
+    assert node.start("").offered() == {"gpu": 2}
+
+
+@pytest.mark.parametrize("lost", ["state", "plugins"])
 def test_either_copy_of_the_last_good_config_is_enough(node, tmp_path, lost):
     node.start(shared(gpu=2))
     shutil.rmtree(tmp_path / lost)

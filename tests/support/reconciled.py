@@ -140,7 +140,7 @@ class Reconciled:
 
     def start(self, config, passes=4):
         """Also a restart: only the files, the driver and the kubelet stay."""
-        options = self.options
+        options = self.options if config is not None else replace(self.options, config_path=None)
         self.workers.stop()
         self.workers = VirtualWorkers(self.clock())
         self.source = self._source(config)
@@ -206,6 +206,8 @@ class Reconciled:
         return [warning.code for warning in status_document.warnings_of(self.reconciler.view)]
 
     def _source(self, config):
+        if config is None:
+            return Source()
         if "mps" in str(config) or self.mps.root.exists():
             config = config | {"flags": {"mpsRoot": str(self.mps.root), **config.get("flags", {})}}
         return Source(str(self.options.config_path), {"": text_of(config)})

@@ -1,6 +1,7 @@
 """This module decides which config is in force, so that a bad edit never costs a node its GPUs.
 
-That is the one on disk if it is good, and else the last one that was, even from before a reboot.
+That is the one on disk if it is good, and else the last one in force, even from before a reboot. Running
+with no config counts too, or a config that was removed would come back with the next typo.
 """
 
 import logging
@@ -96,7 +97,7 @@ class ConfigStore:
     def keep(self) -> None:
         """The config in force has given a plan, so it is the one to come back to."""
         self._planned = self._good
-        if self._good and self._options.config_path:
+        if self._good:
             for file in self._files:
                 file.save(self._good.saved)
 
@@ -143,7 +144,8 @@ class ConfigStore:
     def _adopt(self, saved: SavedConfig, node: Node | None) -> None:
         good = self._good
         config = self._parse(saved, lenient=good is None or saved.hash == good.saved.hash)
-        if good and config.is_empty and not good.is_empty and saved.key == good.saved.key:
+        is_same_place = good and (saved.source.path, saved.key) == (good.saved.source.path, good.saved.key)
+        if good and is_same_place and config.is_empty and not good.is_empty:
             path = self._options.config_path
             raise InputError(f'{path}: the config is empty; for the defaults write "version: v1"')
         if node is not None:
@@ -191,9 +193,9 @@ class ConfigStore:
         return _Config(saved, settings, is_empty=document.is_null(choices.open(saved.key, Findings()).value))
 
     def _load_last_good(self) -> _Config | None:
-        # The copies differ if one could not be written, or if an older nvdp, which keeps only one, ran last.
+        # The copies differ if one could not be written.
         for saved in [file.load() for file in sorted(self._files, key=lambda file: -file.written_at)]:
-            if saved and saved.source.path == str(self._options.config_path):
+            if saved:
                 try:
                     return self._parse(saved, lenient=True)
                 except InputError as error:
