@@ -189,7 +189,7 @@ class Reconciler:
         missing_channels, mps = self._host_facts(settings)
         return known._replace(
             changing=snapshot.changing,
-            setbacks=snapshot.mig_failures,
+            mig_failures=snapshot.mig_failures,
             missing_channels=missing_channels,
             cdi=cdi,
             mps=mps,
@@ -298,6 +298,7 @@ class Reconciler:
             unmonitored=inventory.unmonitored,
             failed_checks=parts.health.failed_checks,
             xid_counts=parts.health.xid_counts,
+            application_xids=parts.health.application_xids,
             driver_problem=snapshot.problem,
             warnings=tuple(notice.text for notice in notices if notice.level == "warning"),
             released_until=snapshot.released_until,
