@@ -5,11 +5,12 @@ It is never a fallback for a real one.
 
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from nvdp.config.settings import Flags
 from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
+from nvdp.hardware.use.samples import CardSample, DeviceSample, ProcessSample, Sample
 from nvdp.model import Event, MigChange, Node, Reading
 from nvdp.planning.facts import Cdi, MigFailure, Outcome
 from nvdp.planning.mig import geometry, placement
@@ -33,10 +34,21 @@ class SimulatedNode:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._mig_failures: dict[str, MigFailure] = {}
         self._released_until = 0.0
+        self._on_sample: Callable[[Sample], None] = lambda _: None
 
     def raise_event(self, event: Event) -> None:
         self._events.put(event)
         self.poll_now()
+
+    def send_sample(self, running: Mapping[str, Sequence[ProcessSample]]) -> None:
+        """With these processes on the whole GPUs, by UUID. No sample comes by itself."""
+        cards = {}
+        for gpu in self.node.gpus:
+            processes = tuple(running.get(gpu.uuid, ()))
+            device = DeviceSample(processes, sum(process.work or 0 for process in processes))
+            used = sum(process.memory_bytes or 0 for process in processes)
+            cards[gpu.uuid] = CardSample({gpu.uuid: device}, used, gpu.memory_mib and gpu.memory_mib << 20)
+        self._on_sample(Sample(cards))
 
     def inventory(self) -> GpuInventory:
         readings = {gpu.uuid: Reading() for gpu in self.node.gpus} | self.readings
@@ -45,6 +57,9 @@ class SimulatedNode:
 
     def configure(self, flags: Flags) -> None:
         """No flag concerns a simulated driver."""
+
+    def follow_samples(self, seconds: float, on_sample: Callable[[Sample], None]) -> None:
+        self._on_sample = on_sample
 
     def take(self) -> tuple[DriverSnapshot, list[Event]]:
         events = [self._events.get() for _ in range(self._events.qsize())]

@@ -1,0 +1,1 @@
+"""This package asks the driver and the kernel what the GPUs' processes use, and what can limit that."""
