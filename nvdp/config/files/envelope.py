@@ -73,6 +73,11 @@ class Choices(NamedTuple):
                 return None
         raise InputError(NO_KEY_CHOSEN(where=self.file, keys=self._keys()))
 
+    def beneath(self, source: str, **texts: str) -> "Choices":
+        """The same, with variables that hold where the file's own values set none, by the key's attribute."""
+        weaker = {name: Variable(source, Scalar(0, text)) for name, text in texts.items() if text}
+        return self._replace(variables=weaker | self.variables)
+
     def require(self, key: str, role: str) -> None:
         if key not in self.configs:
             raise InputError(NO_SUCH_KEY(where=self.file, role=role, key=quoted(key), keys=self._keys()))

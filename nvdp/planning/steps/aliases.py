@@ -87,7 +87,7 @@ def add_tokens(chosen: ChosenAliases, real: dict[str, Resource], facts: Facts) -
             offers = [offer for offer in real[base].offers if offer.unit.uuid in carriers]
             capacity = sum(offer.replicas for offer in offers)
             healthy = sum(offer.replicas for offer in offers if offer.state is State.OFFERED) - len(by_others)
-            if any(offer.state is not State.OFFERED for offer in offers):
+            if len(numbers) > healthy:
                 numbers = _backed_tokens(held.get(alias, {}), healthy, real[base], facts)
             most_free = 0 if facts.pod_watch.is_blind else facts.pod_watch.awaited.get(alias, capacity)
             healthy = min(healthy, len(numbers) + most_free)
@@ -118,10 +118,11 @@ def _taken(alias: str, base: Resource, carriers: frozenset[str], facts: Facts) -
 
 
 def _backed_tokens(held: dict[int, Claim], most: int, base: Resource, facts: Facts) -> set[int]:
-    """Those of a partial alias's held tokens that stay healthy while one of its cards is withdrawn.
+    """Those of a partial alias's held tokens that stay healthy when it has fewer cards than that.
 
-    One more than the cards on offer would draw the holder's replacement to this node, to be rejected. A
-    rejected pod takes the token too, so that would never end.
+    A card is withdrawn, or another pod has the card of one that has just ended. A token beyond the cards
+    would draw a pod to this node, to be rejected. A rejected pod takes the token too, so that would never
+    end.
     """
     claims = facts.holders.claims
     served = {
