@@ -91,6 +91,7 @@ class Node:
     control_nodes: tuple[str, ...] = ()
     nodes_on_host: bool = False
     imex_channel_count: int | None = None
+    limits_memory: bool = False  # the driver can hold a container to a size
     unreadable: tuple[str, ...] = ()  # the indices in `skipped` that do not answer
 
     def units(self) -> "list[Unit]":
@@ -403,6 +404,9 @@ class Delivery(NamedTuple):
     cdi_prefix: str = "cdi.k8s.io/"
     mps_root: str = ""
     packed: bool = False
+    memory_limits: frozenset[Sharing] = (
+        frozenset()
+    )  # the kinds under which the driver enforces a share's size
 
 
 class Placed(NamedTuple):

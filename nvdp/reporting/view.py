@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nvdp.fleet.top.node_use import UseReport
 from nvdp.model import EMPTY, FailedCheck, Plan, Reading
 from nvdp.planning.facts import Holders
 from nvdp.planning.faults.fault import Fault
@@ -39,6 +40,7 @@ class View(NamedTuple):
     fence: FenceStatus | None = None  # None: it is off
     api_errors: dict[str, int] = EMPTY  # by HTTP status, or "unreachable"
     failed_checks: tuple[FailedCheck, ...] = ()  # their reasons are among the warnings
+    use: UseReport = UseReport()  # of the latest sample, which may be newer than the pass
 
     def why_not_ready(self) -> str | None:
         """Waiting for a holder, another plugin or a driver is no reason: a rollout must get past those."""

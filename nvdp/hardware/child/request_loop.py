@@ -14,6 +14,7 @@ import pynvml
 from nvdp.hardware.child.session import Session
 from nvdp.hardware.driver import messages, nvml
 from nvdp.hardware.driver.messages import ChildMessage, NoDriver, Poll, PollReport, Reply, Request, Unchanged
+from nvdp.hardware.use.samples import Sample
 
 
 class Child:
@@ -43,9 +44,12 @@ class Child:
         assert self._session, "the daemon polls first"
         return self._session.repartition(request)
 
-    def _send(self, message: ChildMessage) -> None:
+    def _send(self, message: ChildMessage | Sample) -> None:
         with self._output_lock:
-            if not isinstance(message, messages.Events) and threading.current_thread() is not self._latest:
+            if (
+                not isinstance(message, messages.Events | Sample)
+                and threading.current_thread() is not self._latest
+            ):
                 raise SystemExit  # ends only this thread, whose call hung and was given up on
             if isinstance(message, PollReport):
                 is_repeat = message == self._last_report

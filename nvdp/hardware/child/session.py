@@ -29,6 +29,8 @@ from nvdp.hardware.driver.messages import (
     Repartition,
     Repartitioned,
 )
+from nvdp.hardware.use.sampler import Handles, Sampler
+from nvdp.hardware.use.samples import Sample
 from nvdp.model import CheckReading
 
 _HUNG_CALL_PATIENCE_SECONDS = 0.25
@@ -51,6 +53,7 @@ class _Gpu:
         self.description: Description | None = None
         self.described_beside: set[str] = set()  # the UUIDs of the GPUs whose links to it are known
         self.mig: Mig | None = None
+        self.handles = Handles(None, None)  # as its last answer gave them
         self.ecc_errors: int | None = None
         self.checks = CheckReading()
         self.clique: tuple[str, int] | None = None
@@ -62,7 +65,7 @@ class _Gpu:
 
 
 class Session:
-    def __init__(self, first_poll: Poll, send: Callable[[Asking | Events], None]) -> None:
+    def __init__(self, first_poll: Poll, send: Callable[[Asking | Events | Sample], None]) -> None:
         """Raises DriverUnavailable."""
         nvml.start(*first_poll.driver_roots)
         try:
@@ -74,6 +77,7 @@ class Session:
             raise nvml.DriverUnavailable(failure) from None
         self._gpus = [_Gpu(Position(index, count)) for index in range(count)]
         self._send = send
+        self._sampler = Sampler(send)
 
     def poll(self, request: Poll) -> PollReport | ListChanged:
         gpus = [gpu for gpu in self._gpus if gpu.position not in request.skipped]
@@ -86,6 +90,8 @@ class Session:
             answers = {gpu: self._ask(gpu, partial(self._read, gpu, answered, request)) for gpu in gpus}
         except (nvml.Failure, _ListChangedError):
             return ListChanged()
+        sampled = {gpu.uuid: gpu.handles for gpu, answer in answers.items() if answer.state}
+        self._sampler.begin(sampled, request.sample_seconds)
         in_order = tuple(answers.get(gpu, Answer()) for gpu in self._gpus)
         return PollReport(self._driver, self._cuda, in_order, self._excluded)
 
@@ -94,6 +100,7 @@ class Session:
         if gpu is None:
             return Repartitioned("busy", "the GPU does not answer")
         self._send(Asking(gpu.position))
+        self._sampler.settle()
         outcome = change_layout(gpu.position.driver_index, request.change)
         gpu.mig = None
         gpu.poll_count = 0
@@ -145,6 +152,7 @@ class Session:
             gpu.description = queries.describe(handle, answered, numa_by_socket=request.numa_by_socket)
             gpu.described_beside = set(answered)
         gpu.mig, mig_handles = _read_mig(handle, gpu.mig)
+        gpu.handles = Handles(handle, mig_handles if gpu.mig and gpu.mig.enabled else None)
         ecc_errors = queries.ecc_errors(handle)
         if gpu.ecc_errors is not None and (ecc_errors or 0) > gpu.ecc_errors:
             time.sleep(_XID_DELAY_SECONDS)  # an XID says how far the damage goes, so it must arrive first

@@ -11,13 +11,14 @@ from contextlib import suppress
 from nvdp.hardware.driver import messages
 from nvdp.hardware.driver.messages import ChildMessage, Request
 from nvdp.hardware.driver.supervision_state import Ended
+from nvdp.hardware.use.samples import Sample
 from nvdp.support.workers import NEVER, Workers
 
 _EXIT_SECONDS = 0.2  # from the end of its output
 
 
 class ChildProcess:
-    def __init__(self, workers: Workers, deliver: Callable[[ChildMessage | Ended], None]) -> None:
+    def __init__(self, workers: Workers, deliver: Callable[[ChildMessage | Sample | Ended], None]) -> None:
         """A job of its own calls `deliver`. Raises OSError."""
         self._deliver = deliver
         self._process = subprocess.Popen(

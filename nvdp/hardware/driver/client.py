@@ -5,6 +5,7 @@ The reconciler leaves requests for that job and takes its latest snapshot, so it
 
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from nvdp.hardware.driver.snapshots import SnapshotMaker, known_gpus, why_no_dri
 from nvdp.hardware.driver.supervision import EXIT_SECONDS
 from nvdp.hardware.driver.supervision_state import ChangeLayout, Configure, PollNow, Stop
 from nvdp.hardware.driver.supervisor import Supervisor
+from nvdp.hardware.use.samples import Sample
 from nvdp.model import Event, MigChange
 from nvdp.support.errors import MachineError
 from nvdp.support.workers import NEVER, Job, Workers
@@ -67,6 +69,7 @@ class DriverClient:
         self._state_dir = state_dir
         self._supervisor = Supervisor(workers, poll_seconds, self._wake_job, self._note)
         self._job: Job | None = None
+        self._sample_seconds = 0.0
         self._outcome: Repartitioned | None = None  # only the job uses it
 
         # The lock guards these. It is never held for I/O, and is notified after each step.
@@ -89,6 +92,10 @@ class DriverClient:
             maker = SnapshotMaker(self._state_dir)
             self._job = self._workers.side_job("driver", lambda now: self._step(maker, now))
         self._wake_job()
+
+    def follow_samples(self, seconds: float, on_sample: Callable[[Sample], None]) -> None:
+        self._supervisor.on_sample = on_sample
+        self._sample_seconds = seconds
 
     def take(self) -> tuple[DriverSnapshot, list[Event]]:
         with self._lock:
@@ -163,7 +170,7 @@ class DriverClient:
             is_closed = self._is_stopping or self._snapshot.released_until or is_tegra(flags, None)
         if has_release_ended:
             log.info("the release has ended; opening the driver again")
-        poll = None if is_closed else _poll_for(flags)
+        poll = None if is_closed else _poll_for(flags, self._sample_seconds)
         due = self._supervisor.step(Configure(poll, host.bound_gpus(), maker.builder.gpu_count))
         self._publish(maker, flags)
         with self._lock:
@@ -201,5 +208,9 @@ class DriverClient:
             self._workers.wake("the driver")
 
 
-def _poll_for(flags: Flags) -> Poll:
-    return Poll((flags.container_driver_root, flags.driver_root), numa_by_socket=flags.numa_scope == "socket")
+def _poll_for(flags: Flags, sample_seconds: float = 0.0) -> Poll:
+    return Poll(
+        (flags.container_driver_root, flags.driver_root),
+        numa_by_socket=flags.numa_scope == "socket",
+        sample_seconds=sample_seconds,
+    )

@@ -1,9 +1,11 @@
 """This module declares what the daemon needs of the driver, so that a simulated node can take its place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from nvdp.config.settings import Flags
+from nvdp.hardware.use.samples import Sample
 from nvdp.model import Event, MigChange, Node, Notice, Reading
 from nvdp.planning.facts import MigFailure
 
@@ -38,6 +40,9 @@ class Driver(Protocol):
 
     def configure(self, flags: Flags) -> None:
         """Start at the first call. Later calls matter only if a flag that concerns the driver changed."""
+
+    def follow_samples(self, seconds: float, on_sample: Callable[[Sample], None]) -> None:
+        """Have the GPUs' use sampled about that often. Call it first. `on_sample` must not block."""
 
     def take(self) -> tuple[DriverSnapshot, list[Event]]:
         """The latest snapshot, and the faults since the last call."""

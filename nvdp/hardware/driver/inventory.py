@@ -12,6 +12,7 @@ from nvdp.hardware import host, pci_bus
 from nvdp.hardware.driver import discovery, indices, mig_names
 from nvdp.hardware.driver.interface import GpuInventory
 from nvdp.hardware.driver.messages import Answer, GpuState, InstanceProfile, NoDriver, PollReport
+from nvdp.hardware.use import memory_limits
 from nvdp.model import CheckReading, Gpu, MigProfile, Node, Notice, Reading
 from nvdp.planning.faults import missing_gpus, xids
 from nvdp.planning.plan import GPU_UNREADABLE
@@ -207,6 +208,7 @@ class InventoryBuilder:
             control_nodes=host.control_nodes(flags),
             nodes_on_host=host.has_nodes(flags, tuple(gpu for gpu in gpus if gpu.index not in errors)),
             imex_channel_count=host.imex_channel_count(),
+            limits_memory=memory_limits.are_supported(self._report.driver if self._report else None),
             unreadable=tuple(unreadable),
         )
 

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from nvdp.hardware.use.samples import Sample
 from nvdp.model import CheckReading, MigChange
 
 
@@ -25,6 +26,7 @@ class Poll(_Message, frozen=True):
     numa_by_socket: bool
     skipped: tuple[Position, ...] = ()
     about_to_reset: tuple[str, ...] = ()  # UUIDs; listening for a GPU's events could block its reset
+    sample_seconds: float = 0.0  # a Sample follows the poll if the last is that old; 0: never
 
 
 class Repartition(_Message, frozen=True):
@@ -153,8 +155,8 @@ Request = Poll | Repartition
 Reply = PollReport | Unchanged | ListChanged | NoDriver | Repartitioned
 ChildMessage = Reply | Asking | Events
 REQUESTS: msgspec.json.Decoder[Request] = msgspec.json.Decoder(Request)
-CHILD_MESSAGES: msgspec.json.Decoder[ChildMessage] = msgspec.json.Decoder(ChildMessage)
+CHILD_MESSAGES: msgspec.json.Decoder[ChildMessage | Sample] = msgspec.json.Decoder(ChildMessage | Sample)
 
 
-def encode(message: Request | ChildMessage) -> bytes:
+def encode(message: Request | ChildMessage | Sample) -> bytes:
     return msgspec.json.encode(message) + b"\n"

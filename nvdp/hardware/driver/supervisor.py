@@ -3,10 +3,11 @@
 import logging
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from nvdp.hardware.driver import supervision
 from nvdp.hardware.driver.child_process import ChildProcess
-from nvdp.hardware.driver.messages import Fault, Repartitioned
+from nvdp.hardware.driver.messages import ChildMessage, Fault, Repartitioned
 from nvdp.hardware.driver.supervision_state import (
     Action,
     Configure,
@@ -20,6 +21,7 @@ from nvdp.hardware.driver.supervision_state import (
     Start,
     Supervision,
 )
+from nvdp.hardware.use.samples import Sample
 from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Supervisor:
     ) -> None:
         self.state = Supervision(poll_seconds)
         self.processes: dict[int, ChildProcess] = {}  # by the child's number
+        self.on_sample: Callable[[Sample], None] = lambda _: None
         self._workers = workers
         self._wake = wake
         self._pass_on = pass_on
@@ -52,6 +55,12 @@ class Supervisor:
             self._feed(self._inbox.popleft())
         return self._feed(wanted)
 
+    def _hear(self, number: int, said: ChildMessage | Sample | Ended) -> None:
+        if isinstance(said, Sample):
+            self.on_sample(said)  # the supervision has no use for it
+        else:
+            self.tell(FromChild(number, said))
+
     def _feed(self, message: Input) -> float:
         self.state, actions, due = supervision.step(self.state, message, self._workers.clock())
         failures = [failure for action in actions if (failure := self._carry_out(action))]
@@ -65,7 +74,7 @@ class Supervisor:
         match action:
             case Start(number, poll):
                 try:
-                    process = ChildProcess(self._workers, lambda said: self.tell(FromChild(number, said)))
+                    process = ChildProcess(self._workers, partial(self._hear, number))
                 except OSError as error:
                     return FromChild(number, NotStarted(error))
                 self.processes[number] = process
