@@ -92,7 +92,6 @@ class Facts(NamedTuple):
     holders: Holders = Holders()
     changing: frozenset[str] = frozenset()  # GPUs that are being partitioned at this moment
     mig_failures: dict[str, MigFailure] = EMPTY  # by GPU UUID
-    setbacks: dict[str, MigFailure] = EMPTY
     missing_channels: dict[int, str] = EMPTY
     cdi: Cdi | None = None
     mps: Mps | None = None

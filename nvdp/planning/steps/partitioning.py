@@ -112,7 +112,7 @@ def assess(draft: Draft, facts: Facts) -> Repartitioning:
     # After these outcomes the old layout serves between the tries, so it is not on its way out.
     returning = {
         uuid
-        for uuid, failure in (facts.mig_failures or facts.setbacks).items()
+        for uuid, failure in facts.mig_failures.items()
         if failure.outcome in (Outcome.RESTORED, Outcome.REFUSED)
     }
     draft.outgoing = frozenset(repartitioning.withdrawn.keys() - returning)
@@ -135,7 +135,7 @@ def _assess_gpu(
         repartitioning.resets_needed.append(gpu)
         draft.warn(Reason(f"{gpu}: {reason}; nvdp does neither", reason.code, reason.facts))
         return
-    failure = (facts.mig_failures or facts.setbacks).get(gpu.uuid)
+    failure = facts.mig_failures.get(gpu.uuid)
     if failure and failure.layout != str(layout):
         failure = None
     if failure and failure.outcome is not Outcome.BUSY:
