@@ -4,6 +4,7 @@ The answer is a pure function of the plan, so admission never waits on the drive
 """
 
 import posixpath
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -14,6 +15,7 @@ from nvdp.model import (
     Delivery,
     Offer,
     Plan,
+    Sharing,
     State,
     Unit,
     as_uuid,
@@ -81,7 +83,16 @@ def delivery_for(draft: Draft, facts: Facts) -> Delivery:
         cdi_prefix=flags.cdi_annotation_prefix,
         mps_root=flags.mps_root,
         packed=flags.allocation_policy == "packed",
+        memory_limits=_limited_kinds(facts),
     )
+
+
+def _limited_kinds(facts: Facts) -> frozenset[Sharing]:
+    """`auto` leaves MPS to its own limit, since its server may kill a client that is above its request."""
+    wanted = facts.settings.flags.memory_limits
+    if wanted == "on":
+        return frozenset({Sharing.TIME_SLICING, Sharing.MPS})
+    return frozenset({Sharing.TIME_SLICING} if wanted == "auto" and facts.node.limits_memory else ())
 
 
 def _passes_device_specs(draft: Draft, facts: Facts) -> bool:
@@ -147,6 +158,9 @@ def allocate(plan: Plan, resource: str, device_ids: Sequence[str]) -> Allocation
     else:
         # A domain's channel goes as a device node alone: that merges with any other resource's answer.
         _add_nodes(allocation, delivery, [node for unit in units for node in unit.nodes])
+    if mib := _memory_limit_mib(delivery, offers, device_ids):
+        # With a request, memory would stay booked in the parent cgroups after the container has gone.
+        allocation.envs |= {"NVIDIA_GPU_MEMORY_REQUEST": "0", "NVIDIA_GPU_MEMORY_LIMIT": str(mib)}
     if any(map(is_mps, offers.values())):
         pipe = f"/mps/{resource}/pipe"
         allocation.envs["CUDA_MPS_PIPE_DIRECTORY"] = pipe
@@ -157,6 +171,17 @@ def allocate(plan: Plan, resource: str, device_ids: Sequence[str]) -> Allocation
         allocation.mounts[pipe] = posixpath.join(delivery.mps_root, resource, "pipe")
         allocation.mounts["/dev/shm"] = posixpath.join(delivery.mps_root, "shm")
     return allocation
+
+
+def _memory_limit_mib(delivery: Delivery, offers: dict[str, Offer], device_ids: Sequence[str]) -> int | None:
+    """One limit holds on each of a container's GPUs, so it is the largest of its shares."""
+    for offer in offers.values():
+        if not offer.replica_mib or offer.unit.slice or offer.sharing not in delivery.memory_limits:
+            return None
+    counts = Counter(map(uuid_of, device_ids))
+    mib = max(((offer.replica_mib or 0) * counts[uuid] for uuid, offer in offers.items()), default=0)
+    # A limit above a card's memory would fail the container.
+    return mib if all(mib <= (offer.unit.memory_mib or 0) for offer in offers.values()) else None
 
 
 def _allocate_tokens(alias: str, base: str, device_ids: Sequence[str]) -> Allocation:

@@ -6,7 +6,7 @@ Aliases have series of their own, so that no sum over resources counts a GPU twi
 
 import platform
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -14,7 +14,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from nvdp import __version__
-from nvdp.model import Claim, Offer, Plan, State, uuid_of
+from nvdp.fleet.top.node_use import ContainerUse, DeviceUse, NodeUse
+from nvdp.model import Claim, Gpu, Offer, Plan, State, Unit, uuid_of
+from nvdp.planning.faults.fault import faults_of
 from nvdp.reporting.calls import BUCKETS, Calls
 from nvdp.reporting.status_document import warnings_of
 from nvdp.reporting.view import View
@@ -34,6 +36,8 @@ def render(view: View, calls: Calls) -> bytes:
             yield from _alias_metrics(plan)
             yield from _offer_metrics(plan, view)
             yield from _gpu_metrics(plan, view)
+            yield from _device_use_metrics(plan, view.use.measured)
+            yield from _container_use_metrics(view.use.measured)
             yield from _daemon_metrics(view)
             yield from _api_metrics(view)
             yield from _call_metrics(calls)
@@ -119,8 +123,8 @@ def _offer_metrics(plan: Plan, view: View) -> Iterator[Metric]:
         # UUID is spelt as dcgm-exporter spells it, and is the physical GPU's there too.
         return offer.unit.parent, offer.unit.uuid
 
-    def fault(offer: Offer) -> str | None:
-        return offer.reason.message if offer.state is State.UNHEALTHY else view.faults.get(offer.unit.uuid)
+    def fault(offer: Offer) -> str:
+        return str(offer.reason if offer.state is State.UNHEALTHY else view.faults.get(offer.unit.uuid, ""))
 
     offers = [offer for offer in plan.offers if offer.unit.gpu]
     holders = Counter(
@@ -169,6 +173,9 @@ def _offer_metrics(plan: Plan, view: View) -> Iterator[Metric]:
 
 
 def _gpu_metrics(plan: Plan, view: View) -> Iterator[Metric]:
+    def needs_reset(gpu: Gpu) -> bool:
+        return any(fault.needs_reset for fault in faults_of(Unit.whole(gpu), view.faults))
+
     gpus = plan.node.gpus
     yield _family(
         "gpu_monitored",
@@ -199,10 +206,72 @@ def _gpu_metrics(plan: Plan, view: View) -> Iterator[Metric]:
     )
     yield _family(
         "gpu_reset_required",
-        "1 while a MIG mode change waits for a reset.",
+        "1 while the driver asks for a reset, or a MIG mode change waits for one.",
         "UUID",
-        (([gpu.uuid], gpu in plan.resets_needed) for gpu in gpus if gpu.mig is not None),
+        (([gpu.uuid], gpu in plan.resets_needed or needs_reset(gpu)) for gpu in gpus),
     )
+
+
+def _device_use_metrics(plan: Plan, use: NodeUse) -> Iterator[Metric]:
+    def family(name: str, description: str, value: Callable[[DeviceUse], float | None]) -> Metric:
+        values = (([device.gpu, uuid, device.model], value(device)) for uuid, device in use.devices.items())
+        return _family(f"gpu_{name}", description, "UUID device model", _known(values))
+
+    named = {offer.unit.uuid for offer in plan.offers if offer.resource}
+    yield _family(
+        "gpu_cards",
+        "1 for a GPU that has a resource's name, and for such a slice its part of the card.",
+        "UUID device model",
+        (([d.gpu, uuid, d.model], d.cards) for uuid, d in use.devices.items() if uuid in named),
+    )
+    yield family(
+        "utilization_ratio", "The part of the time that it was at work.", lambda d: d.utilization_ratio
+    )
+    yield family(
+        "memory_used_bytes", "Memory in use, without the driver's reserve.", lambda d: d.memory_used_bytes
+    )
+    yield family("memory_total_bytes", "The card's memory.", lambda d: d.memory_total_bytes)
+    yield family("power_watts", "The power that the card draws.", lambda d: d.power_watts)
+    yield family("temperature_celsius", "The temperature of the chip.", lambda d: d.celsius)
+    yield _family(
+        "gpu_throttled",
+        "1 while this cause slows the card down.",
+        "UUID device model cause",
+        (
+            ([device.gpu, uuid, device.model, cause], is_on)
+            for uuid, device in use.devices.items()
+            for cause, is_on in device.throttles.items()
+        ),
+    )
+
+
+def _container_use_metrics(use: NodeUse) -> Iterator[Metric]:
+    def family(name: str, description: str, value: Callable[[ContainerUse], float | None]) -> Metric:
+        # For a moment, a pod and the one that replaces it under the same name may both be there.
+        values = {
+            (c.namespace, c.pod, c.container, device.gpu, c.device, device.model): value(c)
+            for c in use.containers
+            if (device := use.devices[c.device])
+        }
+        labels = "namespace pod container UUID device model"
+        return _family(f"container_gpu_{name}", description, labels, _known(values.items()))
+
+    yield family("held_cards", "The part of a card that it holds.", lambda c: c.held_cards or None)
+    yield family("memory_used_bytes", "The memory that its processes use.", lambda c: c.memory_used_bytes)
+    yield family("memory_share_bytes", "The memory that it was given.", lambda c: c.memory_share_bytes)
+    yield family(
+        "utilization_ratio",
+        "The part of the time that it kept the device at work.",
+        lambda c: c.utilization_ratio,
+    )
+    yield family("idle_seconds", "For how long it has done no work.", lambda c: c.idle_seconds)
+    yield family("over_share", "1 while it uses more than its share of one size.", lambda c: c.over_share)
+    yield family("unclaimed", "1 while it is on a GPU that it was not given.", lambda c: c.unclaimed or None)
+
+
+def _known(samples: Iterable[tuple[Sequence[object], float | None]]) -> Samples:
+    """What cannot be known has no series."""
+    return ((labels, value) for labels, value in samples if value is not None)
 
 
 def _daemon_metrics(view: View) -> Iterator[Metric]:

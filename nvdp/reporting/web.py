@@ -1,4 +1,4 @@
-"""This module serves /metrics, /healthz and /readyz on --metrics-address, for Prometheus and the probes."""
+"""This module serves /metrics, /healthz and /readyz on --metrics-address, and /use for `nvdp top`."""
 
 import io
 import re
@@ -7,6 +7,9 @@ from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
+import msgspec
+
+from nvdp.fleet.top import node_use
 from nvdp.reporting import metrics
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
@@ -84,6 +87,8 @@ class _Pages(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if path == "/metrics":
             self._reply(200, metrics.render(view(), calls), metrics.CONTENT_TYPE)
+        elif path == node_use.WEB_PATH:
+            self._reply(200, msgspec.json.encode(view().use.measured), "application/json")
         elif path in ("/healthz", "/readyz"):
             problem = why_not_alive() or (view().why_not_ready() if path == "/readyz" else None)
             self._reply(503 if problem else 200, f"{problem or 'ok'}\n".encode())

@@ -115,6 +115,7 @@ class NodeUse(_Sent, frozen=True, rename="camel", omit_defaults=True):
 
 VERSION = 1
 WEB_PATH = "/use"
+IS_OFF = "the daemon measures nothing; start it without --sample-seconds=0"
 
 
 class OverShare(NamedTuple):
