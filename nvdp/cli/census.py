@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from nvdp.fleet.census import neighbours, node_gpus
+from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import POLICY_LABEL, ResourceNames
-from nvdp.fleet.quota.quota_audit import Quotas
 from nvdp.kube.annotation import PLUGIN_SELECTORS
 from nvdp.kube.client.api import NAMESPACES, NODES, PODS, POLICIES, QUOTAS, Api, Forbidden, Kind, NotFound
 from nvdp.kube.objects import ApiEvent, ApiNode, Namespace, Pod

@@ -7,7 +7,8 @@ import pytest
 
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.choice.admission import Admission, default_model
-from nvdp.fleet.quota import quota as quotas
+from nvdp.fleet.quota import limits as quota_limits
+from nvdp.fleet.quota import manifests
 from nvdp.kube.client import api
 from tests.e2e.charts import FULL_NAME, installed, only_policies, refusal, rendered, stored_pod, with_config
 from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
@@ -135,10 +136,10 @@ def assign_quota(team):
     def base_of(name):
         return "nvidia.com/gpu.shared" if "shared-" in name else "nvidia.com/gpu"
 
-    wanted = quotas.parse(f"{name}={count}" for name, count in ASSIGNED.items())
+    wanted = quota_limits.parse(f"{name}={count}" for name, count in ASSIGNED.items())
     labels = tuple(word if "other" in word else f"nvidia.com/{word}" for word in NODE_LABELS.split())
-    limits = quotas.limits(wanted, wanted, base_of, force=False, assign=True)
-    (manifest,) = quotas.resource_quota(quotas.Target(team, node_labels=labels), "gpus", limits)
+    limits = quota_limits.complete(wanted, wanted, base_of, force=False, assign=True)
+    (manifest,) = manifests.resource_quota(manifests.Target(team, node_labels=labels), "gpus", limits)
     kubectl("apply", "-f", "-", stdin=json.dumps(manifest))
     eventually(lambda: "used" in get("-n", team, "quota/gpus")["status"])
     eventually(lambda: gains("gpu-l40", {"gpu": 1}, team))

@@ -70,18 +70,6 @@ def edited(served, **fields):
     return served
 
 
-def of_first_releases(served):
-    """With no labels, and a status that has only the fields of those releases."""
-    annotations = served["metadata"]["annotations"]
-    status = json.loads(annotations[published.ANNOTATION])
-    del status["devices"]
-    for entry in (*status.get("withheld", ()), *status["resources"].values()):
-        entry.pop("pods", None)
-        entry.pop("carriers", None)
-    annotations[published.ANNOTATION] = json.dumps(status)
-    return unlabelled(served)
-
-
 def unlabelled(served):
     served["metadata"]["labels"] = {}
     return served
@@ -111,8 +99,11 @@ def controller(namespace, name, limits, replicas=1, **pod_spec):
     }
 
 
-def owned(item, kind, name):
-    item["metadata"]["ownerReferences"] = [{"kind": kind, "name": name, "controller": True}]
+def owned(item, kind, name, group=None):
+    version = f"{group or objects.CONTROLLER_GROUPS.get(kind, 'example.com')}/v1"
+    item["metadata"]["ownerReferences"] = [
+        {"apiVersion": version, "kind": kind, "name": name, "controller": True}
+    ]
     return item
 
 
@@ -125,6 +116,7 @@ def policy(*, closes_quotas=False, adds_base=False, assigns=False, **told):
     """The chart's policy for the config ALIASES."""
     switches = {"aliases": True, "closed-quotas": closes_quotas, "adds-base": adds_base, "assigns": assigns}
     aliases = {"version": 1, "aliases": [{"name": "nvidia.com/gpu-{model}", "of": "nvidia.com/gpu"}]}
+    aliases["defaultModelLabel"] = "nvidia.com/default-gpu"
     return {
         "metadata": {
             "name": "nvdp",

@@ -15,7 +15,6 @@ from tests.fleet.fleets import (
     edited,
     holding,
     json_of,
-    of_first_releases,
     owned,
     policy,
     served_node,
@@ -287,11 +286,7 @@ def test_running_pod_is_told_of_a_fault_of_its_own_gpu_alone(api, explain):
 
     assert explain(placed(), faulty("team/mine")) == {"PodOnFaultyGpu": "on desk, it holds GPU 1: XID 48"}
     assert list(explain(placed(), faulty("team/other"))) == ["GpusGranted"]
-    older = of_first_releases(faulty("team/mine"))
-    assert list(explain(placed(), older)) == ["PodMayBeOnFaultyGpu"]
-    assert list(explain(placed({"gpu-rtx3090": 1}), older)) == ["GpusGranted"]
     api.objects["events"] = [event("GpuFault", "XID 48")]
-    assert list(explain(placed(), older)) == ["PodOnFaultyGpu"]
     api.forbidden = {"nodes"}
     assert list(explain(placed())) == ["PodOnFaultyGpu"]
 
@@ -409,7 +404,8 @@ def test_controller_is_told_of_its_own_present_pods_and_events(api, explain):
     api.objects["deployments"] = [web]
     failed, fine = made("old", "web-5d8", 100, **NO_DEVICES), made("new", "web-5d8", 50)
     assert codes(failed) == ["AdmissionFailed"]
-    assert codes(failed, fine, made("not-its", "web-two-5d8", 1, **NO_DEVICES)) == ["GpusAreFree"]
+    lookalike = owned(made("foreign", "web-5d8", 2, **NO_DEVICES), "ReplicaSet", "web-5d8", "example.com")
+    assert codes(failed, fine, lookalike, made("not-its", "web-two-5d8", 1, **NO_DEVICES)) == ["GpusAreFree"]
     for uid, reason, code in (("new", "GpuFault", "PodOnFaultyGpu"), ("web", "FailedCreate", "WarningEvent")):
         api.objects["events"] = [event(reason, uid=uid)]
         assert codes(fine) == [code]

@@ -10,7 +10,6 @@ from tests.fleet.fleets import (
     MIXED_ALIASES,
     controller,
     json_of,
-    of_first_releases,
     owned,
     policy,
     served_node,
@@ -333,11 +332,20 @@ def test_strict_does_not_pass_on_what_it_could_not_see(fleet, command, arguments
     assert command(*arguments(ALIASES, "--strict"))[::2] == (2, "error: --strict: no GPU node was found\n")
 
 
-def test_daemon_of_the_first_releases_is_judged_by_its_models_unless_memory_matters(api, preflight):
-    api.objects["nodes"] = [of_first_releases(served_node("n", shared(gpu=2), "a100-t4"))]
-    assert capacities(preflight(BY_MODEL)["resources"]) == {"gpu-a100": 2, "gpu-t4": 6}
+def test_alias_by_memory_is_not_judged_where_nothing_gives_the_memory(api, preflight):
+    api.objects["nodes"] = [stock_node("n", A100, 8, memory="")]
+    assert capacities(preflight(BY_MODEL)["resources"]) == {"gpu-a100": 8}
     by_memory = {"resources": {"aliases": [{"name": "large", "minMemory": "40GB"}]}}
     assert [entry["code"] for entry in preflight(by_memory)["unjudged"]] == ["MemoryUnknown"]
+
+
+@pytest.mark.parametrize(("kind", "group"), [("Job", "batch.volcano.sh"), ("StatefulSet", "apps.kruise.io")])
+def test_pods_of_a_kind_that_is_named_like_a_built_in_one_fail_strict(
+    fleet, preflight, command, arguments, kind, group
+):
+    fleet.objects["pods"] = [owned(pod("team", "a", wanting({"gpu": 1})), kind, "train", group)]
+    assert codes(preflight(BY_MODEL)["stranded"], "kind") == {f"{kind}.{group}": "NameWouldGo"}
+    assert command(*arguments(BY_MODEL, "--strict"))[0] == 2
 
 
 def test_alias_is_needed_by_a_default_model_and_by_a_quota_that_assigns_it(api, command, preflight):
@@ -393,18 +401,17 @@ def test_aliases_and_new_names_are_warned_of_under_karpenter_even_while_it_has_n
         assert (nodes, "asks for nvidia.com/gpu-a100, nvidia.com/gpu-t4," in message) == (["scaled"], True)
 
 
-@pytest.mark.parametrize("source", [unlabelled, of_first_releases])
-def test_node_with_two_models_is_judged_before_and_after_mixed_aliases_are_on(api, preflight, source):
+def test_node_with_two_models_is_judged_before_and_after_mixed_aliases_are_on(api, preflight):
     def plan(*flags):
         return preflight({}, "--alias=gpu-{model}", *flags)
 
     both = {"gpu": 2, "gpu-rtx3090": 1, "gpu-rtx4090": 1}
-    api.objects["nodes"] = [source(served_node("n", ALIASES, "workstation"))]
+    api.objects["nodes"] = [unlabelled(served_node("n", ALIASES, "workstation"))]
     assert capacities(plan()["resources"]) == {"gpu": 2}
     switching = plan("--mixed-aliases", "--strict")
     assert (capacities(switching["before"]), capacities(switching["resources"])) == ({"gpu": 2}, both)
 
-    api.objects["nodes"] = [source(served_node("n", MIXED_ALIASES, "workstation"))]
+    api.objects["nodes"] = [unlabelled(served_node("n", MIXED_ALIASES, "workstation"))]
     api.objects["deployments"] = [controller("ml", "train", {"gpu": 1, "gpu-rtx4090": 1})]
     api.objects["pods"] = [pod("ml", "n", wanting({"gpu": 1, "gpu-rtx4090": 1}))]
     staying = plan("--mixed-aliases", "--strict")

@@ -285,7 +285,7 @@ def test_each_workload_whose_next_pod_would_be_refused_is_named(assigning, comma
     def warned(*arguments):
         status, _, errors = command("quota", "-n", "a", *arguments)
         assert status == 0
-        return dict(re.findall(r"warning: \w+ (\S+) in a (.*)", errors))
+        return dict(re.findall(r"warning: \S+ (\S+) in a (.*)", errors))
 
     on_h100 = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
     assigning.objects |= {
@@ -302,7 +302,7 @@ def test_each_workload_whose_next_pod_would_be_refused_is_named(assigning, comma
         ],
         "pods": [
             *[owned(pod("a", "a", wanting({"gpu": 1})), "ReplicaSet", "web-1")] * 2,
-            owned(pod("a", "h", wanting({"gpu": 1, "gpu-h100": 1})), "RayCluster", "ray"),
+            owned(pod("a", "h", wanting({"gpu": 1, "gpu-h100": 1})), "Job", "ray", "batch.volcano.sh"),
         ],
     }
     assert "only beside nvidia.com/gpu-a100" in warned("gpu-a100=3")["web"]

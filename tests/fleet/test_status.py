@@ -13,7 +13,6 @@ from tests.fleet.fleets import (
     edited,
     holding,
     json_of,
-    of_first_releases,
     served_node,
     stock_node,
     with_health,
@@ -129,15 +128,12 @@ def test_fault_names_the_pods_on_that_gpu_where_the_daemon_does(api, command):
     api.objects["nodes"] = [served]
     assert "XID 48; held by team/long-job" in command(*STATUS)[1]
     assert json_of(command, *STATUS)["exceptions"][0]["pods"] == ["team/long-job"]
-    of_first_releases(served)
-    assert command(*STATUS)[1].splitlines()[1].endswith("XID 48")
 
 
 def test_released_driver_and_faults_that_withhold_nothing_are_shown(api, command):
     missing = {"index": "0000:3b:00.0", "state": "unhealthy", "code": "GpuMissing", "message": "gone"}
     api.objects["nodes"] = [
         edited(healthy("a"), released=True),
-        with_health(healthy("b-older"), "DriverReleased"),
         edited(healthy("c"), failing=[missing]),
         with_health(healthy("d-unwritten"), "GpuFault", "GPU 0: XID 79"),
     ]
@@ -145,9 +141,8 @@ def test_released_driver_and_faults_that_withhold_nothing_are_shown(api, command
         ("fault", "c"),
         ("fault", "d-unwritten"),
         ("released", "a"),
-        ("released", "b-older"),
     ]
-    api.objects["nodes"][3]["status"]["allocatable"] = {"nvidia.com/gpu": "0"}
+    api.objects["nodes"][2]["status"]["allocatable"] = {"nvidia.com/gpu": "0"}
     assert {("fault", "d-unwritten"), ("stale", "d-unwritten")} <= set(exceptions(command))
 
 

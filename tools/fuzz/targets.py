@@ -28,14 +28,16 @@ from nvdp.daemon.config.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.history_files import SavedHolders, SavedServing
+from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import POLICY_LABEL, ResourceNames
 from nvdp.fleet.documents import as_builtins
-from nvdp.fleet.explain import explain
-from nvdp.fleet.preflight.preflight import Candidate, Preflight
-from nvdp.fleet.quota import quota
-from nvdp.fleet.quota.quota_audit import Quotas
-from nvdp.fleet.status import fleet_status
-from nvdp.fleet.usage.usage import Usage
+from nvdp.fleet.explain.controllers import explain_template
+from nvdp.fleet.explain.pods import explain_pod
+from nvdp.fleet.explain.view import ClusterView, requested_by_node
+from nvdp.fleet.preflight.impact import Candidate, Preflight
+from nvdp.fleet.quota import audit, limits
+from nvdp.fleet.status import summary
+from nvdp.fleet.usage.totals import Usage
 from nvdp.hardware import catalog, gpu_operator
 from nvdp.hardware.cdi import ctk, specs
 from nvdp.hardware.driver import messages
@@ -124,7 +126,7 @@ def read_command_line(data: bytes) -> None:
         values = command.make_context(name, words, **main.nvdp.context_settings).params
         reader.read_text("", {key: value for key, value in values.items() if isinstance(value, Override)})
     with suppress(InputError):
-        quota.parse(words)
+        limits.parse(words)
     with suppress(InputError):
         ResourceNames(words, words).base_of("nvidia.com/gpu-a100")
 
@@ -221,19 +223,19 @@ def read_cluster(data: bytes) -> None:
     usage.add_pods(pods)
     candidate = Candidate(envelope.of_file("config.yaml", CONFIG), Selection(), {}, "config")
     preflight = Preflight(candidate, nodes, names, {node.name for node in nodes})
-    view = explain.ClusterView(names, quotas, nodes, explain.requested_by_node(pods))
+    view = ClusterView(names, quotas, nodes, requested_by_node(pods))
     for namespace in namespaces:
         preflight.add_namespace(namespace)
     for deployment in deployments:
         preflight.add_controller("Deployment", deployment)
-        explain.explain_template(deployment.metadata.namespace, deployment.pod_spec, view)
+        explain_template(deployment.metadata.namespace, deployment.pod_spec, view)
     for pod in pods:
         preflight.add_pod(pod)
-        explain.explain_pod(pod, view)
+        explain_pod(pod, view)
     preflight.add_quotas(quotas)
-    quotas.open_namespaces(quotas.limited_namespaces())
+    audit.open_namespaces(quotas, audit.limited_namespaces(quotas))
     views = (usage.by_resource(), usage.by_model(), usage.by_node(), usage.by_namespace(quotas))
-    status = fleet_status.describe(nodes, names, {node.name: list(pods) for node in nodes})
+    status = summary.describe(nodes, names, {node.name: list(pods) for node in nodes})
     json.dumps(as_builtins([*views, preflight.describe(), status]))
 
 

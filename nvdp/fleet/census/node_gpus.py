@@ -24,8 +24,7 @@ _PLAN_BY_CAPTURE = "Run `nvdp capture` on such a node, and give the file to `nvd
 NO_GPU_LABELS = ReasonType(
     "NoGpuLabels",
     "no labels describe the GPUs behind {name}",
-    "Where nvdp runs already, turn on the chart's `status.enabled`, and upgrade nvdp 0.1.0, whose status "
-    "does not say which cards each of several names has. Otherwise install GPU Feature Discovery. "
+    "Where nvdp runs already, its chart has `status.enabled` off. Otherwise install GPU Feature Discovery. "
     + _PLAN_BY_CAPTURE,
 )
 SEVERAL_MODELS = ReasonType(
@@ -112,12 +111,7 @@ def read(node: ApiNode, names: ResourceNames) -> Inventory:
     status = annotation.read(node).current
     if status and (inventory := _from_devices(status)):
         return inventory
-    try:
-        return _from_labels(node, status, names)
-    except UnknownHardware:
-        if status and (inventory := _from_models(status)):
-            return inventory
-        raise
+    return _from_labels(node, status, names)
 
 
 def _from_devices(status: NodeStatus) -> Inventory | None:
@@ -141,21 +135,6 @@ def _from_devices(status: NodeStatus) -> Inventory | None:
         return None
     cards = sum(count or 0 for count in Inventory(groups, 0, confirmed=True).cards().values())
     return Inventory(groups, left_out=max(sum(status.models.values()) - cards, 0), confirmed=True)
-
-
-def _from_models(status: NodeStatus) -> Inventory | None:
-    """The first releases publish the products alone. That is enough where one name has every card, whole."""
-    real = [(name, resource) for name, resource in status.resources.items() if resource.cards]
-    if len(real) != 1 or status.mig or status.omitted:
-        return None
-    ((name, resource),) = real
-    replicas, rest = divmod(resource.capacity, resource.cards)
-    groups = tuple(
-        DeviceGroup(name, product, None, count, None, replicas, mps=False, compute=())
-        for product, count in status.models.items()
-    )
-    is_whole = not rest and resource.cards == sum(status.models.values())
-    return Inventory(groups, left_out=0, confirmed=True) if is_whole and _are_plausible(groups) else None
 
 
 def _are_plausible(groups: tuple[DeviceGroup, ...]) -> bool:

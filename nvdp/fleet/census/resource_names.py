@@ -52,7 +52,7 @@ class _PolicyAliases(msgspec.Struct, rename="camel"):
     aliases: tuple[_AliasTemplate, ...] = ()
     not_aliases: tuple[str, ...] = ()
     network_resources: str = ""  # a regular expression
-    default_model_label: str | None = None  # empty if that policy is off; an older chart does not say
+    default_model_label: str = ""  # empty if the default model is off
 
 
 class ResourceNames:
@@ -60,8 +60,8 @@ class ResourceNames:
         """`patterns` match GPU names outside nvidia.com. Each of `aliases` is NAME or NAME=BASE."""
         self.has_seen_policies = False
         self.closes_quotas = False  # an admission policy enforces closed quotas
-        self.adds_base = False  # an admission policy adds the base to a pod that names an alias alone
-        self.assigns = False  # an admission policy gives a pod the model that its quota assigns
+        self.adds_base = False  # the controller adds the base to a pod that names an alias alone
+        self.assigns = False  # the controller gives a pod the model that its quota assigns
         self.default_model_label = "nvidia.com/default-gpu"  # taken to be in use, unless a policy denies it
         self._patterns = list(patterns)
         self._given = NameTable(aliases=map(_parse_alias, aliases))
@@ -104,9 +104,8 @@ class ResourceNames:
         except (ValueError, RecursionError, re.error) as error:
             self._problems.append(UNREADABLE_ALIAS_POLICY(policy=policy.metadata.name, problem=str(error)))
             return
-        if listed.default_model_label is not None:
-            self.default_model_label = listed.default_model_label
         self._policies.append(listed)
+        self.default_model_label = max(each.default_model_label for each in self._policies)
         self._table = NameTable(
             real=(name for each in self._policies for name in each.not_aliases),
             aliases=((alias.name, alias.of) for each in self._policies for alias in each.aliases),

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nvdp.config.name_table import STOCK_NAME
-from nvdp.fleet.census import node_gpus
+from nvdp.fleet.census import node_gpus, quota_marks
+from nvdp.fleet.census.quota_marks import assigned_aliases
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.choice import model_choice
-from nvdp.fleet.quota import quota_audit
-from nvdp.fleet.quota.quota import ASSIGN, NODE_LABELS
+from nvdp.fleet.quota import audit
+from nvdp.fleet.quota.manifests import NODE_LABELS
 from nvdp.kube.objects import Container, Object, PodSpec, Quantity, ResourceQuota, Resources
 from nvdp.model import DEFAULT_DOMAIN
 from nvdp.support.reasons import Reason, ReasonType
@@ -49,10 +50,6 @@ REFUSALS = {
 def default_model(namespace: Object | None, names: ResourceNames) -> str | None:
     label = namespace.metadata.labels.get(names.default_model_label) if namespace else None
     return DEFAULT_DOMAIN + label if label and label != "gpu" else None
-
-
-def assigned_aliases(quota: ResourceQuota) -> list[str]:
-    return quota.metadata.annotations.get(ASSIGN, "").split() if quota_audit.is_labelled_closed(quota) else []
 
 
 class Admission(NamedTuple):
@@ -95,16 +92,16 @@ class Admission(NamedTuple):
     def _refusals(self, spec: PodSpec) -> Iterator[Reason]:
         requests = spec.requests()
         for quota in self.quotas:
-            is_closed = self.names.closes_quotas and quota_audit.is_labelled_closed(quota)
+            is_closed = self.names.closes_quotas and quota_marks.is_labelled_closed(quota)
             if is_closed and (reasons := list(self._closed_to(spec, quota))):
                 yield from reasons
-            elif quota_audit.binds(quota, spec):
+            elif audit.binds(quota, spec):
                 for name, count in requests.items():
                     if name in quota.limits and quota.used(name) + count > quota.limits[name]:
                         yield exceeded(quota, name, count, "its next pod")
 
     def _closed_to(self, spec: PodSpec, quota: ResourceQuota) -> Iterator[Reason]:
-        required = quota_audit.required_aliases(quota)
+        required = quota_marks.required_aliases(quota)
         title = quota.metadata.name
         requests = spec.requests()
         if unlisted := [name for name in requests if name not in quota.limits and self.names.is_gpu(name)]:
@@ -124,7 +121,7 @@ class Admission(NamedTuple):
 
     def _base_of(self, name: str, quota: ResourceQuota) -> str:
         """Empty unless it is an alias. The quota says so even to someone who may read nothing else."""
-        bases = (base for base, aliases in quota_audit.required_aliases(quota).items() if name in aliases)
+        bases = (base for base, aliases in quota_marks.required_aliases(quota).items() if name in aliases)
         return next(bases, self.names.base_of(name) or "")
 
     def _asks_alone(self, spec: PodSpec, base: str, quota: ResourceQuota) -> bool:

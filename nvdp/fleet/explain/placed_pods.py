@@ -248,8 +248,8 @@ def _doubts(pod: Pod, node: ApiNode, publication: annotation.Publication) -> Ite
 
 
 def _may_hold(pod: Pod, device: WithheldDevice, status: NodeStatus) -> bool:
-    """The first releases name no holders, and publish no `devices` either. Nor has a lost GPU any."""
+    """The status names the first holders of a withheld device, and none of a lost GPU."""
     if device.resource is None:
         return True
-    names_all = (device.pods or status.devices) and len(device.pods) < _MOST_NAMED_PODS
+    names_all = len(device.pods) < _MOST_NAMED_PODS
     return device.resource in pod.spec.requests() and not (names_all and device in status.withheld)

@@ -5,18 +5,19 @@ what could not be seen.
 """
 
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from nvdp.cli import cluster_access, options
+from nvdp.cli.render import explain_text
+from nvdp.fleet.census import workloads
+from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.choice.admission import default_model
-from nvdp.fleet.documents import ExplainDocument, ExplainedReason
-from nvdp.fleet.explain import explain
-from nvdp.fleet.quota.quota_audit import Quotas
+from nvdp.fleet.explain import controllers, pods, view
+from nvdp.fleet.explain.document import ExplainDocument, ExplainedReason
 from nvdp.kube.objects import CONTROLLER_GROUPS, Controller, ManagedPod, Pod
-from nvdp.support.errors import InputError, one_line, quoted
+from nvdp.support.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from nvdp.cli.census import Census
@@ -67,7 +68,7 @@ def command(
     with cluster_access.census(kubeconfig, context, resource, aliases) as census:
         namespace = target.namespace or namespace or census.api.namespace or "default"
         document = _describe(census, target, namespace)
-    cluster_access.show(document, output, _sections)
+    cluster_access.show(document, output, explain_text.sections)
 
 
 def _parse_target(text: str) -> _Target:
@@ -98,28 +99,28 @@ def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocum
 
     pod = subject if isinstance(subject, Pod) else None
     spec = subject.spec if isinstance(subject, Pod) else subject.pod_spec
-    cluster = explain.ClusterView(census.names, Quotas((), census.names))
+    cluster = view.ClusterView(census.names, Quotas((), census.names))
     with census.if_allowed():
         cluster = cluster._replace(nodes=census.nodes())
     with census.if_allowed():
         cluster = cluster._replace(quotas=census.quotas(namespace))
-    requests = explain.gpu_requests(spec, census.names)
+    requests = view.gpu_requests(spec, census.names)
     if requests and cluster.nodes and not (pod and pod.spec.node_name):
         with census.if_allowed():
-            cluster = cluster._replace(requested=explain.requested_by_node(census.api.list(PODS)))
+            cluster = cluster._replace(requested=view.requested_by_node(census.api.list(PODS)))
     own_pods = []
     if isinstance(subject, Controller):
         with census.if_allowed():
-            own_pods = explain.pods_of(target.kind, subject, census.api.list(own, namespace))
+            own_pods = workloads.pods_of(target.kind, subject, census.api.list(own, namespace))
     with census.if_allowed():
         uids = {each.metadata.uid for each in (subject, *own_pods)}
         cluster = cluster._replace(events=census.events(namespace, uids))
     if isinstance(subject, Pod):
-        findings = explain.explain_pod(subject, cluster)
+        findings = pods.explain_pod(subject, cluster)
     else:
         with census.if_allowed():
             cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
-        findings = explain.explain_controller(subject, own_pods, cluster)
+        findings = controllers.explain_controller(subject, own_pods, cluster)
     return ExplainDocument(
         kind=target.kind,
         namespace=namespace,
@@ -127,20 +128,6 @@ def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocum
         phase=pod.status.phase if pod else None,
         requests=requests,
         reasons=[ExplainedReason(**finding.reason.as_dict(), fix=finding.fix) for finding in findings],
-        scheduler_message=explain.scheduler_message(pod) if pod else None,
+        scheduler_message=pods.scheduler_message(pod) if pod else None,
         not_seen=census.hidden,
     )
-
-
-def _sections(document: ExplainDocument) -> Iterator[str]:
-    state = f" is {document.phase}, and" if document.phase else ""
-    asked = " and ".join(f"{count} of {name}" for name, count in document.requests.items())
-    subject = f"{document.kind} {document.namespace}/{document.name}"
-    yield f"{subject}{state} asks for {asked or 'no GPU'}."
-    for reason in document.reasons:
-        yield f"{reason.code}: {one_line(reason.message)}\n  {reason.fix}"
-    if document.scheduler_message and all(r.code != explain.NOT_SCHEDULED.code for r in document.reasons):
-        yield f"The scheduler says: {one_line(document.scheduler_message)}"
-    if document.not_seen:
-        lacks = "".join(f"\n  {lack}" for lack in document.not_seen)
-        yield f"The answer may be incomplete, because you are:{lacks}\nThe chart's viewer role grants these."

@@ -4,7 +4,7 @@ It changes nothing in the cluster: the manifest goes to standard output, for `ku
 """
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,16 +14,18 @@ import yaml
 
 from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.preview import settled_plan
-from nvdp.cli.render.tables import table
+from nvdp.cli.render import audit_table
 from nvdp.cli.render.words import counted
 from nvdp.config.name_table import STOCK_NAME, NameTable
-from nvdp.fleet.census import neighbours, node_gpus
+from nvdp.fleet.census import neighbours, node_gpus, workloads
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.choice import model_choice
 from nvdp.fleet.choice.admission import Admission, default_model
-from nvdp.fleet.documents import AuditDocument, WarningDetail
-from nvdp.fleet.quota import quota, quota_audit, quota_effects
-from nvdp.fleet.quota.quota_effects import WORKLOADS_UNSEEN
+from nvdp.fleet.documents import WarningDetail
+from nvdp.fleet.quota import audit, effects, manifests
+from nvdp.fleet.quota.document import AuditDocument
+from nvdp.fleet.quota.effects import WORKLOADS_UNSEEN
+from nvdp.fleet.quota.limits import Limits, caveats, complete, parse
 from nvdp.kube.objects import ApiNode
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
@@ -53,7 +55,7 @@ _Connect = Callable[[], AbstractContextManager["Census"]]
 @options.flag(
     "--format",
     "resourcequota, kueue or yunikorn",
-    options.one_of(*quota.FORMATS),
+    options.one_of(*manifests.FORMATS),
     "resourcequota",
     parameter="format_name",
 )
@@ -81,7 +83,7 @@ def command(
     resource: tuple[str, ...],
     config: options.ConfigOptions,
 ) -> None:
-    wanted = quota.parse(counts)
+    wanted = parse(counts)
     is_offline = bool(node_names or config.file)
     aliases = given.text.split(",") if (given := config.overrides.get("aliases")) else []
     if namespace and selector:
@@ -104,25 +106,25 @@ def command(
 
     connect = partial(cluster_access.census, kubeconfig, context, [*resource, *wanted], aliases)
     namespaces = [namespace] if namespace else _namespaces_without_flag(connect, selector)
-    targets = [quota.Target(each) for each in namespaces]
+    targets = [manifests.Target(each) for each in namespaces]
     if is_offline:
-        limits = quota.limits(wanted, *_planned(config, node_names), force=force, assign=assign)
-        cluster_access.warn_of(quota.caveats(limits, format_name, ResourceNames()))
+        limits = complete(wanted, *_planned(config, node_names), force=force, assign=assign)
+        cluster_access.warn_of(caveats(limits, format_name, ResourceNames()))
     else:
         with connect() as census:
             gpu_nodes = [node for node in census.nodes() if node_gpus.has_gpus(node, census.names)]
             names = census.names
             cluster_access.warn_of(names.doubts() + names.unrecognised())
-            limits = quota.limits(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
-            cluster_access.warn_of(quota.caveats(limits, format_name, names))
-            cluster_access.warn_of(quota_audit.overlaps(limits.counts, gpu_nodes, names))
+            limits = complete(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
+            cluster_access.warn_of(caveats(limits, format_name, names))
+            cluster_access.warn_of(audit.overlaps(limits.counts, gpu_nodes, names))
             cluster_access.warn_of(neighbours.karpenter_warnings(limits.assigned, census.karpenter_nodes))
             if format_name == "resourcequota":
                 targets = [_tried(census, each, name, limits, gpu_nodes) for each in namespaces]
                 cluster_access.warn_of(WORKLOADS_UNSEEN(lack=lack) for lack in census.hidden[:1])
     if format_name == "yunikorn":
         targets = _with_live_namespaces(connect, namespaces, limits)
-    _print_manifests(quota.manifests(format_name, targets, name, limits), output)
+    _print_manifests(manifests.write(format_name, targets, name, limits), output)
 
 
 def _namespaces_without_flag(connect: _Connect, selector: str | None) -> list[str]:
@@ -158,8 +160,8 @@ def _planned(
 
 
 def _tried(
-    census: "Census", namespace: str, name: str, limits: quota.Limits, gpu_nodes: list[ApiNode]
-) -> quota.Target:
+    census: "Census", namespace: str, name: str, limits: Limits, gpu_nodes: list[ApiNode]
+) -> manifests.Target:
     """Fits the quota to the namespace's workloads, and warns of those that it would hold up."""
     from nvdp.kube.client.api import CONTROLLERS, PODS
 
@@ -173,38 +175,36 @@ def _tried(
         pods = [pod for pod in census.api.list(PODS, namespace) if pod.spec.requests()]
     with census.if_allowed():
         live = census.namespace(namespace)
-    workloads = quota_effects.workloads(controllers, pods)
-    specs = (workload.spec for workload in workloads)
+    found = workloads.of_namespace(controllers, pods)
+    specs = (workload.spec for workload in found)
     labels = model_choice.record(limits.aliases, gpu_nodes, specs) if limits.assigned else ()
-    target = quota.Target(namespace, live, labels)
+    target = manifests.Target(namespace, live, labels)
 
     names = census.names
     if not names.has_seen_policies:  # the worse case for the workloads
         names.closes_quotas = True
-    admission = Admission(names, [quota.as_applied(target, name, limits)], default_model(live, names))
-    cluster_access.warn_of(quota_effects.effects(namespace, workloads, admission, gpu_nodes))
+    admission = Admission(names, [manifests.as_applied(target, name, limits)], default_model(live, names))
+    cluster_access.warn_of(effects.effects(namespace, found, admission, gpu_nodes))
     return target
 
 
-def _with_live_namespaces(
-    connect: _Connect, namespaces: list[str], limits: quota.Limits
-) -> list[quota.Target]:
+def _with_live_namespaces(connect: _Connect, namespaces: list[str], limits: Limits) -> list[manifests.Target]:
     """YuniKorn's quota is on the Namespace, whose manifest must repeat what was applied to it before."""
     try:
         with connect() as census:
-            return [quota.Target(each, census.namespace(each)) for each in namespaces]
+            return [manifests.Target(each, census.namespace(each)) for each in namespaces]
     except NvdpError as error:
         problem = str(error).partition(";")[0]
-        cluster_access.warn_of(quota.unread_namespace(each, problem, limits) for each in namespaces)
-        return [quota.Target(each) for each in namespaces]
+        cluster_access.warn_of(manifests.unread_namespace(each, problem, limits) for each in namespaces)
+        return [manifests.Target(each) for each in namespaces]
 
 
-def _print_manifests(manifests: list[quota.Manifest], output: str | None) -> None:
+def _print_manifests(items: list[manifests.Manifest], output: str | None) -> None:
     if output == "json":
-        listed = {"apiVersion": "v1", "kind": "List", "items": manifests}
-        print(json.dumps(manifests[0] if len(manifests) == 1 else listed, indent=2))
+        listed = {"apiVersion": "v1", "kind": "List", "items": items}
+        print(json.dumps(items[0] if len(items) == 1 else listed, indent=2))
     else:
-        print(yaml.safe_dump_all(manifests, sort_keys=False, width=10_000), end="")
+        print(yaml.safe_dump_all(items, sort_keys=False, width=10_000), end="")
 
 
 def _audit(census: "Census", namespace: str | None, selector: str | None) -> AuditDocument:
@@ -215,37 +215,28 @@ def _audit(census: "Census", namespace: str | None, selector: str | None) -> Aud
         namespaces = _selected(census, selector)
         quotas = quotas.within(namespaces)
     else:
-        namespaces = [namespace] if namespace else quotas.limited_namespaces()
+        namespaces = [namespace] if namespace else audit.limited_namespaces(quotas)
     names = census.names
-    warnings = names.doubts() + names.unrecognised() + quotas.ineffective_keys()
+    warnings = names.doubts() + names.unrecognised() + audit.ineffective_keys(quotas)
     for each in quotas:
-        for overlap in quota_audit.overlaps(quotas.gpu_limits(each), gpu_nodes, names):
+        for overlap in audit.overlaps(quotas.gpu_limits(each), gpu_nodes, names):
             warnings.append(Reason(f"the quota {each.metadata.path}: {overlap}", overlap.code, overlap.facts))
     if names.has_seen_policies:
-        warnings += quotas.unenforced()
+        warnings += audit.unenforced(quotas)
     return AuditDocument(
         checked=namespaces,
         names=names.on_nodes(),
-        open=quotas.open_namespaces(namespaces),
+        open=audit.open_namespaces(quotas, namespaces),
         warning_details=[WarningDetail(**warning.as_dict()) for warning in warnings],
     )
 
 
 def _report_audit(document: AuditDocument, output: str | None) -> None:
     cluster_access.warn_of(warning.message for warning in document.warning_details)
-    cluster_access.show(document, output or "table", _audit_sections)
+    cluster_access.show(document, output or "table", audit_table.sections)
     if document.open:
         raise InputError(
             f"a GPU name is open in {counted(len(document.open), 'namespace')}; write each quota with "
             "`nvdp quota -n NAMESPACE NAME=COUNT ...`, by alias with --assign, and keep it closed with "
             "admission.closedQuotas.enabled"
         )
-
-
-def _audit_sections(document: AuditDocument) -> Iterator[str]:
-    if document.open:
-        rows = ((entry.namespace, ", ".join(entry.quotas), ", ".join(entry.names)) for entry in document.open)
-        yield table("NAMESPACE QUOTAS OPEN", rows)
-    else:
-        names = counted(len(document.names), "GPU name")
-        yield f"Checked {names} in {counted(len(document.checked), 'namespace')}: none is open."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nvdp.fleet.census import node_gpus
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.fleet.documents import (
+from nvdp.fleet.status.document import (
     FleetConfig,
     FleetDocument,
     FleetNode,
@@ -134,12 +134,9 @@ def describe(
 
 
 def _from_condition(node: ApiNode, publication: annotation.Publication) -> Iterator[_Finding]:
-    """What the annotation lacks. The first releases show a released driver in the condition alone."""
+    """What the annotation lacks."""
     condition = node.condition(HEALTHY_CONDITION)
     status = publication.status
-    is_released = (status and status.released) or (condition and condition.reason == DRIVER_RELEASED.code)
-    if is_released and not (status and publication.problem):
-        yield _Finding("released", node.name, DRIVER_RELEASED())
     # Such a condition is newer than the annotation, so it counts even where that is stale.
     if condition and condition.reason == "GpuFault" and not (status and status.faults()):
         yield _Finding("fault", node.name, FAULT_IN_CONDITION(message=condition.message))
@@ -150,6 +147,8 @@ def _reported(node: str, status: NodeStatus) -> Iterator[_Finding]:
         category = _CATEGORY_BY_CODE.get(device.code, _CATEGORY_BY_STATE.get(device.state, "unavailable"))
         if category:
             yield _Finding(category, node, Reason(device.message or device.state, device.code), device)
+    if status.released:
+        yield _Finding("released", node, DRIVER_RELEASED())
     for problem in status.config.problems:
         yield _Finding("rejected-config", node, CONFIG_NOT_IN_FORCE(problem=problem))
     for warning in status.warnings:

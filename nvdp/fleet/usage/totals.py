@@ -15,8 +15,9 @@ from nvdp.config.name_table import SHARED
 from nvdp.config.names import product_name
 from nvdp.fleet.census import node_gpus, partial_aliases
 from nvdp.fleet.census.node_gpus import DeviceGroup
+from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.fleet.documents import (
+from nvdp.fleet.usage.document import (
     ModelResourceUse,
     ModelUse,
     NamespaceShare,
@@ -26,7 +27,6 @@ from nvdp.fleet.documents import (
     ScopedShare,
     UnitUse,
 )
-from nvdp.fleet.quota.quota_audit import Quotas
 from nvdp.fleet.usage.holdings import Holding, Holdings, Stock
 from nvdp.kube import annotation
 from nvdp.kube.objects import ApiNode, Pod

@@ -16,11 +16,13 @@ from nvdp.config.files.envelope import Choices, Selection
 from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.reader import Overrides
 from nvdp.config.settings import Settings
-from nvdp.fleet.census import neighbours, node_gpus
+from nvdp.fleet.census import neighbours, node_gpus, workloads
 from nvdp.fleet.census.node_gpus import Inventory, UnknownHardware
+from nvdp.fleet.census.quota_marks import assigned_aliases
+from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.fleet.choice.admission import Admission, assigned_aliases, default_model
-from nvdp.fleet.documents import (
+from nvdp.fleet.choice.admission import Admission, default_model
+from nvdp.fleet.preflight.document import (
     AwaitedPod,
     EqualNodes,
     ForecastResource,
@@ -32,7 +34,6 @@ from nvdp.fleet.documents import (
     StrandedWorkload,
 )
 from nvdp.fleet.preflight.forecast import Forecast, forecast
-from nvdp.fleet.quota.quota_audit import Quotas
 from nvdp.kube import scheduling
 from nvdp.kube.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.support.errors import InputError
@@ -227,7 +228,7 @@ class Preflight:
 
     def add_controller(self, kind: str, controller: Controller) -> None:
         owner = controller.metadata.controller
-        if controller.has_ended or (owner and owner.kind in CONTROLLER_GROUPS):
+        if controller.has_ended or (owner and owner.is_builtin(*CONTROLLER_GROUPS)):
             return  # a ReplicaSet is judged as its Deployment, and a Job as its CronJob
         wanted = None if kind == "DaemonSet" else controller.wanted
         self._judge(
@@ -238,10 +239,10 @@ class Preflight:
         if pod.has_ended:
             return
         owner = pod.metadata.controller
-        if owner and owner.kind not in CONTROLLER_GROUPS:
+        if owner and not owner.is_builtin(*CONTROLLER_GROUPS):
             # Another controller's template is not read, but its next pod will be like this one.
             unplaced = msgspec.structs.replace(pod.spec, node_name=None)
-            self._judge(pod.metadata.namespace, owner.kind, owner.name, unplaced, wanted=1)
+            self._judge(pod.metadata.namespace, workloads.kind_of(owner), owner.name, unplaced, wanted=1)
         elif not owner and not pod.spec.node_name:
             self._judge(pod.metadata.namespace, "Pod", pod.metadata.name, pod.spec, wanted=1)
         offering = self._offerings.get(pod.spec.node_name or "")

@@ -1,45 +1,23 @@
-"""This module finds why a pod has no GPU, and what would change that.
+"""This module finds why no node has GPUs for a pod, and what would change that.
 
 The scheduler says only "Insufficient nvidia.com/gpu". This narrows the nodes down as it does, and then asks
 the remaining nodes' published status where their GPUs are. Each finding's advice is its cure.
 """
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 from nvdp.fleet.census import partial_aliases
 from nvdp.fleet.census.resource_names import ResourceNames, nearest
-from nvdp.fleet.choice import admission
-from nvdp.fleet.explain import missing_names, placed_pods
+from nvdp.fleet.explain import missing_names
 from nvdp.fleet.explain.findings import Finding, finding, listed
-from nvdp.fleet.quota import quota_audit
-from nvdp.fleet.quota.quota_audit import Quotas
+from nvdp.fleet.explain.view import ClusterView, gpu_requests
 from nvdp.kube import annotation, scheduling
-from nvdp.kube.objects import ApiEvent, ApiNode, Controller, Pod, PodSpec
+from nvdp.kube.objects import ApiNode, PodSpec
 from nvdp.kube.published import WithheldDevice
 from nvdp.model import State
-from nvdp.support.reasons import Reason, ReasonType
+from nvdp.support.reasons import ReasonType
 
-NO_GPU_REQUESTED = ReasonType(
-    "NoGpuRequested",
-    "it asks for no GPU",
-    "Add a GPU name to a container's `resources.limits`. `nvdp usage` lists the names.",
-)
-SCHEDULING_GATED = ReasonType(
-    "SchedulingGated",
-    "the scheduler may not place it until these gates are lifted: {gates}",
-    "A queue such as Kueue holds the pod, usually for want of quota. See its Workload or queue.",
-)
-ALIAS_WITHOUT_BASE = ReasonType(
-    "AliasWithoutBase",
-    "the container {container} asks for {count} of the alias {alias} and {base_count} of its base; "
-    "write {base}: {count} in its limits",
-    "Only the base delivers a GPU, so a container asks for both in equal numbers. The chart's "
-    "`admission.aliases.enabled` adds the base to new pods.",
-)
 NAME_NOT_OFFERED = ReasonType(
     "NameNotOffered",
     "no node offers {name}; {hint}",
@@ -118,11 +96,6 @@ CLUSTER_FULL = ReasonType(
     "and the most free on one node is {most_free}",
     "Wait for a pod to end, ask for fewer, or add nodes. `nvdp usage` shows who has the GPUs.",
 )
-NOT_SCHEDULED = ReasonType(
-    "NotScheduled",
-    "the scheduler found no node for it at its last try: {message}",
-    "The cause is what that message names. If that has come free since, the next try places the pod.",
-)
 GPUS_ARE_FREE = ReasonType(
     "GpusAreFree",
     "there are enough free GPUs for it on {nodes}",
@@ -134,43 +107,6 @@ GPUS_MAY_BE_IN_USE = ReasonType(
     "there are enough healthy GPUs for it on {nodes}, but other pods may hold them",
     'If the scheduler says "Insufficient", they are in use: wait for a pod to end.',
 )
-MODEL_GIVEN = ReasonType(
-    "ModelGiven",
-    "its next pod is given {names}, by its quota or by its namespace's default model",
-    "The pod then waits for that model, even if another is free. To choose, name an alias in its limits.",
-)
-NAME_NOT_ON_NODE = ReasonType(
-    "NameNotOnNode",
-    "it is on {node}, which does not offer {name}",
-    "The node has stopped offering that name, or the pod went past the scheduler, as with `nodeName`. Then "
-    "it has whatever GPUs that node has, or none. Use a node selector instead.",
-)
-SUSPENDED_BY_KUEUE = ReasonType(
-    "SuspendedByKueue",
-    "it is suspended, and makes no pod until Kueue admits it from the queue {queue}",
-    "The queue is full, or does not cover a name that the Job asks for. `kubectl describe workloads` has "
-    "Kueue's reason.",
-)
-JOB_SUSPENDED = ReasonType(
-    "JobSuspended",
-    "it is suspended, and makes no pod",
-    "Set its `spec.suspend` to false. Kueue also suspends a Job with no queue, where it manages them all.",
-)
-JOB_FAILED = ReasonType(
-    "JobFailed",
-    "it has failed, and makes no more pods: {reason}: {message}",
-    "Mend the cause, and create the Job again. A pod that the kubelet refuses counts against `backoffLimit`.",
-)
-JOB_COMPLETE = ReasonType(
-    "JobComplete", "it is complete, and makes no more pods", "Create the Job again to run it again."
-)
-CONTROLLER_STUCK = ReasonType(
-    "ControllerStuck", "its status says {reason}: {message}", "`kubectl describe` has the details."
-)
-_MOST_PODS = 3  # of one controller whose troubles are told
-_KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-_MIDDLE_OWNERS = {"Deployment": ("ReplicaSet", "-[a-z0-9]+"), "CronJob": ("Job", "-[0-9]+")}
-_NOT_FOR_WANT_OF_GPUS = (placed_pods.TOPOLOGY_REFUSED.code, placed_pods.POD_REJECTED.code)
 _BLOCKED_BY_STATE: dict[str, ReasonType] = {
     State.WAITING: WAITS_FOR_HANDOVER,
     State.UNHEALTHY: BLOCKED_BY_FAULT,
@@ -178,185 +114,11 @@ _BLOCKED_BY_STATE: dict[str, ReasonType] = {
 }
 
 
-class ClusterView(NamedTuple):
-    """What the user was allowed to see. None stands for what was hidden."""
-
-    names: ResourceNames
-    quotas: Quotas
-    nodes: list[ApiNode] | None = None
-    requested: Mapping[str, Counter[str]] | None = None  # by node
-    default_model: str | None = None  # of the namespace in question
-    events: Sequence[ApiEvent] = ()  # of the pod, or of the controller and its pods; the oldest first
-
-    def node(self, name: str | None) -> ApiNode | None:
-        return next((node for node in self.nodes or () if node.name == name), None)
-
-    def events_of(self, subject: Pod | Controller) -> list[ApiEvent]:
-        return [event for event in self.events if event.involved_object.uid == subject.metadata.uid]
-
-
-def gpu_requests(spec: PodSpec, names: ResourceNames) -> dict[str, int]:
-    """A name that says "gpu" counts under any domain, so that a misspelt domain is explained too."""
-    return {name: count for name, count in spec.requests().items() if names.is_gpu(name) or "gpu" in name}
-
-
-def requested_by_node(pods: Iterable[Pod]) -> dict[str, Counter[str]]:
-    requested: dict[str, Counter[str]] = defaultdict(Counter)
-    for pod in pods:
-        if pod.spec.node_name and not pod.has_ended:
-            requested[pod.spec.node_name].update(pod.spec.requests())
-    return requested
-
-
-def scheduler_message(pod: Pod) -> str | None:
-    unscheduled = pod.status.condition("PodScheduled", "False")
-    return unscheduled.message if unscheduled else None
-
-
-def pods_of(kind: str, controller: Controller, pods: Iterable[Pod]) -> list[Pod]:
-    """The newest first. A Deployment's ReplicaSets and a CronJob's Jobs have its name and a suffix."""
-    owner_kind, suffix = _MIDDLE_OWNERS.get(kind, (kind, ""))
-    name = re.escape(controller.metadata.name) + suffix
-    own = (
-        pod
-        for pod in pods
-        if (owner := pod.metadata.controller) and owner.kind == owner_kind and re.fullmatch(name, owner.name)
-    )
-    return sorted(own, key=lambda pod: (pod.metadata.creation_timestamp, not pod.has_ended), reverse=True)
-
-
-def explain_pod(pod: Pod, cluster: ClusterView) -> list[Finding]:
-    spec = pod.spec
-    if not gpu_requests(spec, cluster.names):
-        return [finding(NO_GPU_REQUESTED)]
-    if spec.node_name or pod.has_ended:
-        return _troubles(pod, cluster) or [finding(placed_pods.GPUS_GRANTED, node=spec.node_name)]
-    findings = list(_unpaired_aliases(spec, cluster.names))
-    if spec.scheduling_gates:
-        findings.append(finding(SCHEDULING_GATED, gates=[gate.name for gate in spec.scheduling_gates]))
-    findings += _placement(spec, cluster)
-    if findings and findings[0].reason.code == GPUS_ARE_FREE.code:
-        findings = _troubles(pod, cluster) + findings
-    return findings + list(_lowered_quotas(pod, cluster))
-
-
-def _troubles(pod: Pod, cluster: ClusterView) -> list[Finding]:
-    """What the pod's own status, its Events and its node say against it."""
-    spec, events = pod.spec, cluster.events_of(pod)
-    node = cluster.node(spec.node_name)
-    requests = gpu_requests(spec, cluster.names)
-    if placed_pods.is_rejected(pod):
-        rejection = placed_pods.rejection(pod, requests, events)
-        if not node or rejection.reason.code in _NOT_FOR_WANT_OF_GPUS:
-            return [rejection]
-        if missing_names.is_unserved(node, cluster.names):
-            return [rejection, *missing_names.unserved([node])]
-        return [
-            rejection,
-            *_withheld_gpus(requests, [node], cluster),
-            *_taken_cards(requests, [node], cluster),
-        ]
-    if pod.has_ended:
-        return placed_pods.ending(pod, events)
-    if not spec.node_name:
-        message = scheduler_message(pod)
-        return [finding(NOT_SCHEDULED, message=message)] if message else placed_pods.warnings(events, "")
-    if unpaired := list(_unpaired_aliases(spec, cluster.names)):
-        return unpaired
-    findings = placed_pods.troubles(pod, node, events)
-    if node and missing_names.is_unserved(node, cluster.names):
-        findings += missing_names.unserved([node])
-    capacity = _capacity(node) if node else {}  # the nodes that were read are those with any GPU
-    absent = [name for name in requests if cluster.nodes is not None and name not in capacity]
-    return [finding(NAME_NOT_ON_NODE, node=spec.node_name, name=name) for name in absent] + findings
-
-
-def explain_controller(controller: Controller, pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
-    """`pods` are its own, the newest first."""
-    conditions = {(each.type, each.status): each for each in controller.status.conditions}
-    if ("Complete", "True") in conditions:
-        return [finding(JOB_COMPLETE)]
-    troubles = _troubles_of_pods(pods, cluster)
-    if failed := conditions.get(("Failed", "True")) or conditions.get(("FailureTarget", "True")):
-        return [finding(JOB_FAILED, reason=failed.reason, message=failed.message), *troubles]
-    if controller.spec.suspend:
-        queue = controller.metadata.labels.get(_KUEUE_QUEUE_LABEL)
-        suspension = [finding(SUSPENDED_BY_KUEUE, queue=queue) if queue else finding(JOB_SUSPENDED)]
-        return suspension + explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
-    next_pod = explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
-    if not any(each.reason.code in admission.REFUSALS for each in next_pod):
-        stuck = filter(None, map(conditions.get, [("ReplicaFailure", "True"), ("Progressing", "False")]))
-        troubles += [finding(CONTROLLER_STUCK, reason=each.reason, message=each.message) for each in stuck]
-        since = pods[0].metadata.creation_timestamp if pods else ""
-        troubles += placed_pods.warnings(cluster.events_of(controller), since)
-    return troubles + [each for each in next_pod if not troubles or each.reason.code != GPUS_ARE_FREE.code]
-
-
-def _troubles_of_pods(pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
-    """A pod that has been replaced, or is leaving, no longer says how its controller fares."""
-    telling = [
-        pod
-        for pod in pods
-        if not (pod.has_ended or pod.metadata.deletion_timestamp)
-        or (pod is pods[0] and pod.status.phase == "Failed")
-    ]
-    troubled = ((pod, findings) for pod in telling if (findings := _troubles(pod, cluster)))
-    return [
-        Finding(Reason(f"pod {name}: {reason}", reason.code, {**reason.facts, "pod": name}), fix)
-        for pod, findings in islice(troubled, _MOST_PODS)
-        for reason, fix in findings
-        if (name := pod.metadata.name) and reason.code != placed_pods.POD_ENDED.code
-    ]
-
-
-def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> list[Finding]:
-    """What would keep a controller's next pod from its GPUs. A pod that a quota refuses never exists."""
-    if not gpu_requests(spec, cluster.names):
-        return [finding(NO_GPU_REQUESTED)]
-    rules = admission.Admission(cluster.names, cluster.quotas.of(namespace), cluster.default_model)
-    findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in rules.refusals(spec)]
-    if findings and len(rules.outcomes(spec)) > 1:
-        return findings  # with every model full, nothing says which nodes its pod would get
-    pod = rules.completed(spec)
-    asked = spec.requests().keys()
-    if given := pod.requests().keys() - asked - set(map(cluster.names.base_of, asked)):
-        findings.append(finding(MODEL_GIVEN, names=sorted(given)))
-    return [*findings, *_unpaired_aliases(pod, cluster.names), *_placement(pod, cluster)]
-
-
-def _unpaired_aliases(spec: PodSpec, names: ResourceNames) -> Iterator[Finding]:
-    for container in spec.all_containers:
-        requests = container.requests()
-        for alias, count in requests.items():
-            if (base := names.base_of(alias)) and requests[base] != count:
-                yield finding(
-                    ALIAS_WITHOUT_BASE,
-                    container=container.name,
-                    alias=alias,
-                    count=count,
-                    base=base,
-                    base_count=requests[base],
-                )
-
-
-def _lowered_quotas(pod: Pod, cluster: ClusterView) -> Iterator[Finding]:
-    """A pod that exists is counted already. Its quota matters only if it has been lowered since."""
-    for quota in cluster.quotas.of(pod.metadata.namespace):
-        for name, count in gpu_requests(pod.spec, cluster.names).items():
-            if (
-                name in quota.limits
-                and quota.used(name) > quota.limits[name]
-                and quota_audit.binds(quota, pod.spec)
-            ):
-                reason = admission.exceeded(quota, name, count, "a pod that would replace it")
-                yield Finding(reason, admission.QUOTA_EXCEEDED.advice)
-
-
-def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
+def explain_placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     if cluster.nodes is None:
         return []
     requests = gpu_requests(spec, cluster.names)
-    capacities = {node.name: _capacity(node) for node in cluster.nodes}
+    capacities = {node.name: capacity_of(node) for node in cluster.nodes}
     selected = [node for node in cluster.nodes if scheduling.selects(spec, node)]
     unserved = [node for node in selected if missing_names.is_unserved(node, cluster.names)]
     no_plugin = list(missing_names.unserved(unserved))
@@ -386,7 +148,7 @@ def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     if with_room and cluster.requested is not None:
         return [finding(GPUS_ARE_FREE, nodes=listed(with_room))]
     eligible = [node for node in eligible if not missing_names.is_unserved(node, cluster.names)]
-    findings = [*_withheld_gpus(requests, eligible, cluster), *_taken_cards(requests, eligible, cluster)]
+    findings = [*withheld_gpus(requests, eligible, cluster), *taken_cards(requests, eligible, cluster)]
     if with_room:
         findings.append(finding(GPUS_MAY_BE_IN_USE, nodes=listed(with_room)))
     else:
@@ -396,7 +158,7 @@ def _placement(spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     return findings + no_plugin + layouts + exclusions
 
 
-def _capacity(node: ApiNode) -> dict[str, int]:
+def capacity_of(node: ApiNode) -> dict[str, int]:
     """The daemon publishes a new name before the kubelet does."""
     capacity = {name: int(count) for name, count in node.status.capacity.items()}
     if status := annotation.read(node).current:
@@ -467,7 +229,7 @@ def _eligible_nodes(spec: PodSpec, nodes: list[ApiNode]) -> tuple[list[ApiNode],
     return eligible, findings
 
 
-def _withheld_gpus(requests: dict[str, int], nodes: list[ApiNode], cluster: ClusterView) -> Iterator[Finding]:
+def withheld_gpus(requests: dict[str, int], nodes: list[ApiNode], cluster: ClusterView) -> Iterator[Finding]:
     names = cluster.names
     for name in sorted({names.base_of(name) or name for name in requests}):
         withheld: dict[ReasonType, list[tuple[str, WithheldDevice]]] = defaultdict(list)
@@ -480,7 +242,7 @@ def _withheld_gpus(requests: dict[str, int], nodes: list[ApiNode], cluster: Clus
                 withheld[_BLOCKED_BY_STATE.get(device.state, BLOCKED_BY_NODE_SETUP)].append(
                     (node.name, device)
                 )
-            if not devices and node.status.allocatable.get(name, 0) < _capacity(node).get(name, 0):
+            if not devices and node.status.allocatable.get(name, 0) < capacity_of(node).get(name, 0):
                 unexplained[publication.problem or "its status names no cause"].append(node.name)
         for reason_type, entries in withheld.items():
             yield finding(
@@ -506,7 +268,7 @@ def _in_the_way(
             yield device
 
 
-def _taken_cards(requests: dict[str, int], nodes: list[ApiNode], cluster: ClusterView) -> Iterator[Finding]:
+def taken_cards(requests: dict[str, int], nodes: list[ApiNode], cluster: ClusterView) -> Iterator[Finding]:
     for name, count in requests.items():
         short = {
             node.name: alias

@@ -1,0 +1,102 @@
+"""This module finds why a Deployment, a Job or another controller lacks pods with working GPUs."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from nvdp.fleet.choice import admission
+from nvdp.fleet.explain import containers, placed_pods, placement
+from nvdp.fleet.explain.findings import Finding, finding
+from nvdp.fleet.explain.pods import NO_GPU_REQUESTED
+from nvdp.fleet.explain.pods import troubles as pod_troubles
+from nvdp.fleet.explain.view import ClusterView, gpu_requests
+from nvdp.kube.objects import Controller, Pod, PodSpec
+from nvdp.support.reasons import Reason, ReasonType
+
+MODEL_GIVEN = ReasonType(
+    "ModelGiven",
+    "its next pod is given {names}, by its quota or by its namespace's default model",
+    "The pod then waits for that model, even if another is free. To choose, name an alias in its limits.",
+)
+SUSPENDED_BY_KUEUE = ReasonType(
+    "SuspendedByKueue",
+    "it is suspended, and makes no pod until Kueue admits it from the queue {queue}",
+    "The queue is full, or does not cover a name that the Job asks for. `kubectl describe workloads` has "
+    "Kueue's reason.",
+)
+JOB_SUSPENDED = ReasonType(
+    "JobSuspended",
+    "it is suspended, and makes no pod",
+    "Set its `spec.suspend` to false. Kueue also suspends a Job with no queue, where it manages them all.",
+)
+JOB_FAILED = ReasonType(
+    "JobFailed",
+    "it has failed, and makes no more pods: {reason}: {message}",
+    "Mend the cause, and create the Job again. A pod that the kubelet refuses counts against `backoffLimit`.",
+)
+JOB_COMPLETE = ReasonType(
+    "JobComplete", "it is complete, and makes no more pods", "Create the Job again to run it again."
+)
+CONTROLLER_STUCK = ReasonType(
+    "ControllerStuck", "its status says {reason}: {message}", "`kubectl describe` has the details."
+)
+_MOST_PODS = 3  # of one controller whose troubles are told
+_KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
+
+def explain_controller(controller: Controller, pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
+    """`pods` are its own, the newest first."""
+    conditions = {(each.type, each.status): each for each in controller.status.conditions}
+    if ("Complete", "True") in conditions:
+        return [finding(JOB_COMPLETE)]
+    troubles = _troubles_of_pods(pods, cluster)
+    if failed := conditions.get(("Failed", "True")) or conditions.get(("FailureTarget", "True")):
+        return [finding(JOB_FAILED, reason=failed.reason, message=failed.message), *troubles]
+    if controller.spec.suspend:
+        queue = controller.metadata.labels.get(_KUEUE_QUEUE_LABEL)
+        suspension = [finding(SUSPENDED_BY_KUEUE, queue=queue) if queue else finding(JOB_SUSPENDED)]
+        return suspension + explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
+    next_pod = explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
+    if not any(each.reason.code in admission.REFUSALS for each in next_pod):
+        stuck = filter(None, map(conditions.get, [("ReplicaFailure", "True"), ("Progressing", "False")]))
+        troubles += [finding(CONTROLLER_STUCK, reason=each.reason, message=each.message) for each in stuck]
+        since = pods[0].metadata.creation_timestamp if pods else ""
+        troubles += placed_pods.warnings(cluster.events_of(controller), since)
+    return troubles + [
+        each for each in next_pod if not troubles or each.reason.code != placement.GPUS_ARE_FREE.code
+    ]
+
+
+def _troubles_of_pods(pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
+    """A pod that has been replaced, or is leaving, no longer says how its controller fares."""
+    telling = [
+        pod
+        for pod in pods
+        if not (pod.has_ended or pod.metadata.deletion_timestamp)
+        or (pod is pods[0] and pod.status.phase == "Failed")
+    ]
+    troubled = ((pod, findings) for pod in telling if (findings := pod_troubles(pod, cluster)))
+    return [
+        Finding(Reason(f"pod {name}: {reason}", reason.code, {**reason.facts, "pod": name}), fix)
+        for pod, findings in islice(troubled, _MOST_PODS)
+        for reason, fix in findings
+        if (name := pod.metadata.name) and reason.code != placed_pods.POD_ENDED.code
+    ]
+
+
+def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> list[Finding]:
+    """What would keep a controller's next pod from its GPUs. A pod that a quota refuses never exists."""
+    if not gpu_requests(spec, cluster.names):
+        return [finding(NO_GPU_REQUESTED)]
+    rules = admission.Admission(cluster.names, cluster.quotas.of(namespace), cluster.default_model)
+    findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in rules.refusals(spec)]
+    if findings and len(rules.outcomes(spec)) > 1:
+        return findings  # with every model full, nothing says which nodes its pod would get
+    pod = rules.completed(spec)
+    asked = spec.requests().keys()
+    if given := pod.requests().keys() - asked - set(map(cluster.names.base_of, asked)):
+        findings.append(finding(MODEL_GIVEN, names=sorted(given)))
+    return [
+        *findings,
+        *containers.unpaired_aliases(pod, cluster.names),
+        *placement.explain_placement(pod, cluster),
+    ]

@@ -1,0 +1,39 @@
+"""This module holds what `nvdp explain` has read of the cluster."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from nvdp.fleet.census.quotas import Quotas
+from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.kube.objects import ApiEvent, ApiNode, Controller, Pod, PodSpec
+
+
+class ClusterView(NamedTuple):
+    """What the user was allowed to see. None stands for what was hidden."""
+
+    names: ResourceNames
+    quotas: Quotas
+    nodes: list[ApiNode] | None = None
+    requested: Mapping[str, Counter[str]] | None = None  # by node
+    default_model: str | None = None  # of the namespace in question
+    events: Sequence[ApiEvent] = ()  # of the pod, or of the controller and its pods; the oldest first
+
+    def node(self, name: str | None) -> ApiNode | None:
+        return next((node for node in self.nodes or () if node.name == name), None)
+
+    def events_of(self, subject: Pod | Controller) -> list[ApiEvent]:
+        return [event for event in self.events if event.involved_object.uid == subject.metadata.uid]
+
+
+def gpu_requests(spec: PodSpec, names: ResourceNames) -> dict[str, int]:
+    """A name that says "gpu" counts under any domain, so that a misspelt domain is explained too."""
+    return {name: count for name, count in spec.requests().items() if names.is_gpu(name) or "gpu" in name}
+
+
+def requested_by_node(pods: Iterable[Pod]) -> dict[str, Counter[str]]:
+    requested: dict[str, Counter[str]] = defaultdict(Counter)
+    for pod in pods:
+        if pod.spec.node_name and not pod.has_ended:
+            requested[pod.spec.node_name].update(pod.spec.requests())
+    return requested

@@ -1,0 +1,137 @@
+"""This module finds what a cluster's quotas really limit.
+
+A quota can look strict and limit nothing: it leaves a name out, binds only some pods, or uses a key that
+Kubernetes accepts and never counts.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import permutations
+
+from nvdp.fleet.census.quota_marks import is_labelled_closed, required_aliases
+from nvdp.fleet.census.quotas import Quotas
+from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.quota.document import OpenNamespace
+from nvdp.fleet.quota.limits import BASE_ALONE_ADMITTED
+from nvdp.kube import scheduling
+from nvdp.kube.objects import ApiNode, PodSpec, Requirement, ResourceQuota
+from nvdp.support.reasons import Reason, ReasonType
+
+INEFFECTIVE_QUOTA_KEY = ReasonType(
+    "IneffectiveQuotaKey",
+    "the quota {quota} has the key {key}, which counts nothing; write {instead}",
+    "Kubernetes counts an extended resource only under `requests.` and its name. Change the key.",
+)
+ALIAS_PASSES_LIMIT = ReasonType(
+    "AliasPassesLimit",
+    "through {other}={other_count} a namespace can hold more than {alias}={count}, since they share GPUs",
+    "A pod is charged only to the aliases that it names. Give counts to aliases that share no GPU.",
+)
+
+
+def ineffective_keys(quotas: Quotas) -> list[Reason]:
+    return [
+        INEFFECTIVE_QUOTA_KEY(quota=quota.metadata.path, key=key, instead=f"requests.{name}")
+        for quota in quotas
+        for key, name in _ineffective_keys(quotas, quota).items()
+    ]
+
+
+def unenforced(quotas: Quotas) -> list[Reason]:
+    """Quotas by alias that a pod can get around, because no policy enforces closed quotas."""
+    cure = "the quota {} needs the chart's admission.closedQuotas.enabled"
+    return [
+        BASE_ALONE_ADMITTED(base=base, cure=cure.format(quota.metadata.path))
+        for quota in quotas
+        if not quotas.is_closed(quota)
+        for base in required_aliases(quota)
+    ]
+
+
+def limited_namespaces(quotas: Quotas) -> list[str]:
+    """Those with a quota on CPU, memory or a GPU. One that only counts objects shows no such intent."""
+    limited = {
+        quota.metadata.namespace
+        for quota in quotas
+        if quotas.gpu_limits(quota)
+        or _ineffective_keys(quotas, quota)
+        or any(re.fullmatch(r"(requests\.|limits\.)?(cpu|memory)", key) for key in quota.spec.hard)
+    }
+    return sorted(limited)
+
+
+def open_namespaces(quotas: Quotas, namespaces: Iterable[str]) -> list[OpenNamespace]:
+    offered = quotas.names.on_nodes()
+    result = []
+    for namespace in namespaces:
+        if open_names := [name for name in offered if _is_open(quotas, namespace, name)]:
+            titles = [
+                quota.metadata.name + (f" (scope: {quota.scope})" if quota.scope else "")
+                for quota in quotas.of(namespace)
+            ]
+            result.append(OpenNamespace(namespace, titles, open_names))
+    return result
+
+
+def _is_open(quotas: Quotas, namespace: str, name: str) -> bool:
+    base = quotas.names.base_of(name)
+    if base and quotas.limit(namespace, base) == 0:
+        return False
+    limit = quotas.limit(namespace, name)
+    if limit is None:
+        return True
+    if not base or _needs_alias(quotas, namespace, base) or quotas.is_for_any_model(namespace, name):
+        return False
+    # A pod that asks for the base alone is charged to no alias, whichever GPU it gets.
+    base_limit = quotas.limit(namespace, base)
+    return base_limit is None or base_limit > limit
+
+
+def _needs_alias(quotas: Quotas, namespace: str, base: str) -> bool:
+    """Someone who may not read the policies has only the quota's word."""
+    is_enforced = quotas.names.closes_quotas or not quotas.names.has_seen_policies
+    return is_enforced and any(
+        is_labelled_closed(quota) and base in required_aliases(quota) for quota in quotas.of(namespace)
+    )
+
+
+def _ineffective_keys(quotas: Quotas, quota: ResourceQuota) -> dict[str, str]:
+    """The GPU name that each such key was meant to limit."""
+    meant = {key: key.removeprefix("limits.") for key in quota.spec.hard if "/" in key}
+    return {
+        key: name
+        for key, name in meant.items()
+        if not key.startswith("requests.") and quotas.names.is_gpu(name)
+    }
+
+
+def overlaps(limits: Mapping[str, int], nodes: Iterable[ApiNode], names: ResourceNames) -> list[Reason]:
+    """The aliases whose limit can be passed through another, as gpu-a100=1 through gpu-large=4."""
+    aliases = sorted(name for name, limit in limits.items() if limit and names.base_of(name))
+    pairs = set()
+    for node in nodes:
+        capacity = node.status.capacity
+        for alias, other in permutations(filter(capacity.get, aliases), 2):
+            base = names.base_of(alias) or ""
+            # Two aliases that each fit a part of a node's GPUs share none.
+            share = base == names.base_of(other) and capacity[alias] + capacity[other] > capacity.get(base, 0)
+            if share and (base not in limits or limits[base] > limits[alias]):
+                pairs.add((alias, other))
+    return [
+        ALIAS_PASSES_LIMIT(alias=alias, count=limits[alias], other=other, other_count=limits[other])
+        for alias, other in sorted(pairs)
+    ]
+
+
+def binds(quota: ResourceQuota, spec: PodSpec) -> bool:
+    """Whether the pod is within the quota's scopes. Those on pod affinity and CPU requests are assumed."""
+    scopes = {"NotTerminating" if spec.active_deadline_seconds is None else "Terminating": ""}
+    if spec.priority_class_name:
+        scopes["PriorityClass"] = spec.priority_class_name
+    requirements = [Requirement("Exists", scope_name=scope) for scope in quota.spec.scopes]
+    requirements += quota.spec.scope_selector.match_expressions
+    return all(
+        scheduling.matches(requirement, scopes)
+        for requirement in requirements
+        if requirement.scope_name in ("Terminating", "NotTerminating", "PriorityClass")
+    )
