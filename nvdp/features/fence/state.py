@@ -97,6 +97,7 @@ class FenceState:
     is_drained: bool = False
     write_failures: int = 0
     read_failures: int = 0
+    is_writable: bool = False  # from a write that succeeds until `cannot_write`
 
     @property
     def closed(self) -> frozenset[str]:
@@ -207,14 +208,15 @@ class FenceState:
                 names[name] = _on_node(entry, now)._replace(
                     zero_since=now if is_newly_zero else entry.zero_since
                 )
-        return replace(self, names=names, write_failures=0)
+        return replace(self, names=names, write_failures=0, is_writable=True)
 
     def write_failed(self, written: Iterable[str], *, is_busy: bool) -> Self:
         """A server that is only busy is still there, and so is the scheduler."""
         again = {name: self.names[name]._replace(is_unwritten=True) for name in self.names.keys() & written}
-        return replace(
+        state = replace(
             self, names={**self.names, **again}, write_failures=self.write_failures + (not is_busy)
         )
+        return replace(state, is_writable=self.is_writable and not state.cannot_write)
 
     def read_failed(self, *, is_busy: bool) -> Self:
         return replace(self, read_failures=self.read_failures + (not is_busy))
