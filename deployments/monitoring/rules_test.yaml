@@ -85,7 +85,7 @@ tests:
     eval_time: 16m
     exp_alerts:
     - exp_labels: {severity: warning, node: a, UUID: GPU-2}
-      exp_annotations: {summary: GPU-2 on a needs a reset or reboot for its MIG mode}
+      exp_annotations: {summary: GPU-2 on a needs a reset or a reboot; `nvdp status` says why}
 
 - name: nvdp is down, crash-looping or missing, and a restart or a node without GPUs is none of these
   interval: 1m
@@ -135,3 +135,80 @@ tests:
     - {labels: '{alertname="NvdpFenceStuck",node="stuck"}', value: 1}
     - {labels: '{alertname="NvdpFenceGaveUp",node="late"}', value: 1}
     - {labels: '{alertname="NvdpApiErrors",node="denied"}', value: 1}
+
+- name: cards count by model under one name, and their hours by namespace
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_gpu_cards{instance="a",namespace="nvdp",device="GPU-1",model="a100"}', values: 1x200}
+  - {series: 'nvdp_gpu_cards{instance="a",namespace="nvdp",device="GPU-2",model="a100"}', values: 1x200}
+  - {series: 'nvdp_gpu_cards{instance="a",namespace="nvdp",device="MIG-3",model="a100"}', values: 0.5x200}
+  - {series: 'nvdp_gpu_cards{instance="b",namespace="nvdp",device="GPU-4",model="t4"}', values: 1x200}
+  - {series: 'nvdp_gpu_info{instance="a",device="GPU-1",state="offered"}', values: 1x200}
+  - {series: 'nvdp_gpu_info{instance="a",device="GPU-2",state="offered"}', values: 1x200}
+  - {series: 'nvdp_gpu_info{instance="a",device="MIG-3",state="offered"}', values: 1x200}
+  - {series: 'nvdp_gpu_info{instance="b",device="GPU-4",state="unhealthy"}', values: 1x200}
+  # A quarter of a card for one hour, and half a card for two, at half of its speed.
+  - {series: 'nvdp_container_gpu_held_cards{instance="a",namespace="x",pod="p",device="GPU-1",model="a100"}', values: _x121 0.25x59}
+  - {series: 'nvdp_container_gpu_utilization_ratio{instance="a",namespace="x",pod="p",device="GPU-1",model="a100"}', values: _x121 0x59}
+  - {series: 'nvdp_container_gpu_held_cards{instance="a",namespace="y",pod="q",device="MIG-3",model="a100"}', values: _x10 0.5x119 stale}
+  - {series: 'nvdp_container_gpu_utilization_ratio{instance="a",namespace="y",pod="q",device="MIG-3",model="a100"}', values: _x10 0.5x119 stale}
+  promql_expr_test:
+  - expr: '{__name__=~"model:.*|.*card_hours:1d"}'
+    eval_time: 3h
+    exp_samples:
+    - {labels: 'model:nvdp_cards:sum{model="a100"}', value: 2.5}
+    - {labels: 'model:nvdp_cards:sum{model="t4"}', value: 1}
+    - {labels: 'model:nvdp_free_cards:sum{model="a100"}', value: 2.25}
+    - {labels: 'model:nvdp_free_cards:sum{model="t4"}', value: 0}
+    - {labels: 'namespace_model:nvdp_held_card_hours:1d{namespace="x",model="a100"}', value: 0.25}
+    - {labels: 'namespace_model:nvdp_worked_card_hours:1d{namespace="x",model="a100"}', value: 0}
+    - {labels: 'namespace_model:nvdp_held_card_hours:1d{namespace="y",model="a100"}', value: 1}
+    - {labels: 'namespace_model:nvdp_worked_card_hours:1d{namespace="y",model="a100"}', value: 0.5}
+
+- name: a holder is idle only if every card of it is known to be
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_container_gpu_held_cards{node="a",namespace="x",pod="asleep",device="1"}', values: 1x200}
+  - {series: 'nvdp_container_gpu_idle_seconds{node="a",namespace="x",pod="asleep",device="1"}', values: 0+60x200}
+  - {series: 'nvdp_container_gpu_held_cards{node="a",namespace="x",pod="half-busy",device="2"}', values: 1x200}
+  - {series: 'nvdp_container_gpu_idle_seconds{node="a",namespace="x",pod="half-busy",device="2"}', values: 0+60x200}
+  - {series: 'nvdp_container_gpu_held_cards{node="a",namespace="x",pod="half-busy",device="3"}', values: 1x200}
+  - {series: 'nvdp_container_gpu_idle_seconds{node="a",namespace="x",pod="half-busy",device="3"}', values: 0x200}
+  - {series: 'nvdp_container_gpu_held_cards{node="a",namespace="x",pod="half-seen",device="4"}', values: 1x200}
+  - {series: 'nvdp_container_gpu_idle_seconds{node="a",namespace="x",pod="half-seen",device="4"}', values: 0+60x200}
+  - {series: 'nvdp_container_gpu_held_cards{node="a",namespace="x",pod="half-seen",device="5"}', values: 1x200}
+  - {series: 'nvdp_container_gpu_idle_seconds{node="a",namespace="x",pod="no-holder",device="1"}', values: 0+60x200}
+  alert_rule_test:
+  - {eval_time: 2h, alertname: NvdpHolderIdle, exp_alerts: []}
+  - eval_time: 3h
+    alertname: NvdpHolderIdle
+    exp_alerts:
+    - exp_labels: {severity: info, node: a, namespace: x, pod: asleep}
+      exp_annotations: {summary: "x/asleep holds a GPU, and has done no work for 3h 0m 0s"}
+
+- name: a throttled card, use with no claim and use over a share alert only when they last
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_gpu_throttled{node="a",UUID="GPU-1",cause="powerBrake"}', values: 1x20}
+  - {series: 'nvdp_gpu_throttled{node="a",UUID="GPU-1",cause="hardwareThermal"}', values: 1 1 0x18}
+  - {series: 'nvdp_container_gpu_unclaimed{node="a",namespace="x",pod="stowaway"}', values: 1x20}
+  - {series: 'nvdp_container_gpu_over_share{node="a",namespace="x",pod="greedy"}', values: 1x20}
+  - {series: 'nvdp_container_gpu_over_share{node="a",namespace="x",pod="modest"}', values: 0x20}
+  promql_expr_test:
+  - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m, exp_samples: []}
+  alert_rule_test:
+  - eval_time: 11m
+    alertname: NvdpGpuThrottled
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, UUID: GPU-1, cause: powerBrake}
+      exp_annotations: {summary: "GPU-1 on a is slowed down (powerBrake); check its power and cooling"}
+  - eval_time: 6m
+    alertname: NvdpUnclaimedUse
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, namespace: x, pod: stowaway}
+      exp_annotations: {summary: "x/stowaway is on a GPU of a that it was not given"}
+  - eval_time: 6m
+    alertname: NvdpOverShare
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a, namespace: x, pod: greedy}
+      exp_annotations: {summary: "x/greedy uses more GPU memory than its share; `nvdp top` says how much"}

@@ -83,7 +83,7 @@ def test_every_rule_and_panel_finds_what_a_real_prometheus_scrapes(node, plugin,
 
 
 def test_query_in_the_docs_is_valid(tmp_path):
-    (expression,) = re.findall(r"(?m)^    max by .*\n.*", (PROJECT / "docs/metrics.md").read_text())
+    (expression,) = re.findall(r"(?m)^    sum by .*", (PROJECT / "docs/metrics.md").read_text())
     (tmp_path / "rule").write_text(
         json.dumps({"groups": [{"name": "a", "rules": [{"record": "a", "expr": expression}]}]})
     )

@@ -21,6 +21,28 @@ groups:
         )
         or sum by (instance, resource) (nvdp_resource_healthy)
       )
+  # These count cards, of which a replica or a MIG slice is a part, whatever names the cards have.
+  - record: model:nvdp_cards:sum
+    expr: sum by (model) (nvdp_gpu_cards)
+  - record: model:nvdp_free_cards:sum
+    expr: |
+      sum by (model) (
+        (
+          clamp_min(nvdp_gpu_cards - on (instance, device) group_left sum by (instance, device) (nvdp_container_gpu_held_cards), 0)
+          or on (instance, device) nvdp_gpu_cards
+        )
+        and on (instance, device) nvdp_gpu_info{state="offered"}
+      )
+      or 0 * model:nvdp_cards:sum
+  - record: namespace_model:nvdp_held_cards:sum
+    expr: sum by (namespace, model) (nvdp_container_gpu_held_cards)
+  - record: namespace_model:nvdp_worked_cards:sum
+    expr: sum by (namespace, model) (nvdp_container_gpu_utilization_ratio * on (instance, device) group_left nvdp_gpu_cards)
+  # One reading a minute, whatever the interval of the rules.
+  - record: namespace_model:nvdp_held_card_hours:1d
+    expr: sum_over_time(namespace_model:nvdp_held_cards:sum[1d:1m]) / 60
+  - record: namespace_model:nvdp_worked_card_hours:1d
+    expr: sum_over_time(namespace_model:nvdp_worked_cards:sum[1d:1m]) / 60
 - name: nvdp.alerts
   rules:
   - alert: NvdpDown
@@ -69,6 +91,33 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "the GPU at {{ $labels.pci }} on {{ $labels.node }} fails the check {{ $labels.check }}; `nvdp status` says how"
+  - alert: NvdpGpuThrottled
+    expr: max by (node, UUID, cause) (nvdp_gpu_throttled) == 1
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.UUID }} on {{ $labels.node }} is slowed down ({{ $labels.cause }}); check its power and cooling"
+  - alert: NvdpHolderIdle
+    # A card whose work cannot be seen counts as idle for no time.
+    expr: |
+      min by (node, namespace, pod, container) (
+        (nvdp_container_gpu_idle_seconds and nvdp_container_gpu_held_cards) or 0 * nvdp_container_gpu_held_cards
+      ) > 2 * 3600
+    labels: {severity: info}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds a GPU, and has done no work for {{ $value | humanizeDuration }}"
+  - alert: NvdpUnclaimedUse
+    expr: max by (node, namespace, pod, container) (nvdp_container_gpu_unclaimed) == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.pod }} is on a GPU of {{ $labels.node }} that it was not given"
+  - alert: NvdpOverShare
+    expr: max by (node, namespace, pod, container) (nvdp_container_gpu_over_share) == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses more GPU memory than its share; `nvdp top` says how much"
   - alert: NvdpResourceUnregistered
     expr: min by (node, resource) (nvdp_resource_registered) == 0
     for: 5m
@@ -92,7 +141,7 @@ groups:
     for: 15m
     labels: {severity: warning}
     annotations:
-      summary: "{{ $labels.UUID }} on {{ $labels.node }} needs a reset or reboot for its MIG mode"
+      summary: "{{ $labels.UUID }} on {{ $labels.node }} needs a reset or a reboot; `nvdp status` says why"
   - alert: NvdpFenceStuck
     expr: max by (node, resource) (nvdp_fence_closed) == 1
     for: 15m
