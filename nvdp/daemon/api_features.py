@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from nvdp.features.recovery.evictor import Evictor
     from nvdp.features.recovery.rejected_pods import RejectedPods
     from nvdp.features.status.publisher import StatusPublisher
-    from nvdp.kube.client.watches import Watches
+    from nvdp.kube.client.own_node import OwnNode
 
 
 class ApiFeatures:
@@ -34,33 +34,33 @@ class ApiFeatures:
         self._options = options
         self._workers = workers
         self._boot = boot
-        self._watches: Watches | None = None
+        self._node: OwnNode | None = None
         self._publisher: StatusPublisher | None = None
         self._evictor: Evictor | None = None
         self._rejected_pods: RejectedPods | None = None
-        if options.fence and (watches := self._connect()):
+        if options.fence and (node := self._connect()):
             from nvdp.features.fence import node_fence
 
-            self.fence = node_fence.NodeFence(watches, workers, options.fence_seconds)
-        if options.publish_status and (watches := self._connect()):
+            self.fence = node_fence.NodeFence(node, workers, options.fence_seconds)
+        if options.publish_status and (node := self._connect()):
             from nvdp.features.status import publisher
 
-            self._publisher = publisher.StatusPublisher(watches, workers)
-        if options.evict_on_fault and (watches := self._connect()):
+            self._publisher = publisher.StatusPublisher(node, workers)
+        if options.evict_on_fault and (node := self._connect()):
             from nvdp.features.recovery import evictor
 
-            self._evictor = evictor.Evictor(watches, workers, options.evict_grace_seconds)
-        if options.delete_rejected_pods and (watches := self._connect()):
+            self._evictor = evictor.Evictor(node, workers, options.evict_grace_seconds)
+        if options.delete_rejected_pods and (node := self._connect()):
             from nvdp.features.recovery import rejected_pods
 
-            self._rejected_pods = rejected_pods.RejectedPods(watches, workers)
+            self._rejected_pods = rejected_pods.RejectedPods(node, workers)
 
     def serve_remote_commands(self, answer: Callable[[control_socket.Request], control_socket.Reply]) -> None:
-        if self._options.remote_commands and (watches := self._connect()):
+        if self._options.remote_commands and (node := self._connect()):
             from nvdp.features.remote.remote_commands import RemoteCommands, Responder
 
             responder = Responder(partial(control_socket.respond, answer), control_socket.refusal)
-            RemoteCommands(watches, self._workers, responder)
+            RemoteCommands(node, self._workers, responder)
 
     def node_label(self) -> str | None:
         if self._options.node_name is None:
@@ -77,10 +77,10 @@ class ApiFeatures:
             self._publisher.publish(report_of(view, self._boot))
 
     def problems(self) -> tuple[Reason, ...]:
-        return self._watches.own_node.problems() if self._watches else ()
+        return self._node.client.problems() if self._node else ()
 
     def error_counts(self) -> dict[str, int]:
-        return self._watches.own_node.error_counts() if self._watches else {}
+        return self._node.client.error_counts() if self._node else {}
 
     def stop(self, seconds: float) -> None:
         if self.fence:
@@ -90,22 +90,21 @@ class ApiFeatures:
 
     @cached_property
     def _label(self) -> "NodeLabel | None":
-        if (watches := self._connect()) is None:
+        if (node := self._connect()) is None:
             return None
         from nvdp.features import node_label
 
-        return node_label.NodeLabel(watches, self._options.node_label, self._workers)
+        return node_label.NodeLabel(node, self._options.node_label, self._workers)
 
-    def _connect(self) -> "Watches | None":
+    def _connect(self) -> "OwnNode | None":
         try:
-            from nvdp.kube.client import own_node, watches
+            from nvdp.kube.client import own_node
         except MachineError as error:
             self._workers.show_failure("api-client", error, until=NEVER)
             return None
-        if self._watches is None:
-            client = own_node.OwnNode(self._options.node_name or "", self._workers)
-            self._watches = watches.Watches(client, self._workers)
-        return self._watches
+        if self._node is None:
+            self._node = own_node.OwnNode(self._options.node_name or "", self._workers)
+        return self._node
 
 
 def fault_report(view: View) -> "FaultReport":

@@ -5,21 +5,21 @@ An outage leaves the last answer standing, because a node without an answer is n
 
 import logging
 
-from nvdp.kube.client.own_node import Feature
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiNode
+from nvdp.kube.purpose import Purpose
 from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 
 
 class NodeLabel:
-    def __init__(self, watches: Watches, label: str, workers: Workers) -> None:
+    def __init__(self, own_node: OwnNode, label: str, workers: Workers) -> None:
         self._label = label
         self._workers = workers
         self._value: str | None = None
         job = f"follow the label {label}, so the config stays as it is"
-        watches.follow_node(Feature(job, chart_value="config.map or config.name"), self._on_node)
+        own_node.follow_node(Purpose(job, chart_value="config.map or config.name"), self._on_node)
 
     def value(self) -> str | None:
         """Empty if the node has no such label; None until the API server has said."""

@@ -1,18 +1,14 @@
 """The kubeconfigs that companies hand out, through the real kubectl and against the real API server."""
 
 import json
-import select
-import socket
 import ssl
 import sys
-import threading
-from contextlib import contextmanager, suppress
-from socketserver import StreamRequestHandler, ThreadingTCPServer
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.e2e.rig import kubectl, run
+from tests.kube.test_credentials import proxy_to
 from tests.support.api_server import ApiServer
 from tests.support.plugin import nvdp
 
@@ -46,27 +42,6 @@ def config(tmp_path):
 
 def works(result):
     return (result.returncode, result.stderr) == (0, "") and result.stdout.startswith("RESOURCE")
-
-
-@contextmanager
-def proxy_to(address, requests):
-    """An HTTP proxy that tunnels to this one address, whatever it is asked for."""
-
-    class Tunnel(StreamRequestHandler):
-        def handle(self):
-            requests.append(self.rfile.readline().decode().split()[:2])
-            while self.rfile.readline().strip():
-                pass
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            with socket.create_connection(address) as server, suppress(ConnectionError):
-                peers = {server: self.connection, self.connection: server}
-                while data := (ready := select.select(list(peers), [], [])[0][0]).recv(65536):
-                    peers[ready].sendall(data)
-
-    with ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_address[1]}"
-        proxy.shutdown()
 
 
 def test_proxy_url_and_tls_server_name(config):

@@ -16,7 +16,8 @@ def test_failures_say_what_to_do(api, command, monkeypatch):
     assert "give --kubeconfig or set KUBECONFIG" in command("usage", "--kubeconfig=/absent")[2]
     api.token = "another"
     assert command("usage") == (1, "", "error: the API server says: no; log in again\n")
-    monkeypatch.delitem(sys.modules, "nvdp.kube.client.api")
+    for name in [name for name in sys.modules if name.startswith("nvdp.kube.client")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "lightkube", None)
     assert "needs nvdp's `cluster` extra" in command("usage")[2]
 
@@ -24,8 +25,6 @@ def test_failures_say_what_to_do(api, command, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "key", "value"),
     [
-        ("cluster", "proxy-url", "http://127.0.0.1:1"),
-        ("cluster", "tls-server-name", "kubernetes"),
         ("user", "as", "someone"),
         ("user", "auth-provider", {"name": "oidc", "config": {}}),
     ],
@@ -55,7 +54,6 @@ def test_broken_kubeconfig_is_an_error_that_quotes_no_secret(api, command, text)
 
 def test_server_that_has_gone_is_named(api, command):
     api.shutdown()
-    api.server_close()
     status, _, errors = command("usage")
     assert (status, f"cannot reach the API server at http://127.0.0.1:{api.server_port}" in errors) == (
         1,

@@ -1,11 +1,14 @@
-"""The API server as the fence sees it, in memory and in virtual time."""
+"""The kubelet's and the scheduler's side of the fake API server: typed pods, and a Node's counts."""
 
 import time
 from datetime import UTC, datetime
 
+import msgspec
+
 from nvdp.kube import objects
-from nvdp.kube.client.own_node import ApiFailure, PodList
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.api import parse_amount
+from tests.support.api_node import NODE, NodeApi
+from tests.support.api_server import DOWN, Trouble
 from tests.support.configs import short
 from tests.support.virtual_time import VirtualWorkers
 
@@ -21,78 +24,77 @@ def bound_pod(name, *containers, init=(), namespace="default", deleted_at=None, 
     return objects.Pod(metadata=metadata, spec=spec, status=objects.PodStatus(**status))
 
 
-class ApiModel:
-    """It stands in for OwnNode, and feeds real Watches."""
-
+class ApiModel(NodeApi):
     def __init__(self, clock):
-        self.capacity = {}
-        self.allocatable = {}
         self.zero_since = {}
-        self.pods = ()
-        self.requests = []  # each as its right and its time
-        self.refusals = {}  # the status by right, None for no answer
-        self.watches_node = True
-        self.watches_pods = True
-        self._clock = clock
-        self._heartbeat = None
+        self._pods = ()
         self._beats = 0
-        self._watches = None
+        self._pod_watch = None
+        super().__init__(clock)
+        self.node["status"] |= {"capacity": {}, "allocatable": {}}
 
     def connect(self):
-        self._watches = Watches(self, VirtualWorkers())  # whose own jobs never run
-        self._watches.show_node(self._node(), is_news=False)
-        self.bind(*self.pods)
-        return self._watches
+        """For a new daemon, so the last one's watches end."""
+        self.watchers.clear()
+        return self.own_node(VirtualWorkers())
+
+    def attach(self, watch):
+        if watch.kind.plural == "pods":
+            self._pod_watch = watch
+        if watch.kind.plural != "pods" or self.watches_pods:
+            super().attach(watch)
+
+    def store(self, plural, item):
+        if plural == "nodes":
+            zeros = [name for name, count in item["status"]["allocatable"].items() if count == "0"]
+            self.zero_since = {name: self.zero_since.get(name, self._clock()) for name in zeros}
+        return super().store(plural, item)
+
+    @property
+    def capacity(self):
+        return self._counts("capacity")
+
+    @property
+    def allocatable(self):
+        return self._counts("allocatable")
 
     def offered(self):
         return short(self.allocatable)
 
-    def made(self, right):
-        return [at for made, at in self.requests if made == right]
+    def _refuse(self, refusals):
+        """The status by right, None for no answer."""
+        self.troubles = {right: Trouble(status or DOWN) for right, status in refusals.items()}
+
+    refusals = property(fset=_refuse)
+    watches_pods = True
+
+    @property
+    def pods(self):
+        return self._pods
 
     def bind(self, *pods):
         """These are now the node's pods."""
-        self.pods = pods
-        if self._watches and self.watches_pods:
-            self._watches.show_pods(pods)
+        self._pods = pods
+        self.objects["pods"] = list(map(_as_json, pods))
+        if self.watches_pods and self._pod_watch and not self.watching("pods"):
+            super().attach(self._pod_watch)
 
     def break_pod_watch(self):
         self.watches_pods = False
-        self._watches.show_pods(None)
+        self.send_to_watches(None, "pods")
 
     def kubelet_writes(self, counts, heartbeat_age=0):
         self._beats += 1
-        self._heartbeat = datetime.fromtimestamp(time.time() - heartbeat_age + self._beats / 1e4, UTC)
-        self._write(counts, counts)
+        heartbeat = datetime.fromtimestamp(time.time() - heartbeat_age + self._beats / 1e4, UTC)
+        counts = {name: str(count) for name, count in counts.items()}
+        ready = {"type": "Ready", "lastHeartbeatTime": heartbeat.isoformat()}
+        self.patch_node({"status": {"capacity": counts, "allocatable": counts, "conditions": [ready]}})
 
-    def get(self, feature):
-        self._request("get nodes")
-        return self._node()
+    def _counts(self, field):
+        return {name: int(parse_amount(text)) for name, text in self.node["status"][field].items()}
 
-    def list_pods(self, feature):
-        self._request("list pods")
-        return PodList(self.pods, "1")
 
-    def patch_status(self, feature, patch):
-        self._request("patch nodes/status")
-        status = patch["status"]
-        self._write(*({k: int(n) for k, n in status[field].items()} for field in ("capacity", "allocatable")))
-
-    def _request(self, right):
-        self.requests.append((right, self._clock()))
-        if right in self.refusals:
-            raise ApiFailure("refused", self.refusals[right])
-
-    def _write(self, capacity, allocatable):
-        self.capacity |= capacity
-        self.allocatable |= allocatable
-        zeros = [name for name, count in self.allocatable.items() if not count]
-        self.zero_since = {name: self.zero_since.get(name, self._clock()) for name in zeros}
-        if self._watches and self.watches_node:
-            self._watches.show_node(self._node(), is_news=True)
-
-    def _node(self):
-        ready = objects.ApiCondition("Ready", "True", last_heartbeat_time=self._heartbeat)
-        return objects.ApiNode(
-            status=objects.NodeState(dict(self.capacity), dict(self.allocatable), (ready,))
-        )
+def _as_json(pod):
+    document = msgspec.to_builtins(pod, enc_hook=str)
+    document["spec"]["nodeName"] = NODE
+    return document

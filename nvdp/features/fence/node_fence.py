@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Callable
 
 from nvdp.features.fence.state import Count, FenceState, NodeReading, Serving, Verdict
-from nvdp.kube.client.own_node import ApiFailure, Feature
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.api import ApiFailure
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiNode, Pod
+from nvdp.kube.purpose import Purpose
 from nvdp.reporting.view import FenceStatus
 from nvdp.support.pacing import Backoff
 from nvdp.support.reasons import ReasonType
@@ -33,14 +34,14 @@ FENCE_UNREACHABLE = ReasonType(
     "An earlier warning, ApiUnavailable or ApiForbidden, gives the cause and the fix.",
 )
 
-_FEATURE = Feature("use the fence, so a planned change may fail pods", chart_value="fence.enabled=true")
+_PURPOSE = Purpose("use the fence, so a planned change may fail pods", chart_value="fence.enabled=true")
 _BACKOFF = Backoff(first_seconds=0.25, longest_seconds=30.0)
 
 
 class NodeFence:
-    def __init__(self, watches: Watches, workers: Workers, limit_seconds: float) -> None:
+    def __init__(self, own_node: OwnNode, workers: Workers, limit_seconds: float) -> None:
         self.state = FenceState(limit_seconds)
-        self._node = watches.own_node
+        self._node = own_node
         self._workers = workers
         self._changed = threading.Condition()
         self._is_writing = False
@@ -48,8 +49,8 @@ class NodeFence:
         self._outcomes: Counter[str] = Counter()
         self._writer = workers.side_job("fence-writer", self._write, _BACKOFF)
         self._confirmer = workers.side_job("fence-proof", self._confirm, _BACKOFF)
-        watches.follow_node(_FEATURE, self._on_node)
-        watches.follow_pods(_FEATURE, self._on_pods)
+        own_node.follow_node(_PURPOSE, self._on_node)
+        own_node.follow_pods(_PURPOSE, self._on_pods)
 
     @property
     def status(self) -> FenceStatus:
@@ -129,7 +130,7 @@ class NodeFence:
             "capacity": {name: str(count.capacity) for name, count in counts.items()},
         }
         try:
-            self._node.patch_status(_FEATURE, {"status": status})
+            self._node.patch_status(_PURPOSE, {"status": status})
         except ApiFailure as failure:
             is_busy = failure.is_busy
             self._end_write(lambda state: state.write_failed(counts, is_busy=is_busy))
@@ -147,8 +148,8 @@ class NodeFence:
         if (due_at := self.state.confirm_at(now)) > now:
             return due_at
         try:
-            pods = self._node.list_pods(_FEATURE).pods
-            node = _reading(self._node.get(_FEATURE), is_news=False)
+            pods = self._node.list_pods(_PURPOSE)
+            node = _reading(self._node.get(_PURPOSE), is_news=False)
         except ApiFailure as failure:
             is_busy = failure.is_busy
             self._step(lambda state: state.read_failed(is_busy=is_busy))

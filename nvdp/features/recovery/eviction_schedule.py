@@ -9,7 +9,6 @@ from math import inf
 from typing import NamedTuple
 
 from nvdp.kube.bound_pods import is_held_by
-from nvdp.kube.client.events import EVICTION_SKIPPED, Announcement
 from nvdp.kube.objects import Pod
 from nvdp.kube.scheduling import SCHEDULER_SECONDS
 from nvdp.model import EMPTY, Claim
@@ -36,7 +35,7 @@ class AffectedPod(NamedTuple):
 class EvictionStep(NamedTuple):
     affected: dict[str, AffectedPod]  # by UID; the state for the next step
     evictions: list[AffectedPod]
-    spared: list[tuple[Pod, Announcement]]
+    spared: list[tuple[Pod, str]]
     due_at: float
 
 
@@ -75,7 +74,7 @@ def step(
             due_at = min(due_at, act_at)
         elif why_spared:
             message = f"nvdp does not evict this pod, because {why_spared}. Its {fault}"
-            spared.append((pod, Announcement(EVICTION_SKIPPED, message)))
+            spared.append((pod, message))
         else:
             evictions.append(entry)
             entry = entry._replace(retry_at=now + RETRY_SECONDS)

@@ -4,41 +4,36 @@ One job evicts and another sends the Events, so that trouble with an Event keeps
 """
 
 import logging
-import threading
 
 from nvdp.features.recovery import eviction_schedule
 from nvdp.features.recovery.eviction_schedule import AffectedPod, FaultReport
-from nvdp.kube.client import events
-from nvdp.kube.client.events import Announcement, EventRecorder
-from nvdp.kube.client.own_node import ApiFailure, Feature, PodOutcome
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.api import PODS, ApiFailure
+from nvdp.kube.client.events import Target
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiNode, Pod
+from nvdp.kube.purpose import Purpose
 from nvdp.support.errors import one_line
 from nvdp.support.pacing import Backoff
-from nvdp.support.workers import NEVER, Workers
+from nvdp.support.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_FEATURE = Feature("evict the pods of a faulty GPU", chart_value="recovery.evict=true")
+_PURPOSE = Purpose("evict the pods of a faulty GPU", chart_value="recovery.evict=true")
 _BACKOFF = Backoff(first_seconds=1.0, longest_seconds=30.0)
-_MOST_UNSENT_EVENTS = 256
 
 
 class Evictor:
-    def __init__(self, watches: Watches, workers: Workers, grace_seconds: float) -> None:
-        self._watches = watches
+    def __init__(self, own_node: OwnNode, workers: Workers, grace_seconds: float) -> None:
+        self._own = own_node
         self._grace_seconds = grace_seconds
-        self._recorder = EventRecorder(watches.own_node, _FEATURE)
+        self._events = own_node.events
         self._report = FaultReport()
         self._node: ApiNode | None = None
         self._affected: dict[str, AffectedPod] = {}
         self._told: dict[str, str] = {}  # the reason of each pod's last Event, by its UID
-        self._lock = threading.Lock()
-        self._unsent: dict[str, tuple[Pod, Announcement]] = {}  # by UID, so only the latest word waits
-        self._event_job = workers.side_job("eviction-events", self._send_events, _BACKOFF)
         self._job = workers.side_job("evictor", self._evict_due, _BACKOFF)
-        watches.follow_node(_FEATURE, self._on_node)
-        watches.follow_pods(_FEATURE, lambda _: self._job.wake())
+        own_node.follow_node(_PURPOSE, self._on_node)
+        own_node.follow_pods(_PURPOSE, lambda _: self._job.wake())
 
     def follow(self, report: FaultReport) -> None:
         if report != self._report:
@@ -51,13 +46,13 @@ class Evictor:
 
     def _evict_due(self, now: float) -> float:
         report = self._report
-        pods = self._watches.pods(_FEATURE) if report.claims else ()
+        pods = self._own.pods(_PURPOSE) if report.claims else ()
         allocatable = self._node.status.allocatable if self._node else None
         step = eviction_schedule.step(self._affected, report, pods, allocatable, self._grace_seconds, now)
         self._affected = step.affected
         self._told = {uid: reason for uid, reason in self._told.items() if uid in step.affected}
-        for pod, event in step.spared:
-            self._tell(pod, event)
+        for pod, message in step.spared:
+            self._tell(pod, "GpuEvictionSkipped", message)
         for entry in step.evictions:
             self._evict(entry.pod, entry.fault)
         return step.due_at
@@ -65,33 +60,17 @@ class Evictor:
     def _evict(self, pod: Pod, fault: str) -> None:
         """A refusal concerns this pod alone, and the schedule has it tried again."""
         try:
-            outcome = self._watches.own_node.evict_pod(_FEATURE, pod)
+            refusal = self._own.client.api(_PURPOSE).evict(pod, {"nvdp.local/eviction": "true"})
         except ApiFailure as failure:
-            outcome = PodOutcome(is_done=False, refusal=str(failure))
-        if outcome.is_done:
-            self._tell(pod, Announcement(events.EVICTED, f"nvdp has evicted this pod, because its {fault}"))
-        elif outcome.refusal is not None:
-            message = f"nvdp cannot evict this pod yet, and keeps trying ({outcome.refusal}). Its {fault}"
-            self._tell(pod, Announcement(events.EVICTION_BLOCKED, message))
+            refusal = failure.answer.message
+        if refusal is None:
+            self._tell(pod, "GpuEvicted", f"nvdp has evicted this pod, because its {fault}")
+        else:
+            message = f"nvdp cannot evict this pod yet, and keeps trying ({refusal}). Its {fault}"
+            self._tell(pod, "GpuEvictionBlocked", message)
 
-    def _tell(self, pod: Pod, event: Announcement) -> None:
-        uid = pod.metadata.uid
-        if self._told.get(uid) == event.reason:
-            return
-        self._told[uid] = event.reason
-        log.warning("%s: %s", pod.metadata.path, one_line(event.message))
-        with self._lock:
-            self._unsent[uid] = pod, event
-            if len(self._unsent) > _MOST_UNSENT_EVENTS:
-                del self._unsent[next(iter(self._unsent))]
-        self._event_job.wake()
-
-    def _send_events(self, _now: float) -> float:
-        with self._lock:
-            unsent = dict(self._unsent)
-        for uid, (pod, event) in unsent.items():
-            self._recorder.send_to_pod(pod, event)
-            with self._lock:
-                if self._unsent.get(uid) == (pod, event):
-                    del self._unsent[uid]
-        return NEVER
+    def _tell(self, pod: Pod, reason: str, message: str) -> None:
+        if self._told.get(pod.metadata.uid) != reason:
+            self._told[pod.metadata.uid] = reason
+            log.warning("%s: %s", pod.metadata.path, one_line(message))
+            self._events.add(Target.of(PODS, pod.metadata), reason, message)

@@ -8,14 +8,15 @@ import logging
 from collections.abc import Collection
 
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.kube.client.own_node import ApiFailure, BoundPod, Feature
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.api import PODS, ApiFailure
+from nvdp.kube.client.own_node import BoundPod, OwnNode
+from nvdp.kube.purpose import Purpose
 from nvdp.support.pacing import Backoff
 from nvdp.support.workers import NEVER, TryAgain, Workers
 
 log = logging.getLogger(__name__)
 
-_FEATURE = Feature("delete the pods that the kubelet rejected", chart_value="recovery.deleteRejected=true")
+_PURPOSE = Purpose("delete the pods that the kubelet rejected", chart_value="recovery.deleteRejected=true")
 _BACKOFF = Backoff(first_seconds=1.0, longest_seconds=60.0)
 # The first two ignore a failed pod, and a Job keeps a finalizer on one until it has counted it. A StatefulSet
 # or a DaemonSet deletes its own, and any other controller may yet have to read the failure.
@@ -34,12 +35,12 @@ def may_delete(pod: BoundPod, own_names: Collection[str]) -> bool:
 
 
 class RejectedPods:
-    def __init__(self, watches: Watches, workers: Workers) -> None:
-        self._watches = watches
+    def __init__(self, own_node: OwnNode, workers: Workers) -> None:
+        self._node = own_node
         self._own_names = frozenset[str]()
         self._deleted: set[str] = set()  # the UIDs that the watch may still show
         self._job = workers.side_job("rejected-pods", self._delete, _BACKOFF)
-        watches.follow_pods(_FEATURE, lambda _: self._job.wake())
+        own_node.follow_pods(_PURPOSE, lambda _: self._job.wake())
 
     def follow(self, own_names: frozenset[str]) -> None:
         if own_names != self._own_names:
@@ -48,16 +49,18 @@ class RejectedPods:
 
     def _delete(self, _now: float) -> float:
         due = {
-            pod.metadata.uid: pod for pod in self._watches.pods(_FEATURE) if may_delete(pod, self._own_names)
+            pod.metadata.uid: pod
+            for pod in self._node.pods(_PURPOSE)
+            if isinstance(pod, BoundPod) and may_delete(pod, self._own_names)
         }
         self._deleted &= due.keys()
         for uid in sorted(due.keys() - self._deleted):
             try:
-                outcome = self._watches.own_node.delete_pod(_FEATURE, due[uid])
+                is_done = self._node.client.api(_PURPOSE).delete(PODS, due[uid].metadata)
             except ApiFailure:
                 continue  # one pod that a policy protects must not keep the others
             self._deleted.add(uid)
-            if outcome.is_done:
+            if is_done:
                 log.info("deleted %s, which the kubelet had rejected", due[uid].metadata.path)
         if due.keys() - self._deleted:
             raise TryAgain

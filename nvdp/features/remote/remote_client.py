@@ -1,6 +1,6 @@
 """This module sends one request to a node's daemon through the Node's annotations, and waits for the answer.
 
-It is the command's end of `fleet.remote_requests`. However it ends, it removes what it has put on the Node.
+It is the command's end of `remote_requests`. However it ends, it removes what it has put on the Node.
 """
 
 import secrets

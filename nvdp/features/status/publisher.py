@@ -11,18 +11,19 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from nvdp.features.status.event_queue import EventQueue
+from nvdp.features.status.announcer import Announcer
 from nvdp.kube import published
+from nvdp.kube.client.api import ApiFailure, ApiObject
 from nvdp.kube.client.events import timestamp
-from nvdp.kube.client.own_node import ApiFailure, ApiObject, Feature
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiCondition, ApiNode
 from nvdp.kube.published import ANNOTATION, Condition, NodeReport
+from nvdp.kube.purpose import Purpose
 from nvdp.support.pacing import Backoff, RateLimit
 from nvdp.support.workers import NEVER, Workers
 
-_STATUS = Feature("publish the node's status", chart_value="status.enabled=true")
-_CONDITIONS = Feature("publish the node's conditions", chart_value="status.enabled=true")
+_STATUS = Purpose("publish the node's status", chart_value="status.enabled=true")
+_CONDITIONS = Purpose("publish the node's conditions", chart_value="status.enabled=true")
 _BACKOFF = Backoff(first_seconds=1.0, longest_seconds=60.0)
 _GATHER_SECONDS = 0.3  # one change often takes the reconciler several passes
 _START_SECONDS = 10.0  # a daemon that has no plan yet says so only after this long
@@ -30,10 +31,10 @@ _REREAD_SECONDS = 300.0  # the Node may have been edited, or deleted and registe
 
 
 class StatusPublisher:
-    def __init__(self, watches: Watches, workers: Workers) -> None:
-        self._node = watches.own_node
+    def __init__(self, own_node: OwnNode, workers: Workers) -> None:
+        self._node = own_node
         self._started_at = workers.clock()
-        self._events = EventQueue(watches, workers)
+        self._announcer = Announcer(own_node, workers)
         self._report: NodeReport | None = None
         self._changed_at: float | None = None  # of the first report that is not on the Node
         self._seen_node: ApiNode | None = None
@@ -48,7 +49,7 @@ class StatusPublisher:
         if report != self._report:
             has_new_condition = self._report is not None and report.conditions != self._report.conditions
             self._report = report
-            self._events.observe(report)
+            self._announcer.observe(report)
             self._job.wake(skip_backoff=self._is_refused and has_new_condition)
 
     def stop(self, seconds: float) -> None:
@@ -98,7 +99,7 @@ class StatusPublisher:
         if self._seen_node is None or now >= self._reread_at:
             self._seen_node = self._node.get(_STATUS)
             self._reread_at = now + _REREAD_SECONDS * random.uniform(1.0, 1.5)
-            self._events.start_from(_annotation(self._seen_node))
+            self._announcer.start_from(_annotation(self._seen_node))
         return self._seen_node
 
 

@@ -1,7 +1,7 @@
 """This package holds everything that talks to the API server, so that the rest runs without it.
 
-The daemon shares one client, `OwnNode`, and two watches among the node label, the fence and the published
-status. The commands list a whole cluster through `api`. Both need the `cluster` extra.
+`api` makes every request. A command gets one from `api.connect`, and a program that runs for long from a
+`program.Client`, on which `watch`, `events` and the daemon's `own_node` build. All need the `cluster` extra.
 """
 
 from importlib.util import find_spec

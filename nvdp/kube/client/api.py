@@ -1,63 +1,53 @@
-"""This is the commands' client of the API server: typed objects in pages, and errors that say what to do.
+"""This is nvdp's one client of the API server: typed objects of any kind, and failures that say what to do.
 
-nvdp has no credential code. kubectl makes the connection where the user has it, and lightkube otherwise.
-lightkube skips the kubeconfig fields that it does not know, and would so act as another user or bypass a
-proxy; such a kubeconfig is refused here.
+Every request goes through `Api._request`, which alone obeys Retry-After and reports how a request has ended.
+A list is read in pages and decoded item by item, since nvdp reads few fields and a fleet has many objects.
 """
 
-import os
-import shutil
+import logging
+import random
+import socket
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from functools import cache, lru_cache
-from pathlib import Path
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from http import HTTPStatus
 from typing import Any, Generic, NamedTuple, TypeVar
+from urllib.parse import quote
 
+import httpx2
 import msgspec
-import yaml
+from lightkube.utils.quantity import parse_quantity
 
 from nvdp.kube import objects
-from nvdp.kube.client import kubectl
-from nvdp.kube.client.eviction_request import BUDGET_CAUSE, POD_IS_GONE, eviction_of
+from nvdp.kube.client import credentials
+from nvdp.kube.client.credentials import Endpoint
+from nvdp.kube.client.failures import ApiFailure as ApiFailure
+from nvdp.kube.client.failures import Call, Status, refusal
+from nvdp.kube.client.failures import Forbidden as Forbidden
+from nvdp.kube.client.failures import NotFound as NotFound
 from nvdp.kube.objects import Quantity
-from nvdp.support.errors import InputError, MachineError, NvdpError, one_line, quoted
+from nvdp.support.errors import NvdpError, one_line
+from nvdp.support.workers import Clock
 
-try:
-    import httpx2
-    from lightkube import ApiError, Client, KubeConfig, SingleConfig
-    from lightkube.config.models import User
-    from lightkube.generic_resource import create_global_resource, create_namespaced_resource
-    from lightkube.utils.quantity import parse_quantity
-
-    from nvdp.kube.client.lightkube_clients import LenientParams, PatientClient
-except ImportError:
-    raise MachineError(
-        "the API server needs nvdp's `cluster` extra; in its checkout, run pip install '.[cluster]'"
-    ) from None
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ApiObject = dict[str, Any]
+EXPIRED = ("Expired", "Gone")  # the reasons of a 410
 _PAGE = 500
-_TIMEOUT = httpx2.Timeout(60, connect=10)
-_LOGIN_TIMEOUT = httpx2.Timeout(300)  # the first answer through kubectl may wait for a login in a browser
-_HONOURED_BY_LIGHTKUBE = {
-    *("server", "certificate-authority", "certificate-authority-data", "insecure-skip-tls-verify"),
-    *("client-certificate", "client-certificate-data", "client-key", "client-key-data"),
-    *("token", "tokenFile", "username", "password", "exec", "extensions", "disable-compression"),
-}
-_GET_KUBECTL = "put kubectl on PATH, and nvdp connects through it"
-
-
-class Forbidden(MachineError):
-    """The user is known, but lacks a right."""
-
-    def __init__(self, lack: str, fix: str = "ask for a role that grants it") -> None:
-        super().__init__(f"{lack}; {fix}")
-        self.lack = lack
-
-
-class NotFound(MachineError):
-    """There is no such object, or the API server has no such kind."""
+_PAGE_SECONDS = 60.0
+_COMMAND_RETRIES = 10  # as for kubectl
+_LONGEST_PAUSE_SECONDS = 60
+_BUDGET = "DisruptionBudget"  # tells a budget's 429 from that of a busy server
+_GONE = ("NotFound", "Conflict")  # the latter: another object has its name now
+_METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
+# A peer that has died is found in 30 s. These are as for client-go's health check, but in the kernel.
+_KEEPALIVE = {socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3} | (
+    {socket.TCP_KEEPIDLE: 15} if sys.platform == "linux" else {}
+)
 
 
 class Kind(NamedTuple, Generic[T]):
@@ -67,8 +57,14 @@ class Kind(NamedTuple, Generic[T]):
     group: str = ""
     namespaced: bool = True
 
-    def resource(self) -> Any:
-        return _resource(self.group, self.name, self.plural, self.namespaced)
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/v1".removeprefix("/")
+
+    def path(self, namespace: str | None, *parts: str) -> str:
+        scope = ("namespaces", namespace) if namespace and self.namespaced else ()
+        steps = (quote(step, safe="") for step in (*scope, self.plural, *parts) if step)
+        return "/".join(("/apis" if self.group else "/api", self.api_version, *steps))
 
 
 NODES = Kind("Node", "nodes", objects.ApiNode, namespaced=False)
@@ -88,13 +84,116 @@ CONTROLLERS = {
 }
 
 
+class _PageMetadata(msgspec.Struct, frozen=True, rename="camel"):
+    resource_version: str = ""
+    next_page: str = msgspec.field(name="continue", default="")
+
+
+class Page(msgspec.Struct):
+    items: list[msgspec.Raw] | None = None
+    metadata: _PageMetadata = _PageMetadata()
+
+
+@dataclass(frozen=True)
 class Api:
-    def __init__(self, client: Client, server: str, remedy: str, progress: Callable[[str], None]) -> None:
-        self.namespace = client.config.context.namespace  # None if the context names none
-        self._client = client
-        self._server = server
-        self._remedy = remedy
-        self._progress = progress
+    """Every method blocks, and raises ApiFailure.
+
+    `expect` names the reasons, such as "Conflict", of the failures that the caller has an answer to. They
+    are raised like any other, but are not reported as trouble with the API server.
+    """
+
+    endpoint: Callable[[], Endpoint]
+    report: Callable[[Call, ApiFailure | None], None] = lambda *_: None
+    progress: Callable[[str], None] = lambda _: None
+    retries: int = 0  # how often it sleeps out a 429; a job does not, since its loop backs off
+    clock: Clock = time.monotonic
+    paused_until: dict[str, float] = field(default_factory=dict)  # by resource, as Retry-After has asked
+
+    @property
+    def namespace(self) -> str | None:
+        return self.endpoint().namespace
+
+    def get(self, kind: Kind[T], namespace: str | None, name: str, *, expect: Collection[str] = ()) -> T:
+        return self._object("get", kind, namespace, name, expect=expect)
+
+    def create(
+        self, kind: Kind[T], namespace: str | None, body: ApiObject, *, expect: Collection[str] = ()
+    ) -> T:
+        return self._object("create", kind, namespace, "", body=_typed(kind, body), expect=expect)
+
+    def update(
+        self, kind: Kind[T], namespace: str | None, body: ApiObject, *, expect: Collection[str] = ()
+    ) -> T:
+        name = body["metadata"]["name"]
+        return self._object("update", kind, namespace, name, body=_typed(kind, body), expect=expect)
+
+    def patch(
+        self,
+        kind: Kind[T],
+        name: str,
+        patch: ApiObject,
+        *,
+        namespace: str | None = None,
+        status: bool = False,
+        expect: Collection[str] = (),
+    ) -> T:
+        """A strategic merge patch. Gives the object after it."""
+        return self._object("patch", kind, namespace, name, "status" if status else "", patch, expect)
+
+    def delete(self, kind: Kind[Any], metadata: objects.Metadata, *, if_unchanged: bool = False) -> bool:
+        """Never a later object of the same name. Says False if this one has gone, or has changed."""
+        preconditions = {"uid": metadata.uid}
+        if if_unchanged:
+            preconditions["resourceVersion"] = metadata.resource_version
+        call = Call("delete", kind.plural, metadata.namespace)
+        path = kind.path(metadata.namespace, metadata.name)
+        try:
+            self._request(call, path, _GONE, json={"preconditions": preconditions})
+        except ApiFailure as failure:
+            if failure.answer.reason not in _GONE:
+                raise
+            return False
+        return True
+
+    def evict(self, pod: objects.Object, labels: Mapping[str, str] | None = None) -> str | None:
+        """Gives the refusal of a disruption budget. A pod that has gone already counts as evicted."""
+        metadata = pod.metadata
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": metadata.name, "namespace": metadata.namespace, "labels": labels},
+            "deleteOptions": {"preconditions": {"uid": metadata.uid}},
+        }
+        call = Call("create", "pods/eviction", metadata.namespace)
+        path = PODS.path(metadata.namespace, metadata.name, "eviction")
+        try:
+            self._request(call, path, (*_GONE, _BUDGET), json=eviction)
+        except ApiFailure as failure:
+            if _BUDGET in failure.answer.reasons:
+                return one_line("; ".join(cause.message for cause in failure.answer.details.causes))
+            if failure.answer.reason not in _GONE:
+                raise
+        return None
+
+    def pod_page(self, namespace: str, name: str, port: int, path: str, seconds: float) -> bytes:
+        """What the pod itself answers, through the API server. It is asked once, and waits for nothing."""
+        once = replace(self, retries=0, paused_until={})
+        url = f"{PODS.path(namespace, name)}:{port}/proxy/{path.removeprefix('/')}"
+        return once._request(Call("get", "pods/proxy", namespace), url, timeout=seconds).content
+
+    def pages(self, kind: Kind[Any], namespace: str | None, query: Mapping[str, str]) -> Iterator[Page]:
+        """With the resourceVersion 0 in the query, the server's cache answers, and in one page."""
+        call = Call("list", kind.plural, namespace)
+        # A job must not wait for long on what a cache answers, but a page from etcd can be slow.
+        patience: dict[str, Any] = {} if "resourceVersion" in query else {"timeout": _PAGE_SECONDS}
+        params = {**query, "limit": str(_PAGE)}
+        while True:
+            response = self._request(call, kind.path(namespace), params=params, **patience)
+            yield (page := self._decoded(call, response, Page))
+            if not page.metadata.next_page:
+                return
+            params.pop("resourceVersion", None)
+            params["continue"] = page.metadata.next_page
 
     def list(
         self,
@@ -102,83 +201,103 @@ class Api:
         namespace: str | None = None,
         selector: str | None = None,
         node: str | None = None,
+        *,
+        cached: bool = False,
     ) -> Iterator[T]:
         """Across the cluster unless a namespace is given. `node` chooses among pods."""
-        scope = (namespace or "*") if kind.namespaced else None
-        # lightkube writes a key without a value as it stands, so the API server parses the selector.
-        labels: Any = {selector: None} if selector else None
-        fields: Any = {"spec.nodeName": node} if node else None
-        with self._explained("list", kind.plural, namespace):
-            items = self._client.list(
-                kind.resource(), namespace=scope, labels=labels, fields=fields, chunk_size=_PAGE
-            )
-            for count, item in enumerate(items, 1):
-                yield _decode(item, kind)
-                if count % _PAGE == 0:
-                    self._progress(f"reading {kind.plural}: {count:,}")
-        self._progress("")
-
-    def get(self, kind: Kind[T], namespace: str | None, name: str) -> T:
-        with self._explained("get", kind.plural, namespace):
-            return _decode(self._client.get(kind.resource(), name, namespace=namespace), kind)
-
-    def patch(self, kind: Kind[T], name: str, patch: dict[str, Any], *, status: bool = False) -> T:
-        """A strategic merge patch of an object that has no namespace. Gives the object after it."""
-        resource, plural = kind.resource(), kind.plural
-        if status:
-            resource, plural = resource.Status, f"{plural}/status"
-        with self._explained("patch", plural, None):
-            return _decode(self._client.patch(resource, name, patch), kind)
-
-    def evict(self, pod: objects.Pod) -> str | None:
-        """Gives the refusal of a disruption budget. A pod that has gone already counts as evicted."""
-        from lightkube.resources.core_v1 import PodEviction  # slow to import, and only one command evicts
-
-        namespace = pod.metadata.namespace
-        with self._explained("create", "pods/eviction", namespace):
-            try:
-                eviction: Any = PodEviction.from_dict(eviction_of(pod))
-                self._client.create(eviction, pod.metadata.name, namespace=namespace)
-            except ApiError as error:
-                causes = (error.status.details and error.status.details.causes) or ()
-                if budgets := [str(cause.message) for cause in causes if cause.reason == BUDGET_CAUSE]:
-                    return one_line("; ".join(budgets))
-                if error.status.reason not in POD_IS_GONE:
-                    raise
-        return None
+        query = selection(selector, node and f"spec.nodeName={node}", cached=cached)
+        count = 0
+        for page in self.pages(kind, namespace, query):
+            yield from readable(page.items or (), kind)
+            count += len(page.items or ())
+            if page.metadata.next_page:
+                self.progress(f"reading {kind.plural}: {count:,}")
+        self.progress("")
 
     @contextmanager
-    def _explained(self, verb: str, resource: str, namespace: str | None) -> Iterator[None]:
-        try:
-            yield
-        except ApiError as error:
-            where = f"in the namespace {namespace}" if namespace else "across the cluster"
-            message = one_line(str(error.status.message).strip())
-            match error.response.status_code:
-                case 400:
-                    raise InputError(f"the API server refuses the request: {message}") from error
-                case 401:
-                    raise MachineError(f"the API server says: {message}; log in again") from error
-                case 403 if "impersonate" in message:
-                    raise MachineError(f"the API server says: {message}; check the kubeconfig") from error
-                case 403 if "denied" in message:  # by an admission policy or webhook, and not by RBAC
-                    raise MachineError(f"the API server says: {message}") from error
-                case 403:
-                    raise Forbidden(f"not allowed to {verb} {resource} {where}") from error
-                case 404:
-                    raise NotFound(f"the API server at {self._server} says: {message}") from error
-                case 429:
-                    raise MachineError(
-                        f"the API server is busy, and stays so ({message}); try again later"
-                    ) from error
-            if error.status.kind == "Status":
-                raise MachineError(f"the API server says: {message}; try again") from error
-            raise self._unreachable(message) from error  # kubectl or another proxy has answered
-        except Exception as error:  # network, TLS and credential plugins each have their own
-            raise self._unreachable(one_line(str(error) or repr(error))) from error
+    def watch(
+        self, kind: Kind[Any], namespace: str | None, query: Mapping[str, str], silent_seconds: float
+    ) -> Iterator[Iterator[bytes]]:
+        """Gives the lines of one watch, until it ends, is cut, or has been silent for that long."""
+        call = Call("watch", kind.plural, namespace)
+        params = {**query, "watch": "true", "allowWatchBookmarks": "true"}
+        timeout = httpx2.Timeout(min(silent_seconds, 10), read=silent_seconds)
+        response = self._request(call, kind.path(namespace), EXPIRED, params=params, timeout=timeout)
+        with closing(response):
+            if stream := response.extensions.get("network_stream"):
+                _keep_alive(stream.get_extra_info("socket"))
+            yield _lines(response)
 
-    def _unreachable(self, cause: str) -> MachineError:
-        return MachineError(f"cannot reach the API server at {self._server} ({cause}); {self._remedy}")
+    def _object(
+        self,
+        verb: str,
+        kind: Kind[T],
+        namespace: str | None,
+        name: str,
+        part: str = "",
+        body: ApiObject | None = None,
+        expect: Collection[str] = (),
+    ) -> T:
+        call = Call(verb, f"{kind.plural}/{part}".removesuffix("/"), namespace)
+        response = self._request(call, kind.path(namespace, name, part), expect, json=body)
+        return self._decoded(call, response, kind.decoded_as)
+
+    def _decoded(self, call: Call, response: httpx2.Response, kind: type[T]) -> T:
+        try:
+            return decode(response.content, kind)
+        except ValueError as error:
+            failure = ApiFailure(f"the API server's answer cannot be read ({one_line(str(error))})")
+            self.report(call, failure)
+            raise failure from error
+
+    def _request(
+        self, call: Call, path: str, expect: Collection[str] = (), **options: Any
+    ) -> httpx2.Response:
+        if self.clock() < self.paused_until.get(call.resource, 0.0):
+            pause = Status(code=HTTPStatus.TOO_MANY_REQUESTS, message="the API server has asked for a pause")
+            raise ApiFailure(pause.message, pause)
+        retries = self.retries
+        while True:
+            try:
+                response = self._send(call, path, options)
+            except ApiFailure as failure:
+                self.report(call, failure)
+                raise
+            if response.is_success:
+                self.report(call, None)
+                return response
+            endpoint = self.endpoint()
+            refused = refusal(call, _status_of(response), endpoint.server, endpoint.remedy)
+            if refused.answer.reasons.intersection(expect):
+                self.report(call, None)
+                raise refused
+            asked = response.headers.get("Retry-After", "")
+            seconds = min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 0
+            if refused.status != HTTPStatus.TOO_MANY_REQUESTS or not retries:
+                self.paused_until[call.resource] = self.clock() + seconds * random.uniform(1.0, 1.25)
+                self.report(call, refused)
+                raise refused
+            retries -= 1
+            time.sleep(seconds or 1)
+
+    def _send(self, call: Call, path: str, options: dict[str, Any]) -> httpx2.Response:
+        try:
+            http, server, _, remedy = self.endpoint()
+        except NvdpError as error:
+            raise ApiFailure(f"there are no credentials for the API server ({error})") from error
+        headers = {"Content-Type": "application/strategic-merge-patch+json"} if call.verb == "patch" else {}
+        try:
+            request = http.build_request(_METHODS.get(call.verb, "GET"), path, headers=headers, **options)
+            response = http.send(request, stream=call.verb == "watch")
+            if not response.is_success:
+                response.read()
+        except Exception as error:  # the network, TLS, a token's file and a login plugin each have their own
+            cause = one_line(str(error) or repr(error))
+            silence = Status(message=f"the API server does not answer ({cause})")
+            raise ApiFailure(
+                f"cannot reach the API server at {server} ({cause}); {remedy}", silence
+            ) from error
+        return response
 
 
 @contextmanager
@@ -189,110 +308,37 @@ def connect(
     *,
     writes: bool = False,
 ) -> Iterator[Api]:
-    program = shutil.which("kubectl")
-    files = _kubeconfig_files(kubeconfig)
-    config = None
-    try:
-        config = _read_with_lightkube(files, context)
-    except InputError:
-        if not (program and files):
-            raise
-    remedy = "check the kubeconfig and --context"
-    with ExitStack() as stack:
-        # kubectl sends no credentials over plain HTTP, and a pod's own account needs no kubectl.
-        if config and not (program and files and config.cluster.server.startswith("https:")):
-            server = config.cluster.server
-            client = _direct_client(config)
-            if config.user and config.user.exec:
-                remedy += f"; if the login plugin is at fault, {_GET_KUBECTL}"
+    """For a command."""
+    with credentials.for_command(kubeconfig, context, writes=writes) as endpoint:
+        try:
+            yield Api(lambda: endpoint, progress=progress, retries=_COMMAND_RETRIES)
+        finally:
+            progress("")
+
+
+def selection(labels: str | None, fields: str | None, *, cached: bool = False) -> dict[str, str]:
+    """Unless it is `cached`, a list may read every object of its kind from etcd, however few it selects."""
+    query = {"labelSelector": labels, "fieldSelector": fields, "resourceVersion": "0" if cached else None}
+    return {key: value for key, value in query.items() if value}
+
+
+def readable(items: Collection[msgspec.Raw], kind: Kind[T]) -> Iterator[T]:
+    """Anyone may create a pod, so an object that cannot be read must cost only itself."""
+    for item in items:
+        try:
+            decoded = _decode(item, kind)
+        except (ValueError, RecursionError) as error:
+            log.warning("skipping a %s that nvdp cannot read: %s", kind.name, one_line(str(error)))
         else:
-            assert program
-            proxy = stack.enter_context(
-                kubectl.proxy(program, kubeconfig and str(files[0]), context, writes=writes)
-            )
-            server = proxy.server
-            transport = httpx2.HTTPTransport(uds=str(proxy.socket))
-            client = PatientClient(
-                _with_user(KubeConfig.from_server("http://localhost", proxy.namespace).get()),
-                LenientParams(_LOGIN_TIMEOUT, transport=transport),
-            )
-        stack.enter_context(closing(client))
-        stack.callback(progress, "")
-        yield Api(client, server, remedy, progress)
+            yield decoded
 
 
-def _kubeconfig_files(given: str | None) -> list[Path]:
-    """Empty in a pod that has no kubeconfig."""
-    listed = [given] if given else (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    paths = dict.fromkeys(map(os.path.expanduser, listed))
-    files = [Path(path) for path in paths if os.path.isfile(path)]
-    if not files and (given or "KUBERNETES_SERVICE_HOST" not in os.environ):
-        raise InputError(f"no kubeconfig at {os.pathsep.join(listed)}; give --kubeconfig or set KUBECONFIG")
-    return files
+def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
+    return msgspec.json.decode(content, type=kind, dec_hook=lambda _, text: parse_amount(str(text)))
 
 
-def _read_with_lightkube(files: list[Path], context: str | None) -> SingleConfig:
-    if len(files) > 1:
-        raise InputError(f"KUBECONFIG lists several files; give one with --kubeconfig, or {_GET_KUBECTL}")
-    with _usable_kubeconfig():
-        if not files:
-            return _with_user(KubeConfig.from_service_account().get())
-        document = yaml.safe_load(files[0].read_bytes())
-        kubeconfig = KubeConfig.from_dict(document, fname=files[0])
-        if context and context not in kubeconfig.contexts:
-            raise InputError(
-                f"no context {quoted(context)}; the kubeconfig has {', '.join(kubeconfig.contexts)}"
-            )
-        config = _with_user(kubeconfig.get(context))
-        entries = [
-            entry[part]
-            for part, name in (("cluster", config.context.cluster), ("user", config.context.user))
-            for entry in document.get(f"{part}s", ())
-            if entry["name"] == name
-        ]
-    ignored = [key for entry in entries for key in entry if entry[key] and key not in _HONOURED_BY_LIGHTKUBE]
-    ignored += [
-        "a relative tokenFile" for entry in entries if not os.path.isabs(entry.get("tokenFile") or "/")
-    ]
-    if ignored:
-        raise InputError(
-            f"the kubeconfig has {', '.join(ignored)}, which only kubectl honours; {_GET_KUBECTL}"
-        )
-    return config
-
-
-def _with_user(config: SingleConfig | None) -> SingleConfig:
-    """lightkube insists on a user, even one without credentials."""
-    assert config
-    return config._replace(user=config.user or User())
-
-
-def _direct_client(config: SingleConfig) -> Client:
-    with _usable_kubeconfig():
-        return PatientClient(config, LenientParams(_TIMEOUT))
-
-
-@contextmanager
-def _usable_kubeconfig() -> Iterator[None]:
-    try:
-        yield
-    except NvdpError:
-        raise
-    except Exception as error:  # lightkube lets through whatever a malformed file causes
-        # A YAML error quotes the line, which may hold a token.
-        problem = "it is not YAML" if isinstance(error, yaml.YAMLError) else one_line(repr(error))
-        raise InputError(f"cannot use the kubeconfig ({problem}); mend it, or {_GET_KUBECTL}") from error
-
-
-@cache  # lightkube refuses to make one kind twice
-def _resource(group: str, name: str, plural: str, namespaced: bool) -> Any:
-    """Untyped resources skip building lightkube's models, and accept fields of any Kubernetes release."""
-    create = create_namespaced_resource if namespaced else create_global_resource
-    return create(group, "v1", name, plural)
-
-
-def _decode(item: bytes | msgspec.Raw, kind: Kind[T]) -> T:
-    return msgspec.json.decode(item, type=kind.decoded_as, dec_hook=lambda _, text: parse_amount(str(text)))
+def _decode(content: bytes | msgspec.Raw, kind: Kind[T]) -> T:
+    return decode(content, kind.decoded_as)
 
 
 @lru_cache(maxsize=1024)
@@ -301,3 +347,31 @@ def parse_amount(text: str) -> Quantity:
         return Quantity(parse_quantity(text) or 0)
     except ValueError:  # the API server has checked its form, so it is too large for the parser
         return Quantity(sys.maxsize)
+
+
+def _typed(kind: Kind[Any], body: ApiObject) -> ApiObject:
+    return {"apiVersion": kind.api_version, "kind": kind.name} | body
+
+
+def _status_of(response: httpx2.Response) -> Status:
+    try:
+        status = decode(response.content, Status)
+    except ValueError:
+        status = Status(message=response.text)
+    return msgspec.structs.replace(status, code=response.status_code)
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    with suppress(OSError):  # kubectl's proxy has a Unix socket
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def _lines(response: httpx2.Response) -> Iterator[bytes]:
+    """Not `iter_lines`, which also splits at the U+0085 in a pod's annotation."""
+    rest = b""
+    with suppress(httpx2.TransportError, httpx2.DecodingError):  # a load balancer cuts a quiet watch
+        for chunk in response.iter_bytes():
+            *lines, rest = (rest + chunk).split(b"\n")
+            yield from lines

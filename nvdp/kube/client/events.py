@@ -1,143 +1,177 @@
-"""This module derives Events from two published statuses, and sends them sparingly.
+"""This is the one queue of Kubernetes Events. It sends them in the background, and sparingly.
 
-The earlier status may be one that another daemon left on the Node, which is why a restart repeats nothing.
-An Event's name is a hash of what it says, so a repeat raises the count of the first one.
+An Event's name is a hash of what it says, so a repeat raises the count of the first one, even if another
+process sent that. Repeats also fold while they wait for a rate limit or for the API server.
 """
 
+import threading
 import time
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from hashlib import sha256
-from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from nvdp.kube.client.own_node import ApiObject, Feature, OwnNode
-from nvdp.kube.objects import Pod
-from nvdp.kube.published import NodeStatus, WithheldDevice, summary
-from nvdp.model import State
+import msgspec
 
-FAULT = "GpuFault"
-WAITING = "GpuWaiting"
-EVICTED = "GpuEvicted"
-EVICTION_BLOCKED = "GpuEvictionBlocked"
-EVICTION_SKIPPED = "GpuEvictionSkipped"
-_WARNINGS = frozenset({FAULT, "GpuConfigRejected", EVICTED, EVICTION_BLOCKED, EVICTION_SKIPPED})
+from nvdp.kube.client.api import Api, ApiObject, Kind
+from nvdp.kube.client.failures import ApiFailure
+from nvdp.kube.objects import Metadata
+from nvdp.support.pacing import Backoff, RateLimit
+from nvdp.support.workers import NEVER, Workers
+
+_BACKOFF = Backoff(first_seconds=1.0, longest_seconds=60.0)
 _MOST_MESSAGE_CHARACTERS = 1000
-_MOST_REMEMBERED = 256
+_MOST_KEPT = 1000  # of the queued Events, and of the counts and limits of sent ones
+_NO_NAMESPACE = ("NotFound", "NamespaceTerminating")
+
+_Key = TypeVar("_Key")
 
 
-class Announcement(NamedTuple):
-    """What one Kubernetes Event says."""
+class _Counted(msgspec.Struct):
+    count: int = 0
 
+
+_EVENTS = Kind("Event", "events", _Counted)
+
+
+class Target(NamedTuple):
+    """What an Event is about. `kubectl describe` finds it by the UID."""
+
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    namespace: str = ""
+
+    @classmethod
+    def of(cls, kind: Kind[Any], metadata: Metadata) -> "Target":
+        return cls(kind.api_version, kind.name, metadata.name, metadata.uid, metadata.namespace)
+
+    @classmethod
+    def node(cls, name: str) -> "Target":
+        """As the kubelet does, it gives the name for the UID."""
+        return cls("v1", "Node", name, name)
+
+
+class _Event(NamedTuple):
+    target: Target
     reason: str
     message: str
+    is_warning: bool
+    topic: str
 
 
-def node_events(before: NodeStatus, after: NodeStatus, present: frozenset[str]) -> Iterator[Announcement]:
-    """Every change but a wait. `present` keeps a GPU that has vanished from passing for one that is well."""
-    for line in summary(_entered(before, after, State.UNHEALTHY)):
-        yield Announcement(FAULT, line)
-    if recovered := _left(before, after, present, State.UNHEALTHY):
-        yield Announcement("GpuRecovered", f"GPU {recovered}: the fault is gone")
-    for line in summary(_entered(before, after, State.CORDONED)):
-        yield Announcement("GpuCordoned", line)
-    if uncordoned := _left(before, after, present, State.CORDONED):
-        yield Announcement("GpuUncordoned", f"GPU {uncordoned}: no longer cordoned")
+class EventQueue:
+    """Each kind of target has its own budget: `burst` Events at once, and then one in each interval."""
 
-    config = after.config
-    if config.problems and config.problems != before.config.problems:
-        yield Announcement("GpuConfigRejected", "keeping the last good config: " + "; ".join(config.problems))
-    elif before.config.problems and not config.problems:
-        yield Announcement("GpuConfigAccepted", f"config {config.hash} is in force")
+    def __init__(
+        self, api: Api, workers: Workers, instance: str, burst: int = 25, interval_seconds: float = 5.0
+    ) -> None:
+        self._api = api
+        self._clock = workers.clock
+        self._instance = instance  # the daemon's Node, or the controller's pod
+        self._kind_limits: dict[str, RateLimit] = defaultdict(lambda: RateLimit(burst, interval_seconds))
+        self._target_limits: dict[Target, RateLimit] = {}
+        self._counts: dict[str, int] = {}  # by the Event's name
+        self._lock = threading.Lock()
+        self._queued: Counter[_Event] = Counter()
+        self._job = workers.side_job("events", self._send_due, _BACKOFF)
 
-    recut: dict[str, list[str]] = {}
-    for index in sorted((before.mig.keys() | after.mig.keys()) & present):
-        if before.mig.get(index) != after.mig.get(index):
-            recut.setdefault(after.mig.get(index, "no MIG"), []).append(index)
-    for layout, indexes in recut.items():
-        yield Announcement("MigLayoutChanged", f"GPU {', '.join(indexes)}: the layout is now {layout}")
+    def add(
+        self, target: Target, reason: str, message: str, *, warning: bool = True, topic: str = ""
+    ) -> None:
+        """It never blocks. Of a target's unsent Events with one `topic`, only the latest is sent."""
+        event = _Event(target, reason, message[:_MOST_MESSAGE_CHARACTERS], warning, topic)
+        with self._lock:
+            for older in list(self._queued) if topic else ():
+                if (older.topic, older.target) == (topic, target) and older != event:
+                    del self._queued[older]
+            self._queued[event] += 1
+            _trim(self._queued)
+        self._job.wake()
 
+    def _send_due(self, _now: float) -> float:
+        with self._lock:
+            queued = list(self._queued.items())
+        due_at = NEVER
+        refused: dict[Target, ApiFailure] = {}
+        for event, repeats in queued:
+            target = event.target
+            own_limit = self._target_limits.get(target) or RateLimit(burst=20, interval_seconds=30.0)
+            limits = own_limit, self._kind_limits[target.kind]
+            if (allowed_at := max(limit.allowed_at for limit in limits)) > self._clock():
+                due_at = min(due_at, allowed_at)
+                continue
+            if target in refused:
+                continue
+            try:
+                self._send(event, repeats)
+            except ApiFailure as failure:
+                if failure.status not in (403, 422) or len(refused) >= 3:
+                    raise
+                refused[target] = failure  # a policy may refuse just this one, which must not keep the rest
+                with self._lock:
+                    self._queued[event] = self._queued.pop(event, repeats)
+                continue
+            for limit in limits:
+                limit.spend(self._clock())
+            self._target_limits[target] = self._target_limits.pop(target, own_limit)
+            _trim(self._target_limits)
+            with self._lock:
+                self._queued -= Counter({event: repeats})
+        if refused:
+            raise refused.popitem()[1]
+        return due_at
 
-def waits(status: NodeStatus) -> dict[tuple[str, str], WithheldDevice]:
-    """By device and reason code. The message is no part of the key, since it changes as each pod ends."""
-    return {(_id(device), device.code): device for device in status.withheld if device.state == State.WAITING}
+    def _send(self, event: _Event, repeats: int) -> None:
+        target = event.target
+        namespace = target.namespace or "default"
+        subject = target.uid or f"{target.kind}/{target.name}"
+        name = "nvdp." + sha256(repr((subject, event.reason, event.message)).encode()).hexdigest()[:24]
+        now = timestamp()
 
+        def patch(**fields: int) -> int:
+            """Gives the count, which is 0 if the Event has expired."""
+            try:
+                body = {"lastTimestamp": now, **fields}
+                return self._api.patch(_EVENTS, name, body, namespace=namespace, expect=_NO_NAMESPACE).count
+            except ApiFailure as failure:
+                if failure.answer.reasons.isdisjoint(_NO_NAMESPACE):
+                    raise
+                return 0
 
-def _id(device: WithheldDevice) -> str:
-    return device.uuid or device.index
+        count = self._counts.pop(name, 0)
+        if not (count and patch(count=count + repeats)):
+            count = 0
+            body = self._body(name, event) | {"count": repeats, "firstTimestamp": now, "lastTimestamp": now}
+            try:
+                self._api.create(_EVENTS, namespace, body, expect=("AlreadyExists", *_NO_NAMESPACE))
+            except ApiFailure as failure:
+                if failure.answer.reason == "AlreadyExists":
+                    count = patch()  # nvdp has no right to get it
+                    patch(count=count + repeats)
+                elif failure.answer.reasons.isdisjoint(_NO_NAMESPACE):
+                    raise
+        self._counts[name] = count + repeats
+        _trim(self._counts)
 
-
-def _entered(before: NodeStatus, after: NodeStatus, state: State) -> list[WithheldDevice]:
-    known = {(_id(device), device.message) for device in before.withheld if device.state == state}
-    return [d for d in after.withheld if d.state == state and (_id(d), d.message) not in known]
-
-
-def _left(before: NodeStatus, after: NodeStatus, present: frozenset[str], state: State) -> str:
-    # A fault hides a cordon, and does not end it.
-    remaining = [device for device in after.withheld if device.state in (state, State.UNHEALTHY)]
-    gone = present - {name for device in remaining for name in (device.index, device.uuid)}
-    return ", ".join(d.index for d in before.withheld if d.state == state and _id(d) in gone)
+    def _body(self, name: str, event: _Event) -> ApiObject:
+        keys = ("apiVersion", "kind", "name", "uid", "namespace")
+        return {
+            "metadata": {"name": name},
+            "involvedObject": {key: value for key, value in zip(keys, event.target, strict=True) if value},
+            "type": "Warning" if event.is_warning else "Normal",
+            "reason": event.reason,
+            "message": event.message,
+            "source": {"component": "nvdp", "host": self._instance},
+            "reportingComponent": "nvdp",
+            "reportingInstance": self._instance,
+        }
 
 
 def timestamp() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
-class EventRecorder:
-    def __init__(self, own_node: OwnNode, feature: Feature) -> None:
-        self._node = own_node
-        self._feature = feature
-        self._counts: dict[str, int] = {}  # by the Event's name, oldest first
-
-    def send_to_node(self, event: Announcement, repeats: int) -> None:
-        # As the kubelet does, give the name for the UID: that is what `kubectl describe node` searches for.
-        target = {"apiVersion": "v1", "kind": "Node", "name": self._node.name, "uid": self._node.name}
-        self._send(target, event, repeats)
-
-    def send_to_pod(self, pod: Pod, event: Announcement) -> None:
-        target = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "namespace": pod.metadata.namespace,
-            "name": pod.metadata.name,
-            "uid": pod.metadata.uid,
-        }
-        self._send(target, event, repeats=1)
-
-    def _send(self, target: dict[str, str], event: Announcement, repeats: int) -> None:
-        namespace = target.get("namespace", "default")
-        name = "nvdp." + sha256(repr((target["uid"], *event)).encode()).hexdigest()[:24]
-        now = timestamp()
-
-        def patch(**fields: object) -> ApiObject:
-            return self._node.patch_event(self._feature, namespace, name, {"lastTimestamp": now, **fields})
-
-        count = self._counts.get(name, 0)
-        if count and patch(count=count + repeats).get("code") == HTTPStatus.NOT_FOUND:
-            count = 0
-        if not count:
-            body = self._body(name, target, event) | {
-                "count": repeats,
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-            }
-            if self._node.create_event(self._feature, namespace, body).get("code") == HTTPStatus.CONFLICT:
-                count = patch().get("count", 0)  # an earlier daemon's; nvdp has no right to get it
-                patch(count=count + repeats)
-        self._counts.pop(name, None)
-        self._counts[name] = count + repeats
-        if len(self._counts) > _MOST_REMEMBERED:
-            del self._counts[next(iter(self._counts))]
-
-    def _body(self, name: str, target: dict[str, str], event: Announcement) -> ApiObject:
-        return {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"name": name},
-            "involvedObject": target,
-            "type": "Warning" if event.reason in _WARNINGS else "Normal",
-            "reason": event.reason,
-            "message": event.message[:_MOST_MESSAGE_CHARACTERS],
-            "source": {"component": "nvdp", "host": self._node.name},
-            "reportingComponent": "nvdp",
-            "reportingInstance": self._node.name,
-        }
+def _trim(entries: dict[_Key, Any]) -> None:
+    if len(entries) > _MOST_KEPT:
+        del entries[next(iter(entries))]

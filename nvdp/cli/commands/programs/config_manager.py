@@ -73,13 +73,12 @@ def command(
         raise click.UsageError("give --node-name, --config-file-srcdir and --config-file-dst")
     from nvdp.features.node_label import NodeLabel
     from nvdp.kube.client.own_node import OwnNode
-    from nvdp.kube.client.watches import Watches
 
     logs.set_up(log_format, log_level)
     workers = Workers()
     for ending in (signal.SIGTERM, signal.SIGINT):
         signal.signal(ending, lambda *_: workers.wake("stop"))
-    label = NodeLabel(Watches(OwnNode(node_name, workers), workers), node_label, workers)
+    label = NodeLabel(OwnNode(node_name, workers), node_label, workers)
     configs = ConfigWatch(config_file_srcdir, workers)
     considered = None
     while "stop" not in workers.wait(configs.due - workers.clock()):

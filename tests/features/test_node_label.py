@@ -22,26 +22,27 @@ def test_label_picks_the_config_through_typos_outages_and_a_new_token(served, ap
     eventually(lambda: 'names "typo", which is no key' in process.log())
     assert served.offered() == {"gpu": 4}
     api.issue_token("second")
+    api.send_to_watches(None)
     label(api, "three")
     served.expect(gpu=6)
 
-    api.down = True
+    api.fail(503)
     process.kill()
     served.expect()
     start(process, CONFIGS)
     served.expect(gpu=6)
     label(api, None)
-    api.down = False
+    api.recover()
     served.expect(gpu=2)
 
 
 def test_first_start_in_an_outage_waits_rather_than_guess(served, api, process):
     label(api, "two")
-    api.down = True
+    api.fail(503)
     start(process, CONFIGS)
     eventually(lambda: "cannot follow the label" in process.log())
     steadily(served.offered, {})
-    api.down = False
+    api.recover()
     served.expect(gpu=4)
 
 

@@ -2,13 +2,14 @@ import pytest
 
 from nvdp.features.status.node_report import report_of
 from nvdp.features.status.publisher import StatusPublisher
-from nvdp.kube.client.own_node import ApiFailure, OwnNode
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.failures import ApiFailure, Status
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.published import ANNOTATION
 from nvdp.model import Claim
 from nvdp.reporting.view import View
-from tests.cluster.node_api import DOWN, NODE, pod
-from tests.cluster.views import GPU, cut, failing, held, report, uuid, whole
+from tests.features.views import GPU, cut, failing, held, report, uuid, whole
+from tests.support.api_node import NODE, pod
+from tests.support.api_server import DOWN
 from tests.support.configs import named, shared
 from tests.support.virtual_time import VirtualWorkers
 
@@ -17,13 +18,11 @@ MIXED = {"flags": {"migStrategy": "mixed"}}
 
 
 class Publishing:
-    """A publisher as a new daemon would have it, in virtual time. With no watch, it lists the pods."""
+    """A publisher as a new daemon would have it, in virtual time."""
 
-    def __init__(self):
+    def __init__(self, node_api):
         self.workers = VirtualWorkers()
-        self._publisher = StatusPublisher(
-            Watches(OwnNode(NODE, self.workers), VirtualWorkers()), self.workers
-        )
+        self._publisher = StatusPublisher(node_api.own_node(self.workers), self.workers)
 
     def publish(self, report, seconds=1.0):
         self._publisher.publish(report)
@@ -39,8 +38,8 @@ class Publishing:
         self.wait(0)
 
 
-def start(first_report):
-    return Publishing().publish(first_report)
+def start(node_api, first_report):
+    return Publishing(node_api).publish(first_report)
 
 
 def events_on(node_api, name=NODE):
@@ -48,7 +47,7 @@ def events_on(node_api, name=NODE):
 
 
 def test_status_is_written_once_and_beside_the_kubelets_conditions(node_api):
-    publisher = start(report())
+    publisher = start(node_api, report())
     assert [c["type"] for c in node_api.node["status"]["conditions"]] == [
         "Ready",
         "GPUsHealthy",
@@ -61,12 +60,12 @@ def test_status_is_written_once_and_beside_the_kubelets_conditions(node_api):
 
 
 def test_fault_reaches_the_node_and_the_pods_that_it_hits_and_repeats_fold(node_api):
-    node_api.pods = [pod("hit"), pod("init-only"), pod("spared"), pod("done", phase="Succeeded")]
+    node_api.objects["pods"] = [pod("hit"), pod("init-only"), pod("spared"), pod("done", phase="Succeeded")]
     claims = [held(1, "hit", 0), held(1, "done", 1), held(0, "spared", 0)]
     claims.append(Claim(GPU, f"{uuid(1)}::2", "the pod with UID uid-init-only", pod_uid="uid-init-only"))
     well = report(shared(gpu=3), claims=claims)
     faulty = report(shared(gpu=3), claims=claims, faults=XID_48)
-    publisher = start(well)
+    publisher = start(node_api, well)
     publisher.publish(faulty)
     assert node_api.condition("GPUsHealthy")["status"] == "False"
     for name in (NODE, "hit", "init-only"):
@@ -89,7 +88,7 @@ def test_fault_reaches_the_node_and_the_pods_that_it_hits_and_repeats_fold(node_
 
 
 def test_each_kind_of_change_gets_one_event(node_api):
-    publisher = start(report(MIXED, gpus=[whole(0), cut(1, 7)]))
+    publisher = start(node_api, report(MIXED, gpus=[whole(0), cut(1, 7)]))
     gpus = [whole(0), cut(1, 2)]
     publisher.publish(report(MIXED, gpus=gpus))
     publisher.publish(report(MIXED, gpus=gpus, cordons={uuid(1): "fan rattles"}))
@@ -105,7 +104,7 @@ def test_each_kind_of_change_gets_one_event(node_api):
 
 
 def test_only_a_lasting_wait_gets_an_event_and_none_as_its_pods_end(node_api):
-    publisher = start(report())
+    publisher = start(node_api, report())
     renamed = named(t4="*T4")
     publisher.publish(report(renamed, claims=[held(0, "brief")]))
     publisher.publish(report(renamed, claims=[held(1, "long", 0), held(1, "short", 1)]), 4)
@@ -118,7 +117,7 @@ def test_only_a_lasting_wait_gets_an_event_and_none_as_its_pods_end(node_api):
 
 
 def test_gpu_that_vanishes_with_the_driver_has_not_recovered(node_api):
-    publisher = start(report(faults=XID_48))
+    publisher = start(node_api, report(faults=XID_48))
     publisher.publish(report(gpus=[], view={"driver_problem": "the driver is not loaded"}))
     assert node_api.condition("GPUsHealthy")["reason"] == "DriverUnavailable"
     assert events_on(node_api) == [("GpuFault", 1)]
@@ -127,18 +126,18 @@ def test_gpu_that_vanishes_with_the_driver_has_not_recovered(node_api):
 
 
 def test_restart_repeats_no_event_and_keeps_the_conditions_times(node_api):
-    node_api.pods = [pod("hit")]
+    node_api.objects["pods"] = [pod("hit")]
     troubled = report(
         named(t4="*T4"), faults=XID_48, claims=[held(1, "hit"), held(0, "long")], problems=["line 3: oops"]
     )
-    publisher = start(troubled).wait(3)
-    assert len(node_api.events) == 4
+    publisher = start(node_api, troubled).wait(3)
+    assert len(node_api.objects["events"]) == 4
     publisher.stop()
     assert node_api.annotation()["stopped"] is True
     node_api.node["status"]["conditions"][1]["lastTransitionTime"] = "2020-01-01T00:00:00Z"
     node_api.requests.clear()
 
-    publisher = start(report_of(View(), "boot"))
+    publisher = start(node_api, report_of(View(), "boot"))
     publisher.wait(5)
     assert node_api.writes() == []
     publisher.publish(troubled)
@@ -153,33 +152,35 @@ def test_restart_repeats_no_event_and_keeps_the_conditions_times(node_api):
 
 
 def test_repeat_folds_into_an_earlier_daemons_event_and_outlives_its_expiry(node_api):
-    publisher = start(report(faults=XID_48))
+    publisher = start(node_api, report(faults=XID_48))
     assert events_on(node_api) == [("GpuFault", 1)]
     publisher.stop()
-    publisher = start(report())
+    publisher = start(node_api, report())
     publisher.publish(report(faults=XID_48))
     assert events_on(node_api) == [("GpuFault", 2), ("GpuRecovered", 1)]
-    node_api.events.clear()
+    node_api.objects["events"].clear()
     publisher.publish(report())
     assert events_on(node_api) == [("GpuRecovered", 1)]
 
 
 def test_storm_of_faults_costs_a_bounded_number_of_writes(node_api):
-    node_api.pods = [pod(f"p{n}") for n in range(60)]
+    node_api.objects["pods"] = [pod(f"p{n}") for n in range(60)]
     claims = [held(1, f"p{n}", n) for n in range(60)]
-    publisher = start(report())
+    publisher = start(node_api, report())
     for xid in range(50):
         publisher.publish(report(shared(gpu=60), claims=claims, faults={uuid(1): f"XID {xid}"}), 0.01)
     publisher.wait(1)
-    assert len(node_api.events) >= 45
+    assert len(node_api.objects["events"]) >= 45
     assert len(node_api.events_on(NODE)) == 20
-    assert len(node_api.events) <= 47
+    assert len(node_api.objects["events"]) <= 47
     assert len(node_api.made("patch nodes/status")) <= 6
-    assert len(node_api.made("list pods")) <= 27
+    publisher.wait(3600)
+    assert len(node_api.objects["events"]) <= 50 + 25 + 60
+    assert all("XID 49" in node_api.events_on(f"p{n}")[-1]["message"] for n in range(60))
 
 
 def test_what_happens_in_an_outage_is_published_after_it(node_api):
-    publisher = start(report())
+    publisher = start(node_api, report())
     node_api.fail(DOWN)
     node_api.requests.clear()
     for _ in range(3):
@@ -195,7 +196,7 @@ def test_what_happens_in_an_outage_is_published_after_it(node_api):
 
 def test_refused_events_do_not_hold_up_the_conditions(node_api):
     node_api.fail(403, only="create events")
-    publisher = start(report(cordons={uuid(0): "noisy"}))
+    publisher = start(node_api, report(cordons={uuid(0): "noisy"}))
     assert bool(node_api.made("create events"))
     publisher.publish(report(faults=XID_48))
     assert node_api.condition("GPUsHealthy")["status"] == "False"
@@ -203,14 +204,14 @@ def test_refused_events_do_not_hold_up_the_conditions(node_api):
 
 def test_pod_in_a_namespace_that_is_ending_does_not_block_the_others(node_api):
     node_api.ending_namespaces = {"a-team"}
-    node_api.pods = [pod("going", metadata={"namespace": "a-team"}), pod("hit")]
+    node_api.objects["pods"] = [pod("going", metadata={"namespace": "a-team"}), pod("hit")]
     claims = [held(1, "going", 0)._replace(holder="a-team/going"), held(1, "hit", 1)]
-    start(report(shared(gpu=2), claims=claims, faults=XID_48))
+    start(node_api, report(shared(gpu=2), claims=claims, faults=XID_48))
     assert events_on(node_api, "hit") == [("GpuFault", 1)]
 
 
 def test_status_that_someone_removed_or_spoilt_comes_back(node_api):
-    publisher = start(report())
+    publisher = start(node_api, report())
     written = node_api.annotation()
     node_api.patch_node({"metadata": {"annotations": {ANNOTATION: "[]"}}})
     publisher.wait(451)
@@ -227,12 +228,12 @@ def test_faults_reach_the_condition_at_once_while_the_annotation_is_refused(node
 
     def refuse_annotations(self, feature, patch):
         if "metadata" in patch:
-            raise ApiFailure("metadata.annotations: Too long", status)
+            raise ApiFailure("metadata.annotations: Too long", Status(code=status))
         return patch_status(self, feature, patch)
 
     with monkeypatch.context() as patched:
         patched.setattr(OwnNode, "patch_status", refuse_annotations)
-        publisher = start(report()).wait(300)
+        publisher = start(node_api, report()).wait(300)
         assert node_api.condition("GPUsHealthy")["status"] == "True"
         publisher.publish(report(faults=XID_48))
         assert (node_api.condition("GPUsHealthy")["message"], node_api.annotation()) == ("GPU 1: XID 48", {})
@@ -255,10 +256,12 @@ def test_faults_reach_the_condition_at_once_while_the_annotation_is_refused(node
 def test_fault_that_a_reboot_clears_gets_its_event_once_the_driver_shows_it(
     node_api, faulty, gpu, false_starts
 ):
-    start(faulty).stop()
+    start(node_api, faulty).stop()
     for _ in range(false_starts):
-        start(report_of(View(), "next boot")).stop()
-    publisher = start(report(boot="next boot", gpus=[], view={"driver_problem": "not loaded"})).wait(5)
+        start(node_api, report_of(View(), "next boot")).stop()
+    publisher = start(
+        node_api, report(boot="next boot", gpus=[], view={"driver_problem": "not loaded"})
+    ).wait(5)
     assert messages(node_api) == [("GpuFault", f"GPU {gpu}: XID 48")]
     assert node_api.condition("GPUsHealthy")["reason"] == "DriverUnavailable"
     publisher.publish(report(boot="next boot"))
@@ -268,6 +271,6 @@ def test_fault_that_a_reboot_clears_gets_its_event_once_the_driver_shows_it(
 
 
 def test_slice_whose_fault_has_passed_to_its_gpu_has_not_recovered(node_api):
-    publisher = start(report(MIXED, gpus=[cut(1, 2)], faults={"MIG-1-1": "XID 48"}))
+    publisher = start(node_api, report(MIXED, gpus=[cut(1, 2)], faults={"MIG-1-1": "XID 48"}))
     publisher.publish(report(MIXED, gpus=[cut(1, 1)], faults=XID_48))
     assert [reason for reason, _ in messages(node_api)] == ["GpuFault", "GpuFault", "MigLayoutChanged"]

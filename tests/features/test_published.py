@@ -13,7 +13,7 @@ from nvdp.planning.facts import Facts
 from nvdp.planning.plan import plan
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
-from tests.cluster.views import GPU, cut, failing, held, report, report_of, uuid, whole
+from tests.features.views import GPU, cut, failing, held, report, report_of, uuid, whole
 from tests.support.configs import named, shared, text_of
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/node-status.json"

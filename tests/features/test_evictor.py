@@ -5,18 +5,16 @@ import pytest
 from nvdp.config.reader import read_text
 from nvdp.daemon.api_features import fault_report
 from nvdp.features.recovery.evictor import Evictor
-from nvdp.kube.client.own_node import OwnNode
-from nvdp.kube.client.watches import Watches
 from nvdp.model import Claim, Event, Node, Reading
 from nvdp.planning.facts import Facts, Holders, ServedAs
 from nvdp.planning.faults import health
 from nvdp.planning.plan import plan
 from nvdp.reporting.view import View
-from tests.cluster.node_api import DOWN, NODE, container, controlled_by, pod
-from tests.cluster.views import GPU, cut, held, uuid, whole
+from tests.features.views import GPU, cut, held, uuid, whole
+from tests.support.api_node import container, controlled_by, pod
+from tests.support.api_server import DOWN
 from tests.support.configs import named, shared, text_of
 from tests.support.virtual_time import VirtualWorkers
-from tests.support.waiting import eventually
 
 EVICT = "create pods/eviction"
 WELL, LOST, HUNG = Reading(), Reading(lost=True), Reading(lost=True, hung=True)
@@ -102,16 +100,15 @@ class Evicting:
     """With no watch, the evictor lists the pods."""
 
     def __init__(self, node_api, *pods, grace=5):
-        node_api.pods = list(pods)
+        node_api.objects["pods"] = list(pods)
         self._api = node_api
         self._workers = VirtualWorkers()
-        self._watches = Watches(OwnNode(NODE, self._workers), VirtualWorkers())
+        self._watches = node_api.own_node(self._workers)
         self._evictor = Evictor(self._watches, self._workers, grace)
 
     def node_offers(self, **counts):
         allocatable = {f"nvidia.com/{name}": str(count) for name, count in counts.items()}
         self._api.patch_node({"status": {"allocatable": allocatable}})
-        self._watches.show_node(self._watches.own_node.get(None), is_news=True)
         return self
 
     def sees(self, view):
@@ -125,7 +122,7 @@ class Evicting:
         return self._api.pod_names()
 
     def problems(self):
-        return self._watches.own_node.problems()
+        return self._watches.client.problems()
 
 
 def told(node_api, name):
@@ -144,7 +141,7 @@ def test_pod_goes_after_the_grace_period_and_its_neighbour_stays(node_api):
 
 
 def test_pod_stays_until_the_scheduler_has_seen_the_lower_count_of_each_of_its_names(node_api):
-    evicting = Evicting(node_api, running("b", limits={"gpu": 1, "any": 1}), grace=0)
+    evicting = Evicting(node_api, running("b", limits={"gpu": 1, "any": 1}), grace=0).node_offers(gpu=2)
     assert evicting.sees(view_of(BOTH, XID_48, config={"resources": {"aliases": ["any"]}})).after(60) == ["b"]
     assert evicting.node_offers(gpu=1, any=2).after(60) == ["b"]
     assert evicting.node_offers(any=1).after(0.9) == ["b"]
@@ -158,7 +155,7 @@ def test_fault_that_ends_within_the_grace_period_evicts_nobody_and_the_next_star
     for _ in range(3):
         evicting.sees(view_of(BOTH, XID_48)).after(4)
         evicting.sees(view_of(BOTH)).after(4)
-    assert (node_api.made(EVICT), node_api.events) == ([], {})
+    assert (node_api.made(EVICT), node_api.objects["events"]) == ([], [])
 
 
 def test_budget_holds_back_its_own_pod_alone_and_is_no_failure(node_api):
@@ -218,12 +215,3 @@ def test_missing_right_is_named_and_an_outage_only_delays(node_api):
     node_api.recover()
     evicting.after(31)
     assert told(node_api, "b") == [("GpuEvictionBlocked", 1), ("GpuEvicted", 1)]
-
-
-def test_running_daemon_evicts_from_a_gpu_that_has_left_the_drivers_list(served, gpus, node_api):
-    node_api.pods = [running(name, uid=f"uid-of-{name}") for name in "ab"]
-    served.start({}, node_name=NODE, fence=True, evict_on_fault=True, evict_grace_seconds=0).expect(gpu=2)
-    names = {served.admit(name).envs["NVIDIA_VISIBLE_DEVICES"]: name for name in "ab"}
-    gpus.remove(0)
-    eventually(node_api.pod_names, [names[uuid(1)]])
-    assert node_api.counts() == {"gpu": "1"}

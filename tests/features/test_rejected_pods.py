@@ -1,9 +1,7 @@
 import pytest
 
 from nvdp.features.recovery.rejected_pods import RejectedPods
-from nvdp.kube.client.own_node import OwnNode
-from nvdp.kube.client.watches import Watches
-from tests.cluster.node_api import NODE, container, controlled_by, pod
+from tests.support.api_node import container, controlled_by, pod
 from tests.support.virtual_time import VirtualWorkers
 
 
@@ -13,9 +11,9 @@ def rejected(name="web", kind="ReplicaSet", asks=None, reason="UnexpectedAdmissi
 
 
 def start(node_api, *pods):
-    node_api.pods = list(pods)
+    node_api.objects["pods"] = list(pods)
     workers = VirtualWorkers()
-    watches = Watches(OwnNode(NODE, workers), VirtualWorkers())
+    watches = node_api.own_node(workers)
     RejectedPods(watches, workers).follow(frozenset({"example.com/t4"}))
     workers.advance(1)
     return workers, watches
@@ -48,18 +46,3 @@ def start(node_api, *pods):
 def test_only_a_rejected_gpu_pod_that_is_accounted_for_goes(node_api, candidate, goes):
     start(node_api, candidate)
     assert node_api.pod_names() == ([] if goes else ["web"])
-
-
-def test_refusal_is_named_and_tried_again_and_a_lagging_watch_costs_no_second_request(node_api):
-    node_api.fail(403, only="delete pods")
-    workers, watches = start(node_api, rejected("a"), rejected("b"))
-    assert "recovery.deleteRejected=true" in watches.own_node.problems()[0].message
-    stale = watches.own_node.list_pods(None).pods
-    watches.show_pods(stale)
-    node_api.recover()
-    node_api.requests.clear()
-    workers.advance(60)
-    watches.show_pods(stale)
-    workers.advance(60)
-    assert (node_api.pod_names(), len(node_api.made("delete pods"))) == ([], 2)
-    assert (watches.own_node.problems(), workers.failures()) == ((), [])

@@ -6,9 +6,11 @@ import pytest
 
 from nvdp.features.fence.node_fence import NodeFence
 from nvdp.features.fence.state import Serving
-from nvdp.kube.client.watches import Watches
+from nvdp.kube.client.own_node import OwnNode
 from nvdp.model import Claim, Plan, Resource, Tokens
+from nvdp.support.workers import Workers
 from tests.support.api_model import ApiModel, bound_pod, container
+from tests.support.api_node import NODE
 from tests.support.virtual_time import VirtualWorkers
 from tests.support.waiting import eventually
 
@@ -74,9 +76,10 @@ def test_name_that_another_plugin_takes_during_a_retry_keeps_that_plugins_count(
     assert node.api.offered() == {"gpu": 3, "t4": 2}
 
 
-@pytest.mark.parametrize("may_watch", [True, False], ids=["with the watch", "with only the right to list"])
+@pytest.mark.parametrize("may_watch", [True, False], ids=["with the watch", "while the watch is down"])
 def test_closed_name_drains_once_every_bound_pod_is_admitted(node, may_watch):
-    node.api.watches_pods = may_watch
+    if not may_watch:
+        node.api.break_pod_watch()
     node.api.bind(SLOW, bound_pod("untouched", container(t4=1)))
     node.close(GPU)
     assert (node.api.offered(), node.api.capacity[GPU]) == ({"t4": 2}, 4)
@@ -104,7 +107,8 @@ def test_pod_that_goes_away_unadmitted_ends_the_wait(node):
 
 
 def test_pod_that_a_broken_watch_misses_is_found_before_the_verdict(node):
-    node.api.pods = (SLOW,)
+    node.api.silent = {"pods"}
+    node.api.bind(SLOW)
     assert node.close(GPU).verdict_after(5) is None
 
 
@@ -139,12 +143,12 @@ def test_jump_of_the_wall_clock_costs_one_update_of_the_kubelet_at_most(jump):
 
 
 def test_tick_that_the_watch_misses_is_found_before_the_verdict(node):
-    node.api.watches_node = False
+    node.api.silent = {"nodes"}
     node.close(GPU).workers.advance(0.5)
     node.api.kubelet_writes({GPU: 4})
     assert (node.verdict_after(1), node.api.allocatable[GPU]) == (None, 0)
     assert node.verdict_after(0.6) == "drained"
-    assert node.api.made("list pods")[-1] - node.api.made(PATCH)[-1] >= 1
+    assert node.api.made("list pods")[-1].at - node.api.made(PATCH)[-1].at >= 1
 
 
 def test_kubelets_stale_update_is_mended_but_its_lasting_opinion_stands(node):
@@ -170,20 +174,21 @@ def test_busy_server_is_waited_for_with_growing_pauses(node):
     assert node.close(GPU).verdict_after(4) is None
     node.api.refusals = {}
     assert node.verdict_after(10) == "drained"
-    pauses = [later - earlier for earlier, later in pairwise(node.api.made(PATCH))]
+    pauses = [later.at - earlier.at for earlier, later in pairwise(node.api.made(PATCH))]
     assert len(pauses) >= 4
     assert all(pause >= 0.125 * 2**n for n, pause in enumerate(pauses))
 
 
-def test_slow_list_of_pods_does_not_delay_a_faults_count(node_api, own_node, workers):
-    fence = NodeFence(Watches(own_node, workers), workers, 15)
+def test_slow_list_of_pods_does_not_delay_a_faults_count(node_server, request):
+    request.addfinalizer((workers := Workers()).stop)
+    fence = NodeFence(own_node := OwnNode(NODE, workers), workers, 15)
     fence.follow(serving({GPU: (8000, 7000), T4: (2, 2)}))
     fence.flush(10)
-    assert node_api.counts() == {"gpu": "7k", "t4": "2"}
-    eventually(lambda: len(node_api.pod_watches), 1)
-    node_api.fail(only="list pods", is_slow=True)
+    assert node_server.counts() == {"gpu": "7k", "t4": "2"}
+    eventually(lambda: len(node_server.watching("pods")), 1)
+    node_server.fail(only="list pods", is_slow=True)
     fence.may_withdraw(frozenset({GPU}))
-    eventually(lambda: len(node_api.made("list pods")), 2)
+    eventually(lambda: len(node_server.made("list pods")), 2)
     fence.follow(serving(COUNTS | {T4: (2, 1)}))
-    eventually(node_api.counts, {"gpu": "0", "t4": "1"})
-    assert own_node.error_counts() == {}  # the list has not timed out yet
+    eventually(node_server.counts, {"gpu": "0", "t4": "1"})
+    assert own_node.client.error_counts() == {}  # the list has not timed out yet

@@ -4,9 +4,7 @@ import pytest
 
 from nvdp.features.remote.remote_commands import RemoteCommands, Responder
 from nvdp.features.remote.remote_requests import encode
-from nvdp.kube.client.own_node import OwnNode
-from nvdp.kube.client.watches import Watches
-from tests.cluster.node_api import DOWN, NODE
+from tests.support.api_server import DOWN
 from tests.support.virtual_time import VirtualWorkers
 
 PATCH = "patch nodes/status"
@@ -19,10 +17,9 @@ class Answering:
         self.reply = "done"
         self._api = node_api
         self._workers = VirtualWorkers()
-        self.own_node = OwnNode(NODE, self._workers)
-        self._watches = Watches(self.own_node, VirtualWorkers())
+        self.own_node = node_api.own_node(self._workers)
         responder = Responder(self._answer, lambda problem: f"refused: {problem}")
-        RemoteCommands(self._watches, self._workers, responder, unix_time=self._workers.clock)
+        RemoteCommands(self.own_node, self._workers, responder, unix_time=self._workers.clock)
 
     def _answer(self, line):
         self.done.append(line)
@@ -32,10 +29,6 @@ class Answering:
     def send(self, request_id, text=None, age=0):
         text = text or encode(f'"{request_id}"'.encode(), self._workers.now - age)
         self._api.patch_node({"metadata": {"annotations": {f"nvdp.local/request-{request_id}": text}}})
-        return self.watch()
-
-    def watch(self):
-        self._watches.show_node(self.own_node.get(None), is_news=True)
         return self
 
     def after(self, seconds):
@@ -48,9 +41,9 @@ def test_two_requests_are_both_answered_once_and_uncollected_answers_go(node_api
     daemon = Answering(node_api).send("a").send("b")
     assert daemon.after(1) == {"answer-a": "done", "answer-b": "done"}
     assert daemon.send("a").after(1) == {"answer-a": "done", "answer-b": "done"}
-    assert daemon.watch().after(61) == {}
+    assert daemon.after(61) == {}
     assert daemon.done == [b'"a"', b'"b"']
-    daemon.watch().after(1)
+    daemon.after(1)
     node_api.requests.clear()
     daemon.after(3600)
     assert node_api.requests == []
@@ -83,7 +76,7 @@ def test_request_that_is_withdrawn_as_the_daemon_reads_it_is_not_carried_out(nod
         return node
 
     daemon.own_node.get = get_and_withdraw
-    assert (daemon.after(5), daemon.done, daemon.own_node.problems()) == ({}, [], ())
+    assert (daemon.after(5), daemon.done, daemon.own_node.client.problems()) == ({}, [], ())
 
 
 def test_nothing_is_done_until_it_is_taken_and_an_answer_outlasts_an_outage(node_api):
@@ -91,13 +84,13 @@ def test_nothing_is_done_until_it_is_taken_and_an_answer_outlasts_an_outage(node
     daemon = Answering(node_api).send("a")
     daemon.after(5)
     assert daemon.done == []
-    assert "remoteCommands.enabled=true" in daemon.own_node.problems()[0].message
+    assert "remoteCommands.enabled=true" in daemon.own_node.client.problems()[0].message
     node_api.recover()
     daemon.while_working = lambda: node_api.fail(DOWN)
     assert daemon.after(20) == {"answer-a": ""}
 
     node_api.recover()
-    successor = Answering(node_api).watch()
+    successor = Answering(node_api)
     assert (successor.after(1), successor.done) == ({"answer-a": ""}, [])
     assert (daemon.after(6), daemon.done) == ({"answer-a": "done"}, [b'"a"'])
 

@@ -8,7 +8,7 @@ import pytest
 
 from nvdp.cli.commands.node import gpu_drain
 from nvdp.features.remote import remote_client
-from tests.cluster.node_api import NODE, container, controlled_by, pod
+from tests.support.api_node import NODE, container, controlled_by, pod
 from tests.support.configs import shared
 from tests.support.gpu_node import uuid
 from tests.support.plugin import nvdp
@@ -35,23 +35,23 @@ class SleeplessTime:
 
 
 @pytest.fixture
-def daemon(served, node_api):
+def daemon(served, node_server):
     served.start(shared(gpu=2), node_name=NODE, remote_commands=True).expect(gpu=4)
-    eventually(lambda: bool(node_api.watches))
+    eventually(lambda: bool(node_server.watching("nodes")))
     return served
 
 
-def annotate(node_api, **texts):
-    node_api.patch_node(
+def annotate(node_server, **texts):
+    node_server.patch_node(
         {"metadata": {"annotations": {f"nvdp.local/{key}": text for key, text in texts.items()}}}
     )
 
 
-def publish(node_api, **fields):
-    annotate(node_api, status=json.dumps({"version": 1, "nvdp": "0.1.0"} | fields))
+def publish(node_server, **fields):
+    annotate(node_server, status=json.dumps({"version": 1, "nvdp": "0.1.0"} | fields))
 
 
-def test_each_command_answers_as_on_the_node_and_leaves_nothing(daemon, node_api, gpus, command):
+def test_each_command_answers_as_on_the_node_and_leaves_nothing(daemon, node_server, gpus, command):
     assert command("status", "--on", f"node/{NODE}") == command("status", "--state-dir", daemon.state)
     assert command("cordon", "1", "--reason", "fan", *ON)[1].endswith(f"uncordon {uuid(1)} --on {NODE}\n")
     daemon.expect(gpu=2)
@@ -64,7 +64,7 @@ def test_each_command_answers_as_on_the_node_and_leaves_nothing(daemon, node_api
     status, _, errors = command("cordon", "9", "--reason", "fan", *ON)
     assert (status, 'no GPU "9"' in errors) == (2, True)
     daemon.expect(gpu=4)
-    assert node_api.annotations() == {}
+    assert node_server.annotations() == {}
 
 
 def test_two_people_at_once_are_both_answered(daemon):
@@ -91,15 +91,15 @@ NOT_READY = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
     ],
 )
 def test_request_that_no_daemon_takes_names_the_cause_soon_and_is_withdrawn(
-    node_api, command, monkeypatch, arrange, words
+    node_server, command, monkeypatch, arrange, words
 ):
     monkeypatch.setattr(remote_client, "time", clock := SleeplessTime())
     began = clock.monotonic()
-    arrange(node_api)
+    arrange(node_server)
     status, _, errors = command("cordon", "0", "--reason", "fan", *ON)
     assert (status, words in errors) == (1, True), errors
     assert clock.monotonic() - began < 15
-    assert node_api.annotations().keys() <= {"nvdp.local/status"}
+    assert node_server.annotations().keys() <= {"nvdp.local/status"}
 
 
 @pytest.mark.parametrize(
@@ -113,36 +113,36 @@ def test_request_that_no_daemon_takes_names_the_cause_soon_and_is_withdrawn(
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_input_writes_nothing(node_api, command, arguments, words):
+def test_bad_input_writes_nothing(node_server, command, arguments, words):
     status, _, errors = command(*arguments)
-    assert (status, words in errors, node_api.writes()) == (2, True, []), errors
+    assert (status, words in errors, node_server.writes()) == (2, True, []), errors
 
 
 @pytest.fixture
-def drain(daemon, node_api, command, monkeypatch):
+def drain(daemon, node_server, command, monkeypatch):
     """GPU 0 has the pods "web" and "bare", and GPU 1 has "other"."""
     monkeypatch.setattr(gpu_drain, "time", SleeplessTime())
     for name, kind in (("web", "ReplicaSet"), ("other", "ReplicaSet"), ("bare", None)):
         assert daemon.admit(name).envs["NVIDIA_VISIBLE_DEVICES"] == uuid(int(name == "other"))
         metadata = {"uid": f"uid-of-{name}"} | (controlled_by(kind) if kind else {})
-        node_api.pods.append(pod(name, container(gpu=1), metadata=metadata, phase="Running"))
+        node_server.objects["pods"].append(pod(name, container(gpu=1), metadata=metadata, phase="Running"))
     eventually(lambda: sum(len(device["holders"]) for device in daemon.status()["devices"]), 3)
-    node_api.patch_node({"status": {"allocatable": {"nvidia.com/gpu": "4"}}})
+    node_server.patch_node({"status": {"allocatable": {"nvidia.com/gpu": "4"}}})
     return lambda *flags: command("drain", "0", "--reason", "fan", "--state-dir", daemon.state, *flags)
 
 
-def test_drain_changes_nothing_in_a_dry_run_or_without_the_right_to_see_pods(daemon, node_api, drain):
+def test_drain_changes_nothing_in_a_dry_run_or_without_the_right_to_see_pods(daemon, node_server, drain):
     status, text, _ = drain("--dry-run", "--force", *ON)
     assert (status, text.splitlines()[1:]) == (
         0,
         [f"default/{name} would be evicted." for name in ("web", "bare")],
     )
-    node_api.fail(403, only="list pods")
+    node_server.fail(403, only="list pods")
     assert "not allowed to list pods" in drain()[2]
-    assert (daemon.status()["cordons"], node_api.made(EVICT)) == ([], [])
+    assert (daemon.status()["cordons"], node_server.made(EVICT)) == ([], [])
 
 
-def test_drain_waits_for_the_lower_count_and_then_follows_kubectl_drain(daemon, node_api, drain):
+def test_drain_waits_for_the_lower_count_and_then_follows_kubectl_drain(daemon, node_server, drain):
     status, _, errors = drain("--force", "--timeout=20s")
     assert (status, "the Node to have the lower count" in errors, "stays cordoned" in errors) == (
         1,
@@ -150,27 +150,27 @@ def test_drain_waits_for_the_lower_count_and_then_follows_kubectl_drain(daemon, 
         True,
     )
     daemon.expect(gpu=2)
-    node_api.patch_node({"status": {"allocatable": {"nvidia.com/gpu": "2"}}})
+    node_server.patch_node({"status": {"allocatable": {"nvidia.com/gpu": "2"}}})
     status, _, errors = drain()
     assert (status, "default/bare; to evict it anyway, add --force" in errors) == (2, True)
-    assert node_api.made(EVICT) == []
+    assert node_server.made(EVICT) == []
 
-    node_api.fail(403, only=EVICT)
+    node_server.fail(403, only=EVICT)
     assert "not allowed to create pods/eviction in the namespace default" in drain("--force")[2]
-    node_api.recover()
-    node_api.budgeted = {"web"}
+    node_server.recover()
+    node_server.budgeted = {"web"}
     status, text, errors = drain("--force", "--timeout=2m")
     assert (status, text.count("budget web needs 1"), "default/web to go" in errors) == (1, 1, True)
-    assert node_api.pod_names() == ["other", "web"]
-    node_api.budgeted = set()
+    assert node_server.pod_names() == ["other", "web"]
+    node_server.budgeted = set()
     status, text, _ = drain(*ON)
-    assert (status, text.endswith("is drained.\n"), node_api.pod_names()) == (0, True, ["other"])
+    assert (status, text.endswith("is drained.\n"), node_server.pod_names()) == (0, True, ["other"])
 
 
 @pytest.fixture
-def uninstalled(node_api):
-    publish(node_api, stopped=True, resources={"example.com/t4": {"capacity": 2}})
-    annotate(node_api, **{"answer-1": "{}"})
+def uninstalled(node_server):
+    publish(node_server, stopped=True, resources={"example.com/t4": {"capacity": 2}})
+    annotate(node_server, **{"answer-1": "{}"})
     gone = dict.fromkeys(("example.com/t4", "nvidia.com/a100", "nvidia.com/gpu", "amd.com/gpu"), "0")
     served = {"nvidia.com/gpu.shared": "4", "nvidia.com/hostdev": "0"}
     status = {
@@ -178,8 +178,8 @@ def uninstalled(node_api):
         "capacity": gone | served | {"nvidia.com/l4": "1"},
         "allocatable": gone | served | {"nvidia.com/l4": "0"},
     }
-    node_api.patch_node({"metadata": {"annotations": {"example.com/kept": "yes"}}, "status": status})
-    return node_api
+    node_server.patch_node({"metadata": {"annotations": {"example.com/kept": "yes"}}, "status": status})
+    return node_server
 
 
 def test_cleanup_removes_what_is_nvdps_and_nothing_else(uninstalled, command):
@@ -200,12 +200,12 @@ def test_cleanup_spares_a_node_where_nvdp_runs(uninstalled, command, sign):
     if sign == "a current status":
         publish(uninstalled)
     else:
-        uninstalled.pods = [pod("plugin", container("nvdp"))]
+        uninstalled.objects["pods"] = [pod("plugin", container("nvdp"))]
     assert "nvdp still runs on 1 node" in command("cleanup")[1]
     assert uninstalled.writes() == []
 
 
 def test_cleanup_does_not_believe_a_status_once_the_stock_plugin_is_back(uninstalled, command):
     publish(uninstalled)
-    uninstalled.pods = [pod("stock", container("nvidia-device-plugin-ctr"))]
+    uninstalled.objects["pods"] = [pod("stock", container("nvidia-device-plugin-ctr"))]
     assert "node-1: removed" in command("cleanup")[1]
