@@ -12,6 +12,7 @@ from nvdp.daemon import control_socket
 from nvdp.daemon.config.config_store import NO_LABEL
 from nvdp.daemon.serve_options import Options
 from nvdp.features.status.node_report import report_of
+from nvdp.kube.objects import Pod
 from nvdp.planning.faults.faulty_claims import faulty_claims
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
@@ -75,6 +76,10 @@ class ApiFeatures:
             self._rejected_pods.follow(frozenset(view.plan.resources))
         if self._publisher:
             self._publisher.publish(report_of(view, self._boot))
+
+    def pods(self) -> tuple[Pod, ...]:
+        """The node's pods, if a feature watches them. It never blocks."""
+        return (self._node and self._node.watched_pods) or ()
 
     def problems(self) -> tuple[Reason, ...]:
         return self._node.client.problems() if self._node else ()

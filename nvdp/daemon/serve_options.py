@@ -16,6 +16,7 @@ from nvdp.planning.faults.health import HOLD_DOWN_SECONDS
 NODE_LABEL = "nvidia.com/device-plugin.config"
 FENCE_SECONDS = 15
 EVICT_GRACE_SECONDS = 5
+SAMPLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Options:
     evict_grace_seconds: float = EVICT_GRACE_SECONDS
     delete_rejected_pods: bool = False
     remote_commands: bool = False
+    sample_seconds: float = SAMPLE_SECONDS
     metrics_address: str | None = None
     labels_file: Path | None = None
     reboot_marker: Path | None = None

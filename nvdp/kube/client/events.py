@@ -156,8 +156,10 @@ class EventQueue:
 
     def _body(self, name: str, event: _Event) -> ApiObject:
         keys = ("apiVersion", "kind", "name", "uid", "namespace")
+        # By this label the chart's policy finds the Events that it must hold to the daemon's own pods.
+        labels = {"nvdp.local/about": "pod"} if event.target.kind == "Pod" else {}
         return {
-            "metadata": {"name": name},
+            "metadata": {"name": name, "labels": labels},
             "involvedObject": {key: value for key, value in zip(keys, event.target, strict=True) if value},
             "type": "Warning" if event.is_warning else "Normal",
             "reason": event.reason,

@@ -42,7 +42,7 @@ class OwnNode:
         self._workers = workers
         self._lock = threading.Lock()
         self._node: ApiNode | None = None
-        self._pods: tuple[Pod, ...] | None = None
+        self.watched_pods: tuple[Pod, ...] | None = None
         self._pods_by_uid: dict[str, Pod] = {}  # the watch's own, which it keeps while it is not live
         self._on_node: list[OnNode] = []
         self._on_pods: list[OnPods] = []
@@ -62,7 +62,7 @@ class OwnNode:
 
     def pods(self, purpose: Purpose) -> tuple[Pod, ...]:
         """From the watch, or from a list while that is down."""
-        watched = self._pods
+        watched = self.watched_pods
         return self.list_pods(purpose) if watched is None else watched
 
     def follow_node(self, purpose: Purpose, on_node: OnNode) -> None:
@@ -79,7 +79,7 @@ class OwnNode:
         with self._lock:
             is_first = not self._on_pods
             self._on_pods.append(on_pods)
-            on_pods(self._pods)
+            on_pods(self.watched_pods)
         if is_first:
             api, bound_here = self.client.api(purpose), f"spec.nodeName={self.name}"
             callbacks = self._pods_listed, self._pod_changed
@@ -102,7 +102,7 @@ class OwnNode:
 
     def _pods_listed(self, pods: Iterator[Pod]) -> None:
         self._pods_by_uid = {pod.metadata.uid: pod for pod in pods}
-        if self._pods is not None:
+        if self.watched_pods is not None:
             self._show_pods(is_live=True)
 
     def _pod_changed(self, change: str, pod: Pod) -> None:
@@ -114,6 +114,6 @@ class OwnNode:
 
     def _show_pods(self, is_live: bool) -> None:
         with self._lock:
-            self._pods = tuple(self._pods_by_uid.values()) if is_live else None
+            self.watched_pods = tuple(self._pods_by_uid.values()) if is_live else None
             for on_pods in self._on_pods:
-                on_pods(self._pods)
+                on_pods(self.watched_pods)

@@ -11,7 +11,7 @@ import click
 from nvdp.cli import nodes, options
 from nvdp.config import reader
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.serve_options import EVICT_GRACE_SECONDS, FENCE_SECONDS, NODE_LABEL, Options
+from nvdp.daemon.serve_options import EVICT_GRACE_SECONDS, FENCE_SECONDS, NODE_LABEL, SAMPLE_SECONDS, Options
 from nvdp.hardware import catalog
 from nvdp.hardware.cdi import specs
 from nvdp.kubelet.paths import KubeletPaths
@@ -41,6 +41,12 @@ TERMINATION_LOG = Path("/dev/termination-log")
     "--delete-rejected-pods", "delete the GPU pods that the kubelet has rejected, as after a reboot"
 )
 @options.switch("--remote-commands", "take the commands that are sent with --on through the Node")
+@options.flag(
+    "--sample-seconds",
+    "how often GPU use is measured; 0 turns that off",
+    options.seconds,
+    SAMPLE_SECONDS,
+)
 @options.kubelet
 @options.state_dir
 @options.flag("--metrics-address", "HOST:PORT for /metrics, /healthz and /readyz; off unless given")
@@ -64,6 +70,7 @@ def command(
     evict_grace_seconds: float,
     delete_rejected_pods: bool,
     remote_commands: bool,
+    sample_seconds: float,
     kubelet: KubeletPaths,
     state_dir: Path,
     metrics_address: str | None,
@@ -103,6 +110,7 @@ def command(
         evict_grace_seconds=evict_grace_seconds,
         delete_rejected_pods=delete_rejected_pods,
         remote_commands=remote_commands,
+        sample_seconds=sample_seconds,
         metrics_address=metrics_address,
         labels_file=labels_file,
         reboot_marker=reboot_marker_file,
