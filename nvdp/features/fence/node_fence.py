@@ -76,11 +76,8 @@ class NodeFence:
         return bool(verdict) or not losing
 
     def follow(self, serving: Serving) -> None:
-        was_steering = self._is_steering
         self._is_steering = any(resource.is_steered for resource in serving.plan.resources.values())
         self._step(lambda state: state.serving(serving))
-        if self._is_steering and not was_steering:
-            self._workers.wake("the node's pods")
 
     def bound_pods(self) -> tuple[Pod, ...] | None:
         return self.state.pods
@@ -104,6 +101,8 @@ class NodeFence:
         is_newly_closed = not after.closed <= before.closed
         if after.unwritten:
             self._writer.wake(skip_backoff=is_newly_closed or after.wanted != before.wanted)
+        if after.is_writable != before.is_writable:
+            self._workers.wake("a write of the Node")
         if after.closed:
             self._confirmer.wake(skip_backoff=is_newly_closed)
             now = self._workers.clock()
