@@ -12,7 +12,6 @@ class Scalar(NamedTuple):
     line: int
     text: str | None
     block: bool = False  # written after | or >, so the text starts on the next line
-    quoted: bool = False  # or a block, so that Helm takes it for text whatever it says
 
 
 class Sequence(NamedTuple):

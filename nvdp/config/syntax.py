@@ -143,7 +143,7 @@ class _TreeBuilder:
         elif isinstance(event, yaml.ScalarEvent):
             null = not event.style and event.value in _NULLS
             text = None if null else event.value
-            value = Scalar(line, text, block=event.style in ("|", ">"), quoted=bool(event.style))
+            value = Scalar(line, text, block=event.style in ("|", ">"))
             self._budget.values -= 1 + len(event.value) // _CHARACTERS_PER_VALUE
         else:
             children = tuple(self._children(depth + 1))

@@ -78,7 +78,7 @@ def test_flag_adds_to_the_aliases_of_the_file():
     ],
 )
 def test_wrong_alias_is_refused_with_the_fix(alias, words):
-    assert words in problem(aliased(alias))
+    assert words in problem(aliased(alias)).message
 
 
 @pytest.mark.parametrize(

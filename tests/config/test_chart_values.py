@@ -17,6 +17,7 @@ from nvdp.support.errors import InputError
 SHARED = "version: v1\nsharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 5}]}}\n"
 VALUES = {"migStrategy": "mixed", "runtimeClassName": "nvidia", "config": {"map": {"default": SHARED}}}
 CHART = "nvidia-device-plugin"
+PLAIN_INSTALL = {"default_alias": "nvidia.com/gpu-{model}", "mixed_aliases": "auto"}
 
 
 def text_of(*documents):
@@ -71,7 +72,7 @@ WRAPPED = {
     "subchart": [{"global": {"a": 1}, CHART: VALUES | {"enabled": True}, "grafana": {"replicas": 2}}],
     "subchart with an alias, two deep": [{"platform": {"gpus": VALUES}}],
     "subchart beside an Operator whose plugin is off": [
-        {"gpu-operator": {"devicePlugin": {"enabled": False}}, "nvdp": VALUES}
+        {"gpu-operator": {"devicePlugin": {"enabled": False}}, CHART: VALUES}
     ],
     "flux": [flux(values=VALUES)],
     "flux with a chartRef": [kind("HelmRelease", {"chartRef": {"name": "oci"}, "values": VALUES})],
@@ -147,8 +148,154 @@ def test_chart_variables_rank_as_in_the_pod():
         "extraEnv": [{"name": "MIG_STRATEGY", "value": "single"}],
     }
     settings = read(values)
-    assert settings.flags == Flags(mig_strategy="single", id_strategy="index")
+    assert settings.flags == Flags(mig_strategy="single", id_strategy="index", **PLAIN_INSTALL)
     assert [alias.name for alias in settings.naming.aliases] == ["nvidia.com/gpu-{model}"]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (flux("nvdp"), PLAIN_INSTALL),
+        ({"image": {"repository": "example.org/nvdp"}}, PLAIN_INSTALL),
+        ({"recovery": {"evict": True}}, PLAIN_INSTALL),
+        ({"fence": {"enabled": False}, "defaultAlias": ""}, {}),
+        ({"serviceAccount": {"create": False}, "defaultAlias": None, "status": {}}, {}),
+        (
+            {"defaultAlias": "{model}", "mixedAliases": {"enabled": False}},
+            {"default_alias": "nvidia.com/{model}"},
+        ),
+        ({"runtimeClassName": "nvidia"}, {}),
+    ],
+    ids=json.dumps,
+)
+def test_values_of_nvdps_own_chart_have_its_defaults(values, expected):
+    assert read(values).flags == Flags(**expected)
+
+
+def test_nodes_own_settings_hold_only_where_the_values_are_silent():
+    def flags(values):
+        choices = envelope.of_file("values.yaml", text_of(values).encode())
+        return reader.read(choices.beneath("the node", default_alias="{model}"), "", {}).flags
+
+    assert flags({"version": "v1"}).default_alias == "nvidia.com/{model}"
+    assert flags({"defaultAlias": "", "fence": {}}).default_alias == ""
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        {"devicePlugin": {"env": [{"name": "MIG_STRATEGY", "value": "mixed"}]}},
+        {"devicePlugin": {"config": {"name": "x", "default": "a"}}},
+        {"devicePlugin": {"version": "v0.17.0"}},
+        {"mig": {"strategy": "single"}},
+        {"toolkit": {"enabled": True}},
+        {"driver": {"enabled": False}},
+    ],
+    ids=json.dumps,
+)
+def test_one_key_of_the_operators_does_not_make_stock_values_its_own(stray):
+    for values in ({"runtimeClassName": "nvidia"} | stray, flux(values=stray)):
+        settings = read(values)
+        assert (settings.flags, codes(settings)) == (Flags(), ["UnreadChartValue"])
+
+
+def test_operators_switches_become_variables():
+    values = {"gds": {"enabled": True}, "gdrcopy": {"enabled": False}, "toolkit": {"enabled": True}}
+    flags = read(values | {"devicePlugin": {"mps": {"root": "/mps"}}}).flags
+    assert (flags.gds, flags.mofed, flags.gdrcopy, flags.mps_root) == (True, True, False, "/mps")
+
+
+def daemon_set(config_map_name=None, **container):
+    pod = {
+        "containers": [{"image": "nvcr.io/nvidia/k8s-device-plugin:v0.17.0", **container}],
+        "volumes": [{"configMap": {"name": config_map_name}}],
+    }
+    return kind("DaemonSet", {"template": {"spec": pod}})
+
+
+def variable(name, **value):
+    return [{"name": name, **value}]
+
+
+DRIVER = {"driver": {"enabled": False}}
+PATCHES = [{"path": "patch.yaml"}]
+
+
+@pytest.mark.parametrize(
+    ("documents", "words"),
+    [
+        ([DRIVER | {"devicePlugin": {"args": ["--mig-strategy=mixed"]}}], "devicePlugin.args"),
+        (
+            [DRIVER | {"sandboxWorkloads": {"enabled": True, "defaultWorkload": "vm-vgpu"}}],
+            "virtual machines",
+        ),
+        ([DRIVER | {"migManager": {"config": {"default": "all-1g.5gb"}}}], "MIG slices"),
+        ([DRIVER | {"devicePlugin": {"env": variable("NVIDIA_VISIBLE_DEVICES", value="1")}}], "hides GPUs"),
+        ([VALUES | {"extraEnv": variable("MIG_STRATEGY", valueFrom={"a": "b"})}], "from elsewhere"),
+        ([VALUES | {"extraEnv": variable("CONFIG_FILE", value="/mine")}], "CONFIG_FILE"),
+        ([flux(values=VALUES, postRenderers=[{"kustomize": {"patches": PATCHES}}])], "postRenderers"),
+        ([kustomization(valuesInline=VALUES) | {"patches": PATCHES}], '"patches"'),
+        ([kind("ApplicationSet", {"template": argo(valuesObject=VALUES), "templatePatch": "a"})], "Patch"),
+        ([config_map("a", {"a": SHARED}), daemon_set(args=["--mig-strategy=mixed"])], "--mig-strategy=mixed"),
+        (
+            [config_map("a", {"a": SHARED}), daemon_set(env=variable("MIG_STRATEGY", value="a"))],
+            "MIG_STRATEGY",
+        ),
+    ],
+)
+def test_what_changes_the_plugin_and_is_not_applied_is_warned_about(documents, words):
+    (warning,) = read(*documents).warnings
+    assert (warning.code, words in warning.message) == ("NotPlanned", True)
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [
+        [DRIVER | {"sandboxWorkloads": {"enabled": False, "defaultWorkload": "vm-vgpu"}}],
+        [DRIVER | {"migManager": {"config": {"default": "all-disabled"}}, "devicePlugin": {"args": []}}],
+        [VALUES | {"extraEnv": variable("NVIDIA_VISIBLE_DEVICES", value="all")}],
+        [config_map("a", {"a": SHARED}), daemon_set(env=variable("CONFIG_FILE", value="/config/a"))],
+        [operator() | {"extraObjects": [config_map("x", {"a": SHARED})]}],
+        [kind("Application", {"source": {"path": "deployments/helm/" + CHART, "helm": {"values": "a:"}}})],
+    ],
+)
+def test_what_changes_nothing_is_not_warned_about(documents):
+    assert read(*documents).warnings == ()
+
+
+GIT_CHART = {"chart": f"./charts/{CHART}", "sourceRef": {"kind": "GitRepository"}}
+
+
+@pytest.mark.parametrize(
+    ("document", "words"),
+    [
+        (kind("Application", {"source": {"path": "apps/gpus"}}), '"apps/gpus"'),
+        (
+            kind("Application", {"sources": [{"ref": "a"}, {"path": "gpus", "helm": {"values": ""}}]}),
+            '"gpus"',
+        ),
+        (
+            kind("Application", {"source": {"path": CHART, "helm": {"releaseName": "a"}}}),
+            "plugin/values.yaml",
+        ),
+        (
+            kind("ApplicationSet", {"generators": [{"git": {"directories": [{"path": "apps/*"}]}}]}),
+            '"apps/*"',
+        ),
+        (kind("Kustomization", {"sourceRef": {"name": "fleet"}, "path": "./gpus"}), '"./gpus"'),
+        (kind("HelmRelease", {"chart": {"spec": GIT_CHART}}), f'"./charts/{CHART}/values.yaml"'),
+        (kind("HelmRelease", {"chart": {"spec": {"chart": CHART, "valuesFiles": ["a.yaml"]}}}), '"a.yaml"'),
+        (kind("HelmChart", {"chart": CHART, "valuesSecrets": [{"name": "more"}]}), 'the Secret "more"'),
+        ({"kind": "Component", "configMapGenerator": [{"files": ["a=gpus.yaml"]}]}, '("gpus.yaml")'),
+        ({"resources": ["../base"]}, '("../base"); give the output of `kustomize build`'),
+        (kind("OCIRepository", {"url": "oci://example.org/a"}), "give the HelmRelease"),
+        ({"apiVersion": "v2", "name": "gpus", "version": "1.0.0"}, "values.yaml beside it"),
+        (daemon_set("mine"), 'its ConfigMap "mine"'),
+        (daemon_set(env=variable("FAIL_ON_INIT_ERROR", value="false")), '"FAIL_ON_INIT_ERROR=false"'),
+    ],
+)
+def test_object_that_only_points_elsewhere_says_what_to_give(document, words):
+    assert words in refusal(document).message
 
 
 def test_list_from_helms_set_is_a_list():
@@ -209,6 +356,9 @@ def test_values_that_installed_node_feature_discovery_are_warned_about(values, w
         ({"config": {"map": {"a": SHARED}}, "mig": {"strategy": "mixed"}}, "set migStrategy", "none"),
         (operator(data={"a": SHARED}) | {"migStrategy": "mixed"}, "takes mig.strategy", "single"),
         (operator(data={"a": SHARED}, create=False), "set create: true", "single"),
+        (operator(data={"a": SHARED}, create=None), "set create: true", "single"),
+        (operator(data={"a": SHARED}, name=""), "a name", "single"),
+        (flux("gpu-operator", values={"devicePlugin": {"timeSlicing": {"a": 2}}}), "config.data", "single"),
     ],
 )
 def test_value_that_the_chart_never_reads_is_left_out_with_a_warning(values, words, strategy):
@@ -290,9 +440,8 @@ def test_template_in_another_charts_values_is_only_text():
 
 
 def test_kustomization_whose_values_are_not_here_says_where_they_are():
-    assert '"gpus.yaml"' in refusal(kustomization(valuesFile="gpus.yaml"))
+    assert '"gpus.yaml"' in refusal(kustomization(valuesFile="gpus.yaml")).message
     assert codes(read(kustomization(valuesInline=VALUES, additionalValuesFiles=["a"]))) == ["ValuesElsewhere"]
-    assert "kustomize build" in refusal({"kind": "Kustomization", "resources": ["plugin.yaml"]})
 
 
 def test_release_with_values_elsewhere_never_passes_for_complete():

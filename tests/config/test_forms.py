@@ -64,7 +64,7 @@ def test_form_is_read_as_meant(form):
 
 
 def test_operator_values_give_the_config_and_the_device_specs_that_the_operator_passes():
-    config = f"  config:\n    name: x\n    default: any\n    data:\n      any: {block(8)}"
+    config = f"  config:\n    name: x\n    create: true\n    default: any\n    data:\n      any: {block(8)}"
     settings = reader.read_text(f"mig: {{strategy: mixed}}\ndevicePlugin:\n{config}")
     expected = reader.read_text(PLAIN.replace("flags:", "flags:\n  plugin: {passDeviceSpecs: true}"))
     assert (settings, settings.warnings) == (expected, ())

@@ -38,7 +38,7 @@ REFUSED = {
     "levels deep": "[" * 200 + "]" * 200,
     "save the file as UTF-8": b"version: v\xe9",
     "a second document starts here": "version: v1\n---\nflags: {}",
-    "but no ConfigMap": "kind: Pod",
+    "nothing here sets up the plugin": "kind: Pod",
     "give that ConfigMap instead": "config: {name: mine}",
     "is not one of v1": "version: v2",
     'did you mean "mixed"?': "flags: {migStrategy: mixd}",

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from nvdp.config import advice
 from nvdp.config.document import (
-    Entry,
     Mapping,
     Scalar,
     Sequence,
@@ -23,11 +22,10 @@ from nvdp.config.document import (
     items,
     text_at,
 )
-from nvdp.config.fields import BOOLEANS
-from nvdp.config.files import chart_refusals, chart_schema
-from nvdp.config.files.chart_refusals import UNREAD_VALUE
+from nvdp.config.files import chart_schema, unplanned
+from nvdp.config.files.unplanned import PLUGIN_VALUES, switch
 from nvdp.config.settings import FLAG_KEYS, SECTIONS
-from nvdp.support.errors import InputError, closest, quoted
+from nvdp.support.errors import InputError, quoted
 from nvdp.support.reasons import Reason, ReasonType
 
 NEEDS_FEATURE_DISCOVERY = ReasonType(
@@ -51,7 +49,27 @@ SEVERAL_CHARTS = ReasonType(
 
 CHART_NAME = re.compile(r"(?i)nvidia.?(k8s.?)?device.?plugin|k8s.?device.?plugin|nvdp|gpu.?operator")
 _OPERATOR_NAME = re.compile(r"(?i)gpu.?operator")
-_PLUGIN_VALUES = [spelling for key in FLAG_KEYS for spelling in key.chart.split()]
+_PLUGIN_SECTIONS = {key.lower() for key in chart_schema.VALUES["properties"]}
+_OPERATOR_SECTIONS = {
+    *("driver", "toolkit", "operator", "daemonsets", "validator", "mig", "migmanager", "dcgm"),
+    *("gds", "gdrcopy", "sandboxworkloads", "sandboxdeviceplugin", "vgpumanager", "vgpudevicemanager"),
+    *("vfiomanager", "katamanager", "ccmanager", "nodestatusexporter", "platform", "psa", "psp", "hostpaths"),
+    *("dcgmexporter", "node-feature-discovery", "clusterpolicy", "gpucluster", "dradriver"),
+}
+_NVDP_SECTIONS = {
+    *("aliases", "defaultalias", "defaultgpuname", "mixedaliases", "memorylimits", "fence", "status"),
+    *("recovery", "remotecommands", "preflight", "admission", "controller", "gpuoperator", "resourcenames"),
+}
+_NVDP_NAME = re.compile(r"(.*/)?nvdp(-[0-9.]+\.tgz)?/?")
+_OPERATOR_PLUGIN_KEYS = ("config", "env", "args", "repository", "version", "mps")
+# The Operator's values that become the plugin's variables, by the key's attribute.
+_OPERATOR_VALUES = {
+    "mig_strategy": "mig.strategy",
+    "mps_root": "devicePlugin.mps.root",
+    "gds": "gds.enabled",
+    "mofed": "gds.enabled",
+    "gdrcopy": "gdrcopy.enabled",
+}
 # Values that only the GPU charts have, so that one of them is enough to know the file by.
 _OPERATOR_ONLY = (
     *("devicePlugin.config", "devicePlugin.env", "devicePlugin.version", "mig.strategy", "migManager"),
@@ -60,12 +78,12 @@ _OPERATOR_ONLY = (
 )
 _TELLING = (
     *("config.map", "devicePlugin", "gfd.enabled", "gpuOperator", "legacyDaemonsetAPI"),
-    *(value for value in _PLUGIN_VALUES if value != "aliases"),
+    *(value for value in PLUGIN_VALUES if value != "aliases"),
     *_OPERATOR_ONLY,
 )
 # Values that any chart may have. They count where they make up most of the file.
 _ORDINARY = {
-    *(key.lower() for key in chart_schema.VALUES["properties"]),
+    *_PLUGIN_SECTIONS,
     *("driver", "operator", "platform", "psa", "psp", "node-feature-discovery", "hostpaths", "args", "env"),
 }
 # What is under these is the chart's own, or a config's, however much it looks like a subchart's values.
@@ -76,7 +94,6 @@ _NEVER_A_SUBCHART = {
 }
 # Charts and configs both have `resources`, `partitioning` and `imex`, but only charts have these in them.
 _CHART_SUBKEYS = {"limits", "requests", "claims", "enabled", "createchannels"}
-_CONFIG_SUBKEYS = ("name", "map", "default", "fallbackStrategies", "create", "data")
 _DEEPEST_SUBCHART = 3
 _MOST_WARNINGS = 100
 
@@ -89,6 +106,7 @@ class Variable(NamedTuple):
 class ChartValues(NamedTuple):
     root: Value
     is_operator: bool
+    is_nvdp: bool = False  # other values are planned as the stock chart runs them, with no default alias
     release_warnings: tuple[Reason, ...] = ()
     parents: tuple[Value, ...] = ()  # the mappings around a subchart's values
 
@@ -99,72 +117,67 @@ class ChartValues(NamedTuple):
     @property
     def off_switch(self) -> str | None:
         """The value that turns the plugin off. Only a parent chart heeds `enabled`."""
-        switches = ("enabled", "devicePlugin.enabled") if self.parents else ("devicePlugin.enabled",)
-        return next((path for path in switches if _switch(self.root, path) is False), None)
+        switches = ["enabled"] * bool(self.parents) + ["devicePlugin.enabled"]
+        switches += ["clusterPolicy.deployCR"] * self.is_operator
+        return next((path for path in switches if switch(self.root, path) is False), None)
 
     def variables(self) -> dict[str, Variable]:
         """What the chart sets, by the key's attribute."""
-        variables = {}
-        if self.is_operator:
-            strategy = get(self.root, "mig.strategy") or Scalar(self.root.line, "single")
-            if text_at(strategy):
-                variables["mig_strategy"] = Variable(
-                    "the Operator's mig.strategy (single by default)", strategy
-                )
-            always = Scalar(self.root.line, "true")
-            variables["pass_device_specs"] = Variable("the Operator's PASS_DEVICE_SPECS", always)
+        variables = self._defaults()
         list_name = "devicePlugin.env" if self.is_operator else "extraEnv"
         environment = {text_at(item, "name"): item for item in elements(get(self.root, list_name))}
         for key in FLAG_KEYS:
-            spellings = [] if self.is_operator else key.chart.split()
+            spellings = (_OPERATOR_VALUES.get(key.attribute, "") if self.is_operator else key.chart).split()
             weakest_first = [(spelling, get(self.root, spelling)) for spelling in spellings]
             for name in reversed(key.variable.split()):
                 weakest_first.append((f"{name} in {list_name}", get(environment.get(name), "value")))
             for source, value in weakest_first:
+                if self.is_operator and source.endswith(".enabled") and not switch(value, ""):
+                    continue  # the Operator then sets no variable
                 if value and elements(value):
                     variables[key.attribute] = Variable(source, Sequence(value.line, elements(value)))
                 elif value and (entries(value) or text_at(value)):
                     variables[key.attribute] = Variable(source, value)
         return variables
 
+    def _defaults(self) -> dict[str, Variable]:
+        def default(source: str, text: str | None) -> Variable:
+            return Variable(source, Scalar(self.root.line, text))
+
+        if self.is_operator:
+            return {
+                "mig_strategy": default("the Operator's mig.strategy (single by default)", "single"),
+                "pass_device_specs": default("the Operator's PASS_DEVICE_SPECS", "true"),
+            }
+        if not self.is_nvdp:
+            return {}
+        lacks_account = switch(self.root, "serviceAccount.create") is False
+        lacks_account &= not text_at(self.root, "serviceAccount.name")
+        is_fenced = switch(self.root, "fence.enabled") is not False and not lacks_account
+        has_own_default = any(entry.key == "defaultAlias" for entry in entries(self.root))
+        return {
+            "default_alias": default("defaultAlias", None if has_own_default else "gpu-{model}"),
+            "mixed_aliases": default("mixedAliases.enabled", "auto" if is_fenced else "false"),
+        }
+
     def warnings(self, file: str) -> Iterator[Reason]:
         yield from self.release_warnings
         # The stock chart's dependency has the condition "nfd.enabled,gfd.enabled". The first one set counts.
-        switch = "gfd.enabled" if _switch(self.root, "nfd.enabled") is None else "nfd.enabled"
-        if not self.is_operator and _switch(self.root, switch) and (value := get(self.root, switch)):
-            yield NEEDS_FEATURE_DISCOVERY(where=f"{file}:{value.line}", value=switch)
+        path = "gfd.enabled" if switch(self.root, "nfd.enabled") is None else "nfd.enabled"
+        if not self.is_operator and switch(self.root, path) and (value := get(self.root, path)):
+            yield NEEDS_FEATURE_DISCOVERY(where=f"{file}:{value.line}", value=path)
         if self.off_switch and (value := get(self.root, self.off_switch)):
             yield PLUGIN_OFF(where=f"{file}:{value.line}", value=self.off_switch)
-        for entry, fix in islice(self._unread(), _MOST_WARNINGS):
-            yield UNREAD_VALUE(where=f"{file}:{entry.line}", key=quoted(entry.key), advice=fix)
-        if not self.is_operator:
-            yield from islice(chart_refusals.refusals(file, self.root), _MOST_WARNINGS)
+        yield from islice(self._unplanned(file), _MOST_WARNINGS)
 
-    def _unread(self) -> Iterator[tuple[Entry, str]]:
-        """What no chart refuses: settings beside a subchart's key, and strays in the Operator's values."""
+    def _unplanned(self, file: str) -> Iterator[Reason]:
         home = "a config under " + ("devicePlugin.config.data" if self.is_operator else "config.map")
         for parent in self.parents:
-            for entry in entries(parent):
-                if entry.key in ("flags", "sharing", "timeSlicing") and entries(entry.value):
-                    yield entry, f"it belongs in {home}, below the subchart's key"
-        if not self.is_operator:
-            return
-        known = {*_ORDINARY, *(value.lower().partition(".")[0] for value in _TELLING)}
-        for entry in entries(self.root)[:_MOST_WARNINGS]:
-            if is_null(entry.value) or entry.key == "version":
-                continue
-            if entry.key == "config":
-                yield entry, "the Operator takes its configs under devicePlugin.config"
-            elif entry.key in _PLUGIN_VALUES or (entry.key in ("args", "env") and elements(entry.value)):
-                yield entry, "the Operator takes mig.strategy, and variables under devicePlugin.env"
-            elif entry.key.lower() not in known and advice.home_of(entry.key):
-                yield entry, f"it belongs in {home}"
-        for entry in entries(self.config)[:_MOST_WARNINGS]:
-            if entry.key.lower() not in map(str.lower, _CONFIG_SUBKEYS):
-                guess = closest(entry.key, _CONFIG_SUBKEYS)
-                yield entry, f'did you mean "{guess}"?' if guess else f"it belongs in {home}"
-            elif entry.key == "data" and entries(entry.value) and _switch(self.config, "create") is False:
-                yield entry, "set create: true, as this plan assumes"
+            yield from unplanned.beside_subchart(file, parent, home)
+        if self.is_operator:
+            yield from unplanned.in_operator_values(file, self.root, {*_ORDINARY, *_OPERATOR_SECTIONS})
+        else:
+            yield from unplanned.in_plugin_values(file, self.root)
 
 
 def find(file: str, root: Value, chart: str = "") -> ChartValues | None:
@@ -194,10 +207,16 @@ def only_one(file: str, by_name: dict[str, ChartValues]) -> ChartValues:
 
 
 def _values(root: Value, chart: str) -> ChartValues:
-    if get(root, "devicePlugin.config") or _OPERATOR_NAME.search(chart):
-        return ChartValues(root, is_operator=True)
-    is_plugin = CHART_NAME.search(chart) or get(root, "config.map") or get(root, "config.name")
-    return ChartValues(root, not is_plugin and any(get(root, value) for value in _OPERATOR_ONLY))
+    keys = {entry.key.lower() for entry in entries(root)}
+    names = (chart, text_at(root, "image.repository"))
+    is_nvdp = bool(keys & _NVDP_SECTIONS) or any(map(_NVDP_NAME.fullmatch, names))
+    if CHART_NAME.search(chart):
+        return ChartValues(root, bool(_OPERATOR_NAME.search(chart)), is_nvdp)
+    # The chart that alone reads more of the keys is the one, so that one stray key decides nothing.
+    for_operator = len(keys & _OPERATOR_SECTIONS)
+    for_operator += sum(bool(get(root, f"devicePlugin.{key}")) for key in _OPERATOR_PLUGIN_KEYS)
+    for_plugin = len(keys & _PLUGIN_SECTIONS - {"deviceplugin", "gfd", "nfd", "cdi", "enabled", "global"})
+    return ChartValues(root, for_operator > for_plugin or for_operator == for_plugin > 1, is_nvdp)
 
 
 def _subcharts(*parents: Value) -> Iterator[tuple[str, ChartValues]]:
@@ -237,7 +256,3 @@ def _is_config(root: Value) -> bool:
         elif entry.key.lower() not in _ORDINARY and advice.misspelt_section(entry.key):
             return True
     return all(is_null(entry.value) for entry in entries(root))
-
-
-def _switch(root: Value | None, path: str) -> bool | None:
-    return BOOLEANS.get(text_at(root, path).lower())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nvdp.config import syntax
 from nvdp.config.document import Mapping, Scalar, Value, entries, get, items, text_at
 from nvdp.config.fields import Field, Findings
-from nvdp.config.files import chart_values, other_formats, releases
+from nvdp.config.files import chart_values, other_formats, pointers, releases, unplanned
 from nvdp.config.files.chart_values import ChartValues, Variable
 from nvdp.config.settings import SECTIONS
 from nvdp.config.value_types import list_of, one_of
@@ -138,18 +138,13 @@ def _of_objects(path: str, objects: list[Value]) -> Choices:
     if len(config_maps) > 1:
         config_maps = list(filter(_holds_config, config_maps)) or config_maps
     if len(config_maps) == 1:
-        return Choices(path, _configs(path, get(config_maps[0], "data")))
+        warnings = [reason for item in objects for reason in unplanned.in_workload(path, item)]
+        configs = _configs(path, get(config_maps[0], "data"))
+        return Choices(path, configs, warnings=tuple(warnings[:_MOST_KEYS_SHOWN]))
     names = ", ".join(quoted(text_at(item, "metadata.name")) for item in config_maps[:_MOST_KEYS_SHOWN])
-    found = f"several ConfigMaps ({names})" if config_maps else "Kubernetes objects, but no ConfigMap"
-    problem = f"found {found}; give the plugin's ConfigMap alone"
-    if not config_maps and any(releases.kind_of(item) == "Kustomization" for item in objects):
-        problem = "this Kustomization has no GPU chart under helmCharts; give the output of `kustomize build`"
-    elif not config_maps:
-        kinds = list(dict.fromkeys(quoted(releases.kind_of(item)) for item in objects))
-        problem += (
-            ", or its chart's values, HelmRelease or Application; nothing here sets up the plugin "
-            f"(the kinds are {', '.join(kinds[:_MOST_KEYS_SHOWN])})"
-        )
+    problem = f"found several ConfigMaps ({names}); give the plugin's ConfigMap alone"
+    if not config_maps:
+        problem = pointers.what_to_give(objects)
     raise InputError(NO_CONFIG_FOUND(where=f"{path}:{objects[0].line}", problem=problem))
 
 
@@ -164,6 +159,7 @@ def _of_values(path: str, values: ChartValues, config_maps: list[Value]) -> Choi
     config = values.config or Scalar(values.root.line, None)
     configs = _configs(path, get(config, "map") if entries(get(config, "map")) else get(config, "data"))
     if not configs and not values.off_switch and (name := text_at(config, "name")):
+        config_maps = [*config_maps, *items(get(values.root, "extraObjects"))]
         named = next((item for item in config_maps if text_at(item, "metadata.name") == name), None)
         if named is None:
             problem = f"these values only point to the ConfigMap {quoted(name)}; give that ConfigMap instead"

@@ -21,7 +21,7 @@ from nvdp.config.document import (
     items,
     text_at,
 )
-from nvdp.config.files import chart_values
+from nvdp.config.files import chart_values, unplanned
 from nvdp.config.files.chart_values import ChartValues
 from nvdp.support.errors import InputError, one_line, quoted
 from nvdp.support.reasons import ReasonType
@@ -35,6 +35,9 @@ VALUES_ELSEWHERE = ReasonType(
 )
 
 _DEEPEST_PARAMETER = 20
+_KUSTOMIZE_PATCHES = ("patches", "patchesStrategicMerge", "patchesJson6902", "replacements", "components")
+# Where the charts lie in their own repositories. One in another folder has a values.yaml of its owner's.
+_UPSTREAM_CHART = re.compile(r"deployments/(helm/nvidia-device-plugin|helm/nvdp|gpu-operator)/?$")
 
 
 class _Release(NamedTuple):
@@ -43,11 +46,23 @@ class _Release(NamedTuple):
     line: int
     layers: list[Value]  # the weakest first
     elsewhere: list[str]
+    patches: tuple[tuple[str, Value], ...] = ()  # what changes the chart's output, each with its key
 
 
 def kind_of(item: Value) -> str:
-    """A kustomization.yaml may leave its kind out."""
-    return text_at(item, "kind") or ("Kustomization" if items(get(item, "helmCharts")) else "")
+    """A kustomization.yaml may leave its kind out, and a Chart.yaml has none."""
+    if kind := text_at(item, "kind"):
+        return kind
+    files = [text_at(path) for key in ("resources", "bases") for path in items(get(item, key))]
+    if items(get(item, "helmCharts")) or (any(files) and not get(item, "version")):
+        return "Kustomization"
+    return "Chart" if all(text_at(item, key) for key in ("apiVersion", "name", "version")) else ""
+
+
+def sources_of(application: Value) -> tuple[Value | None, ...]:
+    """Those of Argo CD's Application or ApplicationSet."""
+    spec = get(application, "spec.template.spec") or get(application, "spec")
+    return items(get(spec, "sources")) or (get(spec, "source"),)
 
 
 def values_of(file: str, objects: list[Value], config_maps: list[Value]) -> ChartValues | None:
@@ -63,11 +78,17 @@ def values_of(file: str, objects: list[Value], config_maps: list[Value]) -> Char
     for release in releases:
         root = _merge(release.layers) if release.layers else Mapping(release.line, ())
         if values := chart_values.find(file, root, release.chart):
+            fix = "plan the ConfigMap that results, with its DaemonSet"
+            warnings = [
+                unplanned.left_out(file, patch, key, "may change what the chart renders", fix)
+                for key, patch in release.patches
+            ]
             if release.elsewhere:
                 reason = VALUES_ELSEWHERE(where=f"{file}:{release.line}", sources=release.elsewhere)
                 if not entries(root):
                     raise InputError(reason)
-                values = values._replace(release_warnings=(reason,))
+                warnings.append(reason)
+            values = values._replace(release_warnings=tuple(warnings))
             by_name[f"{release.name} on line {release.line}"] = values
     return chart_values.only_one(file, by_name) if by_name else None
 
@@ -77,11 +98,13 @@ def _releases(
 ) -> Iterator[_Release]:
     kind = kind_of(item).lower()
     name = text_at(item, "metadata.name")
-    spec = get(item, "spec.template.spec" if kind == "applicationset" else "spec")
+    spec = get(item, "spec")
 
-    def release(chart: str, layers: list[Value | None], elsewhere: list[str]) -> _Release:
+    def release(chart: str, layers: list[Value | None], elsewhere: list[str], *patches: str) -> _Release:
+        """`patches` are paths from the top of the object."""
         present = [syntax.embedded(layer, file, budget) for layer in layers if layer]
-        return _Release(name, chart or name or kind, item.line, present, elsewhere)
+        patching = tuple((path, found[0]) for path in patches if (found := _parts(get(item, path))))
+        return _Release(name, chart or name or kind, item.line, present, elsewhere, patching)
 
     if kind == "helmrelease":
         layers: list[Value | None] = []
@@ -99,9 +122,12 @@ def _releases(
             else:
                 layers.append(text)
         chart = text_at(spec, "chart.spec.chart") or text_at(spec, "chartRef.name")
-        yield release(chart, [*layers, get(spec, "values"), *targeted], elsewhere)
+        elsewhere += (quoted(text_at(path)) for path in items(get(spec, "chart.spec.valuesFiles")))
+        if text_at(spec, "chart.spec.sourceRef.kind") in ("GitRepository", "Bucket"):
+            elsewhere = elsewhere or _own_values(chart)
+        yield release(chart, [*layers, get(spec, "values"), *targeted], elsewhere, "spec.postRenderers")
     elif kind in ("application", "applicationset"):
-        for origin in items(get(spec, "sources")) or [get(spec, "source")]:
+        for origin in sources_of(item):
             helm = get(origin, "helm")
             chart = text_at(origin, "chart") or text_at(origin, "path")
             if not (helm or text_at(origin, "chart")):
@@ -115,21 +141,34 @@ def _releases(
                 *items(get(helm, "valueFiles")),
                 *(get(p, "path") for p in items(get(helm, "fileParameters"))),
             )
-            yield release(chart, [inline, *parameters], [quoted(text_at(path)) for path in files])
+            elsewhere = [quoted(text_at(path)) for path in files] or _own_values(text_at(origin, "path"))
+            yield release(chart, [inline, *parameters], elsewhere, "spec.templatePatch")
     elif kind in ("helmchart", "helmchartconfig"):
         parameters = [_parameter(entry.key, entry.value) for entry in entries(get(spec, "set"))]
-        yield release(
-            text_at(spec, "chart"), [get(spec, "valuesContent"), get(spec, "values"), *parameters], []
-        )
+        secrets = [
+            f"the Secret {quoted(text_at(each, 'name'))}" for each in items(get(spec, "valuesSecrets"))
+        ]
+        layers = [get(spec, "valuesContent"), get(spec, "values"), *parameters]
+        yield release(text_at(spec, "chart"), layers, secrets)
     elif kind in ("kustomization", "component", "helmchartinflationgenerator"):
         for listed in [item] if kind.endswith("generator") else items(get(item, "helmCharts")):
             chart = text_at(listed, "name")
             paths = (get(listed, "valuesFile"), *items(get(listed, "additionalValuesFiles")))
             elsewhere = [quoted(text_at(path)) for path in paths if text_at(path)]
-            found = release(chart, [get(listed, "valuesInline")], elsewhere)
+            found = release(chart, [get(listed, "valuesInline")], elsewhere, *_KUSTOMIZE_PATCHES)
             yield found._replace(name=text_at(listed, "releaseName") or chart, line=listed.line)
     elif kind == "clusterpolicy" and text_at(item, "apiVersion").startswith("nvidia.com/"):
         yield release("gpu-operator", [spec], [])
+
+
+def _own_values(folder: str) -> list[str]:
+    """The values file of a chart that a repository holds as a folder."""
+    is_own = folder and not _UPSTREAM_CHART.search(folder)
+    return [quoted(f"{folder.rstrip('/')}/values.yaml")] if is_own else []
+
+
+def _parts(value: Value | None) -> tuple[Value, ...]:
+    return items(value) or ((value,) if value and text_at(value) else ())
 
 
 def _under(data: Value | None, key: str) -> Value | None:
@@ -140,11 +179,9 @@ def _parameter(path: str, value: Value | None) -> Value | None:
     """What Helm's `--set path=value` gives."""
     if value is None:
         return None
-    if isinstance(value, Scalar):
-        value = value._replace(quoted=False)  # Helm works out the type itself
-        if listed := re.fullmatch(r"\{([-\w{},.]*)\}", value.text or ""):
-            line = value.line
-            value = Sequence(line, tuple(Scalar(line, word) for word in listed[1].split(",") if word))
+    if listed := re.fullmatch(r"\{([-\w{},.]*)\}", text_at(value)):
+        line = value.line
+        value = Sequence(line, tuple(Scalar(line, word) for word in listed[1].split(",") if word))
     keys = re.split(r"(?<!\\)\.|\[", path.replace("]", ""), maxsplit=_DEEPEST_PARAMETER)
     for key in reversed(keys):
         value = Mapping(value.line, (Entry(value.line, key.replace("\\.", "."), value),))
