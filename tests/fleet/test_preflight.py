@@ -418,3 +418,17 @@ def test_node_with_two_models_is_judged_before_and_after_mixed_aliases_are_on(ap
     assert (capacities(staying["before"]), capacities(staying["resources"])) == (both, both)
     assert (staying["handovers"], staying["warnings"]) == ([], [])
     assert codes(plan()["stranded"]) == {"train": "NameWouldGo"}
+
+
+def test_rollback_to_a_config_map_that_lacks_a_nodes_key_has_the_daemons_outcome(api, preflight):
+    labelled = served_node("n", shared(rename=True, gpu=2), "8xa100")
+    labelled["metadata"]["labels"][CONFIG_LABEL] = "shared"
+    api.objects["nodes"] = [labelled]
+    api.objects["deployments"] = [controller("team", "web", {"gpu.shared": 1})]
+    only_key = preflight(config_map(default={}))  # the daemon does not ask for the label
+    assert (only_key["refused"], capacities(only_key["resources"])) == ([], {"gpu": 8})
+    assert codes(only_key["stranded"]) == {"web": "NameWouldGo"}
+
+    api.objects["nodes"].append(served_node("other", shared(rename=True, gpu=2), "8xa100"))
+    several = preflight(config_map(default={}, mig=partitioned(7)))  # it keeps its last good config
+    assert ([entry["nodes"] for entry in several["refused"]], several["stranded"]) == ([["n"]], [])

@@ -188,7 +188,8 @@ def test_namespace_comes_from_the_context_only_if_that_names_one(aliased, comman
         (["-n", "a", "-l", "x=y"], "give one"),
         (["--check", "--assign"], "leave out counts, --assign"),
         (["-n", "a", "--assign", "--format=kueue", "gpu-a100=1"], "only a ResourceQuota can assign"),
-        (["-n", "a", "--node=8xa100", "--assign", "gpu=1"], "needs a count above 0 for an alias"),
+        (["-n", "a", "--node=8xa100", "--assign", "gpu=1"], "needs a count above 0 for a name other"),
+        (["-n", "a", "--node=8xa100", "--force", "--assign", "gpu=1", "t4=1"], "would go unused"),
     ],
 )
 def test_flags_that_contradict_each_other_are_refused(command, arguments, words):
@@ -268,11 +269,8 @@ def test_assigning_quota_keeps_the_order_and_the_labels_that_tell_its_models_apa
 @pytest.mark.parametrize(
     ("policies", "words"),
     [
-        (
-            [policy(closes_quotas=True)],
-            "has MutatingAdmissionPolicy.*limits hold.*alone is refused: add an alias",
-        ),
-        ([], "admission.closedQuotas.enabled.*the chart's is off"),
+        ([policy(closes_quotas=True)], "needs nvdp's controller, and no installed chart.*is refused"),
+        ([], "needs nvdp's controller, and no installed chart.*is given none"),
     ],
 )
 def test_cluster_that_cannot_assign_is_named_with_what_is_left(aliased, command, policies, words):
@@ -395,3 +393,11 @@ def test_assignment_warns_on_a_cluster_with_karpenter(api, command):
     assert "Karpenter" not in command(*arguments)[2]
     api.objects["nodes"].append(node("no-gpus", {"karpenter.sh/nodepool": "cpu"}))
     assert "Karpenter adds no node for a pod that asks for nvidia.com/gpu-a100" in command(*arguments)[2]
+
+
+@pytest.mark.parametrize("offline", [[], ["--node=a100-t4", "--alias=gpu-{model}"]])
+def test_alias_that_a_node_with_two_models_withholds_is_refused_with_that_reason(api, command, offline):
+    api.objects["nodes"] = [served_node("n", ALIASES, "a100-t4")]
+    status, _, errors = command("quota", "-n", "a", "gpu-a100=1", *offline)
+    assert (status, "--force" in errors) == (2, False)
+    assert re.search("on .*, the alias nvidia.com/gpu-a100 is not offered: .* may get GPU 2", errors)

@@ -191,6 +191,7 @@ def test_node_with_two_models_is_no_problem_with_the_switch_off_or_on(api, comma
     output = command(*STATUS)[1]
     assert output.startswith("1 GPU node: 1 reporting, 0 with a problem.")
     assert "offered on desk" in output
+    assert command(*STATUS, "--strict")[0] == 0
     assert all("mixedAliases.enabled" in note["message"] for note in json_of(command, *STATUS)["notes"])
 
     api.objects["nodes"] = [served_node("desk", MIXED_ALIASES, "workstation")]
@@ -202,3 +203,28 @@ def test_node_with_two_models_is_no_problem_with_the_switch_off_or_on(api, comma
     mistaken = {"resources": {"aliases": [{"name": "big", "of": "nothing"}]}}
     api.objects["nodes"] = [served_node("desk", mistaken, "workstation")]
     assert exceptions(command) == [("warning", "desk")]
+
+
+def test_strict_exits_2_if_any_node_has_a_problem_or_there_is_none(api, command):
+    assert command(*STATUS, "--strict")[::2] == (2, "error: --strict: no GPU node was found\n")
+    api.objects["nodes"] = [healthy("a")]
+    assert command(*STATUS, "--strict")[0] == 0
+    api.objects["nodes"].append(healthy("b", faults={UUIDS[0]: "XID 79"}))
+    status, output, errors = command(*STATUS, "--strict")
+    assert (status, "XID 79" in output, "a problem on 1 node" in errors) == (2, True, True)
+    assert command(*STATUS)[0] == 0
+    assert "add --cluster" in command("status", "--strict")[2]
+
+
+def test_partial_alias_whose_cards_are_taken_is_healthy_and_in_use(api, command):
+    def rtx4090(**facts):
+        api.objects["nodes"] = [served_node("desk", MIXED_ALIASES, "workstation", **facts)]
+        totals = json_of(command, *STATUS)["summary"]["resources"]["nvidia.com/gpu-rtx4090"]
+        used = json_of(command, "usage")["resources"]["nvidia.com/gpu-rtx4090"]
+        assert (used["healthy"], used["free"]) == (totals["healthy"], 0)
+        return totals["healthy"], totals.get("taken")
+
+    card = catalog.load("workstation").gpus[1].uuid
+    assert rtx4090(faults={card: "XID 79"}) == (0, None)
+    assert rtx4090(holders=holding("team/job", card)) == (1, 1)
+    assert "1 in use by pods that did not ask for it" in command(*STATUS)[1]

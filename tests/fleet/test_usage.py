@@ -312,3 +312,26 @@ def test_name_by_memory_counts_replicas_though_a_card_gives_one(api, command, st
     api.objects["nodes"] = [prepared(served_node("n", config, "a100-t4")), served_node("a", config, "8xa100")]
     api.objects["validatingadmissionpolicies"] = [policy()]
     assert cells(command("usage")[1])[1] == "nvidia.com/gpu-16gb 2 26 26 0 26 0 replicas"
+
+
+def test_misspelt_name_in_a_quota_is_no_allowance(fleet, command):
+    fleet.objects["resourcequotas"] = [quota("a", **{"gpu": 8, "gpu-a10O": 2, "gpu-retired": 0})]
+    _, output, errors = command("usage", "-n", "a")
+    assert "a nvidia.com/gpu-a10O 2 0 no node offers it -" in cells(output)
+    assert errors.endswith("gpu-a10O, which no node offers; the nearest name is nvidia.com/gpu-a100\n")
+    assert "gpu-retired" not in errors
+    assert "which no node offers" in command("quota", "--check")[2]
+
+
+@pytest.mark.parametrize("hardware", ["8xa100", "a100-t4"])
+def test_pods_within_a_class_alias_and_a_model_alias_are_within_both_limits(api, command, hardware):
+    cards = [gpu.uuid for gpu in catalog.load(hardware).gpus]
+    config = MIXED_ALIASES.replace('"gpu-{model}"', '"gpu-{model}", "large"')
+    taken = Holders(holding("team/a", cards[0]).claims + holding("team/b", cards[1]).claims)
+    api.objects["nodes"] = [served_node("n", config, hardware, holders=taken)]
+    api.objects["pods"] = [pod("team", "n", wanting({"gpu": 2, "large": 2}))]
+    for counts in (["large=2"], ["large=2", "gpu-a100=1"]):
+        api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", *counts)]
+        assert held_by(command, "team")["gpu-a100"] == (2, None, None)
+    api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", "large=1")]
+    assert held_by(command, "team")["large"] == (2, None, True)

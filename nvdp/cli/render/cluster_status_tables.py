@@ -45,8 +45,8 @@ def sections(document: FleetDocument) -> Iterator[str]:
     )
     if noted := sorted({note.node for note in document.notes}):
         yield (
-            f"Not every alias is offered on {some_of(noted)}, where the GPUs differ. That takes the chart's "
-            "mixedAliases.enabled (--mixed-aliases), and aliases that share no card. -o json has each reason."
+            f"Not every alias is offered on {some_of(noted)}, where the GPUs differ. -o json has each "
+            "reason, and what would change it."
         )
     configs = summary.configs
     text = table("CONFIG KEY NODES", ((c.hash, c.key, c.nodes) for c in configs[:_MOST_ROWS]))
@@ -56,7 +56,8 @@ def sections(document: FleetDocument) -> Iterator[str]:
 
 def _alias_of(totals: FleetResource) -> str | None:
     if totals.partial_nodes:
-        return f"{totals.alias_of} (partial on {counted(totals.partial_nodes, 'node')})"
+        taken = f"; {totals.taken:,} in use by pods that did not ask for it" if totals.taken else ""
+        return f"{totals.alias_of} (partial on {counted(totals.partial_nodes, 'node')}{taken})"
     return totals.alias_of or None
 
 

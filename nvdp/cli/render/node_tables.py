@@ -143,7 +143,8 @@ def _partial_aliases(document: PlanDocument) -> str:
     lines = []
     for name, alias in partial.items():
         indices = [device.index for device in document.devices if device.uuid in (alias.carriers or ())]
-        lines.append(f"{name} fits only GPU {', '.join(indices)}.")
+        taken = f" Pods that did not ask for it have {alias.taken} in use." if alias.taken else ""
+        lines.append(f"{name} fits only GPU {', '.join(indices)}.{taken}")
     for base in dict.fromkeys(alias.alias_of for alias in partial.values()):
         lines.append(
             f"nvdp chooses each card of {base}, so that name gives the Topology Manager no NUMA nodes."

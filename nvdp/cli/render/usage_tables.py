@@ -88,7 +88,8 @@ def _namespaces_table(namespaces: dict[str, dict[str, NamespaceShare]]) -> str:
         for name, share in shares.items():
             for part in share.scoped or ():
                 rows.append([namespace, name, part.quota, part.used, part.left, None, part.scope])
-            numbers = ("unlimited" if n is None else n for n in (share.quota, share.used, share.left))
+            left = "no node offers it" if share.offered is False and share.left != 0 else share.left
+            numbers = ("unlimited" if n is None else n for n in (share.quota, share.used, left))
             rows.append([namespace, name, *numbers, _held(share), "any pod" if share.scoped else None])
     header = ["NAMESPACE", "RESOURCE", "QUOTA", "USED", "LEFT", "HELD", "SCOPE"]
     shown = [

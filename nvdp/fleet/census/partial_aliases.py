@@ -4,6 +4,7 @@ The API server does not say which card a pod has. But nvdp withdraws one token f
 holds without the alias, so the counts tell, once every other cause of a missing token is set aside.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from itertools import combinations
 from math import ceil
@@ -14,6 +15,7 @@ from nvdp.fleet.census.node_gpus import DeviceGroup
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.kube import annotation
 from nvdp.kube.objects import ApiNode
+from nvdp.kube.published import NodeStatus, PublishedResource
 
 _MOST_KINDS = 8  # of devices under one name whose combinations are tried
 
@@ -30,8 +32,7 @@ class PartialAlias(NamedTuple):
 def on(node: ApiNode, names: ResourceNames) -> dict[str, PartialAlias]:
     capacity, allocatable = node.status.capacity, node.status.allocatable
     status = annotation.read(node).current
-    warnings = status.warnings if status else ()
-    blindness = next((warning.message for warning in warnings if warning.code == "PodsUnseen"), None)
+    blindness = _blindness(status) if status else None
     aliases = {}
     for name, tokens in capacity.items():
         base = names.base_of(name) if "/" in name else None
@@ -41,14 +42,40 @@ def on(node: ApiNode, names: ResourceNames) -> dict[str, PartialAlias]:
         carriers = published.carriers if published else ()
         withheld = capacity[base] - allocatable.get(base, 0)
         is_exact = bool(published and published.healthy == allocatable.get(name) and carriers)
-        if status and carriers and not status.omitted:
-            cards = sum(device.index in carriers for device in status.withheld)
-            withheld = cards * ceil(tokens / len(carriers))
+        if status and published and carriers and not status.omitted:
+            withheld = _withheld_tokens(status, published)
             is_exact &= not any(device.resource == base for device in status.withheld)
         taken = 0 if blindness else max(tokens - allocatable.get(name, 0) - withheld, 0)
         is_exact &= not (withheld or blindness)
         aliases[name] = PartialAlias(base, int(tokens), carriers, taken, is_exact, blindness)
     return aliases
+
+
+def taken(status: NodeStatus, resource: PublishedResource) -> int:
+    """As the daemon alone tells it: the healthy devices of a partial alias that pods hold without it."""
+    if not resource.carriers or status.omitted or _blindness(status):
+        return 0
+    return max(resource.capacity - resource.healthy - _withheld_tokens(status, resource), 0)
+
+
+def unoffered(nodes: Iterable[ApiNode]) -> dict[str, dict[str, list[str]]]:
+    """By alias and then by the daemon's reason, the nodes that have cards for it and do not offer it."""
+    found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for node in nodes:
+        status = annotation.read(node).current
+        for warning in status.warnings if status else ():
+            if warning.alias:
+                found[warning.alias][warning.message].append(node.name)
+    return dict(found)
+
+
+def _blindness(status: NodeStatus) -> str | None:
+    return next((warning.message for warning in status.warnings if warning.code == "PodsUnseen"), None)
+
+
+def _withheld_tokens(status: NodeStatus, alias: PublishedResource) -> int:
+    cards = sum(device.index in alias.carriers for device in status.withheld)
+    return cards * ceil(alias.capacity / len(alias.carriers))
 
 
 def products(name: str, capacity: int, groups: Collection[DeviceGroup]) -> set[str]:

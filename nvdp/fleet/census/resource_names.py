@@ -27,8 +27,8 @@ POSSIBLE_ALIAS = ReasonType(
     "PossibleAlias",
     "{name} counts as a GPU of its own, but always stands beside as many {base}; "
     "if it is an alias, add --alias {name}",
-    "Nothing in the cluster says which names are aliases. Turn on the chart's `status.enabled` or "
-    "`admission.aliases.enabled`, or pass `--alias`.",
+    "Nothing in the cluster says which names are aliases, as when the chart has both `status.enabled` and "
+    "`admission.aliases.enabled` off. Turn one on, or pass `--alias`.",
 )
 UNRECOGNISED_NAME = ReasonType(
     "UnrecognisedGpuName",
@@ -126,6 +126,9 @@ class ResourceNames:
     def on_nodes(self) -> list[str]:
         """The GPU names that nodes list. One at 0 counts too: its nodes may be waiting for their plugin."""
         return sorted(filter(self.is_gpu, self._mirrors_stock))
+
+    def is_on_a_node(self, name: str) -> bool:
+        return name in self._mirrors_stock
 
     def unrecognised(self) -> list[Reason]:
         """Names that look like GPUs but are not known to be nvdp's."""

@@ -26,7 +26,7 @@ NAME_NOT_OFFERED = ReasonType(
 ALIAS_WITHHELD = ReasonType(
     "AliasWithheld",
     "on {nodes}: {message}",
-    "A node with two models offers their aliases only with the chart's `mixedAliases.enabled`.",
+    "The node has such cards beside others. The message says what an operator can change to offer the alias.",
 )
 ALIAS_CARD_TAKEN = ReasonType(
     "AliasCardTaken",
@@ -191,13 +191,7 @@ def _beyond_any_node(
 
 
 def _withheld_alias(alias: str, nodes: list[ApiNode]) -> Iterator[Finding]:
-    by_message = defaultdict(list)
-    for node in nodes:
-        status = annotation.read(node).current
-        for warning in status.warnings if status else ():
-            if warning.alias == alias:
-                by_message[warning.message].append(node.name)
-    for message, node_names in by_message.items():
+    for message, node_names in partial_aliases.unoffered(nodes).get(alias, {}).items():
         yield finding(ALIAS_WITHHELD, nodes=listed(node_names), message=message)
 
 

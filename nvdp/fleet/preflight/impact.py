@@ -34,7 +34,7 @@ from nvdp.fleet.preflight.document import (
     StrandedWorkload,
 )
 from nvdp.fleet.preflight.forecast import Forecast, forecast
-from nvdp.kube import scheduling
+from nvdp.kube import annotation, scheduling
 from nvdp.kube.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
@@ -42,7 +42,8 @@ from nvdp.support.reasons import Reason, ReasonType
 CONFIG_WOULD_BE_REFUSED = ReasonType(
     "ConfigWouldBeRefused",
     "{problem}",
-    "The daemon on these nodes would reject the config. Mend it, or the nodes' config label.",
+    "The daemon on these nodes would reject the config, and go on with its last good one if it has one. Mend "
+    "the config, or the nodes' config label.",
 )
 NAME_WOULD_GO = ReasonType(
     "NameWouldGo",
@@ -126,6 +127,7 @@ class Preflight:
     ) -> None:
         """Nodes that are no target keep what they offer now, and workloads may move to them."""
         self._candidate = candidate
+        self._depends_on_label = candidate.choices.depends_on_label(candidate.selection)
         self._names = names
         self._settings: dict[str | None, Settings | InputError] = {}
         self._groups: dict[Hashable, _NodeGroup] = {}
@@ -177,7 +179,12 @@ class Preflight:
         except InputError as error:
             for problem in error.reasons:
                 self._refused[CONFIG_WOULD_BE_REFUSED(problem=str(problem))].append(node.name)
-            return _Offering(node, before, after={}, is_unknown=True)
+            has_last_good_config = annotation.read(node).current is not None
+            return (
+                self._unchanged(node)
+                if has_last_good_config
+                else _Offering(node, before, {}, is_unknown=True)
+            )
         except UnknownHardware as unknown:
             self._unjudged[unknown.reason].append(node.name)
             return _Offering(node, before, after={}, is_unknown=True)
@@ -195,7 +202,7 @@ class Preflight:
 
     def _group_of(self, node: ApiNode, before: dict[str, int]) -> _NodeGroup:
         candidate = self._candidate
-        label = node.metadata.labels.get(candidate.label)
+        label = node.metadata.labels.get(candidate.label) if self._depends_on_label else None
         key = candidate.choices.pick(candidate.selection._replace(label=label))
         if key not in self._settings:
             try:

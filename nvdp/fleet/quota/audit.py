@@ -10,7 +10,7 @@ from itertools import permutations
 
 from nvdp.fleet.census.quota_marks import is_labelled_closed, required_aliases
 from nvdp.fleet.census.quotas import Quotas
-from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.census.resource_names import ResourceNames, nearest
 from nvdp.fleet.quota.document import OpenNamespace
 from nvdp.fleet.quota.limits import BASE_ALONE_ADMITTED
 from nvdp.kube import scheduling
@@ -21,6 +21,12 @@ INEFFECTIVE_QUOTA_KEY = ReasonType(
     "IneffectiveQuotaKey",
     "the quota {quota} has the key {key}, which counts nothing; write {instead}",
     "Kubernetes counts an extended resource only under `requests.` and its name. Change the key.",
+)
+QUOTA_NAME_NOT_OFFERED = ReasonType(
+    "QuotaNameNotOffered",
+    "the quota {quota} gives {count} of {name}, which no node offers{hint}",
+    "If the name is misspelt, the GPUs that were meant are not given by this quota. It is fine for a model "
+    "that is yet to come, or whose nodes are scaled to zero.",
 )
 ALIAS_PASSES_LIMIT = ReasonType(
     "AliasPassesLimit",
@@ -35,6 +41,20 @@ def ineffective_keys(quotas: Quotas) -> list[Reason]:
         for quota in quotas
         for key, name in _ineffective_keys(quotas, quota).items()
     ]
+
+
+def unoffered_names(quotas: Quotas) -> list[Reason]:
+    """A name that says "gpu" counts under any domain, so that a misspelt domain is found too."""
+    offered = quotas.names.on_nodes()
+    reasons = []
+    for quota in quotas if offered else ():
+        for name, count in quota.limits.items():
+            if count and (quotas.names.is_gpu(name) or "gpu" in name) and not quotas.names.is_on_a_node(name):
+                hint = f"; the nearest name is {guess}" if (guess := nearest(name, offered)) else ""
+                reasons.append(
+                    QUOTA_NAME_NOT_OFFERED(quota=quota.metadata.path, name=name, count=count, hint=hint)
+                )
+    return reasons
 
 
 def unenforced(quotas: Quotas) -> list[Reason]:

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from nvdp.config import names
+from nvdp.config.name_table import STOCK_NAME
 from nvdp.fleet.census.resource_names import ResourceNames, nearest
 from nvdp.model import DEFAULT_DOMAIN
-from nvdp.support.errors import InputError, quoted
+from nvdp.support.errors import InputError, one_line, quoted
 from nvdp.support.reasons import Reason, ReasonType
 
 BASE_BELOW_ALIAS = ReasonType(
@@ -31,10 +32,9 @@ BASE_PASSES_LIMITS = ReasonType(
 )
 NOTHING_ASSIGNS = ReasonType(
     "NothingAssigns",
-    "--assign gives a pod a model only {condition}. Until then {outcome}: add an alias beside it in each "
-    "workload, or leave out --assign and give {base} a count, which pods can use on any model",
-    "The assignment is a MutatingAdmissionPolicy, which the chart installs with "
-    "`admission.closedQuotas.enabled` where the API server has that kind. The counts hold without it.",
+    "--assign needs nvdp's controller, and {cause}. Without it, a pod that names no model {outcome}",
+    "The chart installs the controller, unless `controller.enabled`, `admission.closedQuotas.enabled` or "
+    "`admission.closedQuotas.assign` is off. The counts hold without it, for pods that name a model.",
 )
 KUEUE_SEES_ALIAS_ALONE = ReasonType(
     "KueueSeesAliasAlone",
@@ -49,8 +49,16 @@ class Limits(NamedTuple):
     counts: dict[str, int]
     aliases: dict[str, str]  # the base of each alias that has a count above 0
     implied: frozenset[str]  # the bases that are admitted only beside an alias
-    assigned: tuple[str, ...] = ()  # the aliases that a pod is given, in order
+    assigned: tuple[str, ...] = ()  # the names that a pod may be given, in order
     any_model: frozenset[str] = frozenset()  # the bases that have a count, while none of their aliases has
+
+
+class OnOffer(NamedTuple):
+    """What a cluster offers, or a config would."""
+
+    names: Collection[str]
+    base_of: Callable[[str], str | None]
+    unoffered: Mapping[str, str]  # why an alias is missing where there are cards for it
 
 
 def parse(requests: Iterable[str]) -> dict[str, int]:
@@ -59,7 +67,7 @@ def parse(requests: Iterable[str]) -> dict[str, int]:
     for request in requests:
         parts = re.fullmatch(r"(?P<name>[^=]+)=(?P<count>[0-9]{1,9})", request)
         if not parts:
-            problems.append(f"{quoted(request)} is not NAME=COUNT; write it like a100=1")
+            problems.append(f"{quoted(request)} is not NAME=COUNT; write it like gpu-a100=1")
             continue
         name = names.with_domain(parts["name"].removeprefix("requests."))
         if problem := names.name_problem(name):
@@ -73,18 +81,10 @@ def parse(requests: Iterable[str]) -> dict[str, int]:
     return wanted
 
 
-def complete(
-    wanted: dict[str, int],
-    offered: Collection[str],
-    base_of: Callable[[str], str | None],
-    *,
-    force: bool,
-    assign: bool = False,
-) -> Limits:
-    unknown = [name for name in wanted if name not in offered]
-    if unknown and not force:
-        fix = "--force writes it anyway"
-        raise InputError(*(f"nothing offers {name}; {_suggestion(name, offered)} {fix}" for name in unknown))
+def complete(wanted: dict[str, int], on_offer: OnOffer, *, force: bool, assign: bool = False) -> Limits:
+    offered, base_of, _ = on_offer
+    if not force and (unknown := [name for name in wanted if name not in offered]):
+        raise InputError(*(_why_unknown(name, on_offer) for name in unknown))
     if not wanted and not offered:
         raise InputError("no GPU name is offered, so there is nothing to limit; name one, with --force")
     aliases = {name: base for name, count in sorted(wanted.items()) if count and (base := base_of(name))}
@@ -92,26 +92,36 @@ def complete(
     for alias, base in aliases.items():
         sums[base] += wanted[alias]
     counts = {**dict.fromkeys(offered, 0), **sums, **wanted}
-    if assign and not aliases:
+    assigned = tuple(name for name in wanted if assign and wanted[name] and name not in (STOCK_NAME, *sums))
+    if assign and not assigned:
         raise InputError(
-            "--assign needs a count above 0 for an alias, such as gpu-a100=1; `nvdp usage` lists them, "
-            "and a default model gives a pod a real name"
+            f"--assign needs a count above 0 for a name other than {STOCK_NAME}, such as gpu-a100=1; "
+            "`nvdp usage` lists the names"
+        )
+    if assign and counts.get(STOCK_NAME) and STOCK_NAME not in sums:
+        raise InputError(
+            f"with --assign no pod keeps {STOCK_NAME} alone, so its count would go unused; leave it out, "
+            "or give counts to its aliases"
         )
     unlimited_models = {base_of(name) for name in offered} - {base_of(name) for name in wanted}
     return Limits(
         dict(sorted(counts.items())),
         aliases,
         implied=frozenset(sums.keys() if assign else sums.keys() - wanted.keys()),
-        assigned=tuple(name for name in wanted if assign and name in aliases),
+        assigned=assigned,
         any_model=frozenset(name for name, count in wanted.items() if count and name in unlimited_models),
     )
 
 
-def _suggestion(name: str, offered: Collection[str]) -> str:
-    if guess := nearest(name, offered):
-        return f"did you mean {guess.removeprefix(DEFAULT_DOMAIN)}?"
-    listed = ", ".join(other.removeprefix(DEFAULT_DOMAIN) for other in sorted(offered))
-    return f"the names are: {listed or 'none'}."
+def _why_unknown(name: str, on_offer: OnOffer) -> str:
+    if why := on_offer.unoffered.get(name):
+        return one_line(why)
+    if guess := nearest(name, on_offer.names):
+        hint = f"did you mean {guess.removeprefix(DEFAULT_DOMAIN)}?"
+    else:
+        listed = ", ".join(other.removeprefix(DEFAULT_DOMAIN) for other in sorted(on_offer.names))
+        hint = f"the names are: {listed or 'none'}."
+    return f"nothing offers {name}; {hint} --force writes it anyway"
 
 
 def caveats(limits: Limits, format_name: str, cluster: ResourceNames) -> list[Reason]:
@@ -135,22 +145,16 @@ def caveats(limits: Limits, format_name: str, cluster: ResourceNames) -> list[Re
         if counts[base] and base not in limits.implied
     ]
     if limits.assigned and not cluster.assigns:
-        reasons.append(_why_nothing_assigns(bases[0], cluster))
+        reasons.append(_why_nothing_assigns(cluster))
     if format_name == "kueue" and bases:
         reasons.append(KUEUE_SEES_ALIAS_ALONE(bases=[f"{base}={counts[base]}" for base in bases]))
     return reasons
 
 
-def _why_nothing_assigns(base: str, cluster: ResourceNames) -> Reason:
-    if cluster.closes_quotas:
-        condition = (
-            "where the API server has MutatingAdmissionPolicy, and the installed chart has no such policy. "
-            "Turn that kind on, and upgrade the release"
-        )
-        outcome = f"the models' limits hold, and a pod that asks for {base} alone is refused"
-    else:
-        condition = "with the chart's admission.closedQuotas.enabled and MutatingAdmissionPolicy, " + (
-            "and the chart's is off" if cluster.has_seen_policies else "which nvdp could not look for"
-        )
-        outcome = f"a pod that asks for {base} alone gets none"
-    return NOTHING_ASSIGNS(condition=condition, outcome=outcome, base=base)
+def _why_nothing_assigns(cluster: ResourceNames) -> Reason:
+    cause = (
+        "no installed chart has it assign models"
+        if cluster.has_seen_policies
+        else "nvdp could not look for it"
+    )
+    return NOTHING_ASSIGNS(cause=cause, outcome="is refused" if cluster.closes_quotas else "is given none")

@@ -25,6 +25,7 @@ class FleetResource(Output):
     healthy: int = 0
     alias_of: str | UnsetType = UNSET
     partial_nodes: int | UnsetType = UNSET  # those on which the alias fits only some devices
+    taken: int | UnsetType = UNSET  # there, the healthy devices that pods hold without the alias
 
 
 class FleetConfig(Output):

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from nvdp.fleet.census import node_gpus
+from msgspec import UNSET
+
+from nvdp.fleet.census import node_gpus, partial_aliases
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.status.document import (
     FleetConfig,
@@ -189,7 +191,9 @@ def _resource_totals(statuses: Iterable[NodeStatus]) -> dict[str, FleetResource]
         for name, resource in status.resources.items():
             totals[name].nodes += 1
             totals[name].capacity += resource.capacity
-            totals[name].healthy += resource.healthy
+            taken = partial_aliases.taken(status, resource)
+            totals[name].healthy += resource.healthy + taken
+            totals[name].taken = (totals[name].taken or 0) + taken or UNSET
             if resource.base:
                 totals[name].alias_of = resource.base
             if resource.carriers:
@@ -199,12 +203,16 @@ def _resource_totals(statuses: Iterable[NodeStatus]) -> dict[str, FleetResource]
 
 def _describe_node(publication: annotation.Publication) -> FleetNode:
     status = publication.status
+    if not status:
+        return FleetNode(current=False, version=None, config=None, resources={})
     return FleetNode(
         current=publication.current is not None,
-        version=status.nvdp if status else None,
-        config=FleetConfig(status.config.key, status.config.hash) if status else None,
+        version=status.nvdp,
+        config=FleetConfig(status.config.key, status.config.hash),
         resources={
-            name: FleetNodeResource(resource.capacity, resource.healthy, resource.base)
-            for name, resource in (status.resources if status else {}).items()
+            name: FleetNodeResource(
+                each.capacity, each.healthy + partial_aliases.taken(status, each), each.base
+            )
+            for name, each in status.resources.items()
         },
     )

@@ -75,6 +75,7 @@ class NamespaceShare(Output):
     left: int | None
     alias_of: str | UnsetType = UNSET
     scoped: list[ScopedShare] | UnsetType = UNSET
+    offered: bool | UnsetType = UNSET  # only if false: no node lists the name
     # For an alias: the devices of its model that the scheduled pods have, whatever they asked for.
     held: int | UnsetType = UNSET
     held_at_most: int | UnsetType = UNSET  # where the model of some is not known

@@ -38,7 +38,8 @@ class Stock(NamedTuple):
 @dataclass(slots=True)
 class Holding:
     by_unit: Counter[str] = field(default_factory=Counter)
-    unnamed: int = 0  # those of them that pods hold without having asked for any alias of their node
+    named: int = 0  # those of them that pods have asked for by this alias
+    unnamed: int = 0  # those that pods hold without having asked for any alias of their node
     possible: int = 0  # further devices that may be of this model
 
 
@@ -58,6 +59,7 @@ class Holdings:
         self._doubts: dict[tuple[str, str, bool], Counter[str]] = defaultdict(Counter)  # devices by node
         # By node and base, and then by namespace: the devices that pods hold there without a partial alias.
         self._plain: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self._by_class: Counter[tuple[str, str, str]] = Counter()  # those of them asked for by a wider alias
         self._counted: Counter[tuple[str, str, str]] = Counter()  # by namespace, node and base
         self._unsettled: set[str] = set()  # the nodes on which a pod is still getting or returning its GPUs
 
@@ -74,10 +76,13 @@ class Holdings:
                 alias: self._share(alias, count, stock, requests)
                 for alias in self._aliases.get(base, set()) | asked
             }
-            self._record(namespace, node, base, count, shares, is_unnamed=is_unnamed)
+            self._record(namespace, node, base, count, shares, by_alias=0 if is_unnamed else count)
+            for alias in () if is_unnamed else asked:
+                self._held[namespace][alias].named += min(shares[alias][0], requests[alias])
             if stock.partial:
-                plain = count - sum(requests.get(alias, 0) for alias in stock.partial)
-                self._plain[node, base][namespace] += max(plain, 0)
+                plain = max(count - sum(requests.get(alias, 0) for alias in stock.partial), 0)
+                self._plain[node, base][namespace] += plain
+                self._by_class[namespace, node, base] += 0 if asked.isdisjoint(stock.whole) else plain
 
     def _share(self, alias: str, count: int, stock: Stock, requests: Mapping[str, int]) -> tuple[int, int]:
         """How many of a pod's devices are of this alias's model, and how many more may be."""
@@ -111,7 +116,9 @@ class Holdings:
                     least = max(alias.taken - (total - count), 0) if is_known else 0
                     most = min(count, alias.taken if is_known else alias.capacity)
                     shares[name] = least, most - least
-                self._record(namespace, node, base, count, shares, is_unnamed=True)
+                self._record(
+                    namespace, node, base, count, shares, by_alias=self._by_class[namespace, node, base]
+                )
 
     def _record(
         self,
@@ -121,14 +128,15 @@ class Holdings:
         count: int,
         shares: Mapping[str, tuple[int, int]],
         *,
-        is_unnamed: bool,
+        by_alias: int,
     ) -> None:
+        """The pods asked for `by_alias` of these `count` devices by some alias."""
         stock = self._stocks.get(node, {}).get(base, Stock())
         for alias, (certain, possible) in shares.items():
             if certain:
                 holding = self._held[namespace][alias]
                 holding.by_unit[stock.unit] += certain
-                holding.unnamed += certain if is_unnamed else 0
+                holding.unnamed += max(certain - by_alias, 0)
             if possible:
                 self._held[namespace][alias].possible += possible
         if any(possible for _, possible in shares.values()):

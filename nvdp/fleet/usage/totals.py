@@ -44,6 +44,7 @@ class _Supply:
     unit: str  # cards, replicas, slices, channels, or else devices; an alias has its base's
     capacity: int
     healthy: int
+    taken: int = 0  # of a partial alias: those of the healthy that pods hold without it
     requested: int = 0
 
 
@@ -200,23 +201,22 @@ class Usage:
             left=min(remainders, default=None),
             alias_of=self._alias_of(name),
             scoped=scoped or UNSET,
+            offered=UNSET if self._names.is_on_a_node(name) or not self._knows_nodes else False,
         )
         if share.alias_of and self._knows_nodes:
             holding = self.holdings.of(namespace).get(name, Holding())
             share.held = holding.by_unit.total()
             share.held_at_most = share.held + holding.possible if holding.possible else UNSET
             share.held_by_unit = dict(sorted(holding.by_unit.items())) if len(holding.by_unit) > 1 else UNSET
-            # Every name that a quota does not give is at 0, also gpu-large where it gives gpu-a100.
-            if share.quota == 0:
-                is_over = holding.unnamed and not quotas.is_for_any_model(namespace, name)
-                share.over_limit = bool(is_over or (share.used and share.held)) or UNSET
-            elif share.quota and share.held > share.quota:
+            # What a pod holds through another alias, such as gpu-large, is within that alias's limit.
+            charged = holding.named + (0 if quotas.is_for_any_model(namespace, name) else holding.unnamed)
+            if share.quota is not None and charged > share.quota:
                 share.over_limit = True
         return share
 
     def _counts(self, node: _NodeUsage, name: str) -> dict[str, int]:
         supply = node.supplies[name]
-        free = supply.healthy - supply.requested if node.takes_pods else 0
+        free = supply.healthy - supply.taken - supply.requested if node.takes_pods else 0
         # A pod that asks for the base alone takes a GPU and leaves the alias's token unused.
         if base := node.supplies.get(self._names.base_of(name) or ""):
             free = min(free, base.healthy - base.requested)
@@ -255,14 +255,17 @@ def _node_usage(node: ApiNode, names: ResourceNames) -> _NodeUsage:
     for name, count in capacity.items():
         real = names.base_of(name) or name
         behind = {group.product for group in groups[real]}
+        taken = 0
         if name in offered_in_part:
+            taken = offered_in_part[name].taken
             behind = partial_aliases.products(name, count, groups[real])
         models = set(map(product_name, behind)) or set(cards)
         supplies[name] = _Supply(
             model=models.pop() if len(models) == 1 else _SEVERAL_MODELS,
             unit=_unit(real, groups[real], status, node.metadata.labels),
             capacity=count,
-            healthy=int(node.status.allocatable.get(name, 0)),
+            healthy=int(node.status.allocatable.get(name, 0)) + taken,
+            taken=taken,
         )
 
     declined = {warning.alias for warning in status.warnings if warning.alias} if status else set()

@@ -4,7 +4,7 @@ It changes nothing in the cluster: the manifest goes to standard output, for `ku
 """
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,9 +15,9 @@ import yaml
 from nvdp.cli import cluster_access, nodes, options
 from nvdp.cli.preview import settled_plan
 from nvdp.cli.render import audit_table
-from nvdp.cli.render.words import counted
+from nvdp.cli.render.words import counted, some_of
 from nvdp.config.name_table import STOCK_NAME, NameTable
-from nvdp.fleet.census import neighbours, node_gpus, workloads
+from nvdp.fleet.census import neighbours, node_gpus, partial_aliases, workloads
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.choice import model_choice
 from nvdp.fleet.choice.admission import Admission, default_model
@@ -25,7 +25,7 @@ from nvdp.fleet.documents import WarningDetail
 from nvdp.fleet.quota import audit, effects, manifests
 from nvdp.fleet.quota.document import AuditDocument
 from nvdp.fleet.quota.effects import WORKLOADS_UNSEEN
-from nvdp.fleet.quota.limits import Limits, caveats, complete, parse
+from nvdp.fleet.quota.limits import Limits, OnOffer, caveats, complete, parse
 from nvdp.kube.objects import ApiNode
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
@@ -39,12 +39,14 @@ _Connect = Callable[[], AbstractContextManager["Census"]]
 
 @options.command(
     "Print a namespace's GPU quota, with 0 for every other name on offer. The names come from the "
-    "cluster, or with --node or --config-file from that config's plan. A count is written like a100=1."
+    "cluster, or with --node or --config-file from that config's plan. A count is written like gpu-a100=1."
 )
 @click.argument("counts", nargs=-1, metavar="[NAME=COUNT ...]")
 @options.flag("--namespace -n", "the namespace, if not the one that the context names", options.object_name)
 @options.flag("--selector -l", "every namespace that has these labels")
-@options.switch("--assign", "give a pod that names no model the first of these aliases that has room for it")
+@options.switch(
+    "--assign", "give a pod that names no model one of these names, a free one first, in this order"
+)
 @options.switch("--check", "list the namespaces whose quotas leave a GPU name open; exit 2 if any does")
 @options.switch(
     "--all-namespaces -A",
@@ -108,14 +110,14 @@ def command(
     namespaces = [namespace] if namespace else _namespaces_without_flag(connect, selector)
     targets = [manifests.Target(each) for each in namespaces]
     if is_offline:
-        limits = complete(wanted, *_planned(config, node_names), force=force, assign=assign)
+        limits = complete(wanted, _planned(config, node_names), force=force, assign=assign)
         cluster_access.warn_of(caveats(limits, format_name, ResourceNames()))
     else:
         with connect() as census:
             gpu_nodes = [node for node in census.nodes() if node_gpus.has_gpus(node, census.names)]
             names = census.names
             cluster_access.warn_of(names.doubts() + names.unrecognised())
-            limits = complete(wanted, names.on_nodes(), names.base_of, force=force, assign=assign)
+            limits = complete(wanted, _on_offer(names, gpu_nodes), force=force, assign=assign)
             cluster_access.warn_of(caveats(limits, format_name, names))
             cluster_access.warn_of(audit.overlaps(limits.counts, gpu_nodes, names))
             cluster_access.warn_of(neighbours.karpenter_warnings(limits.assigned, census.karpenter_nodes))
@@ -144,19 +146,30 @@ def _selected(census: "Census", selector: str) -> list[str]:
     raise InputError(f"no namespace has the labels {quoted(selector)}; see `kubectl get ns --show-labels`")
 
 
-def _planned(
-    config: options.ConfigOptions, node_names: tuple[str, ...]
-) -> tuple[Collection[str], Callable[[str], str | None]]:
-    """The names that a quota must list, and the base of each alias."""
+def _on_offer(names: ResourceNames, gpu_nodes: list[ApiNode]) -> OnOffer:
+    unoffered = {
+        alias: f"on {some_of(node_names)}, {message}"
+        for alias, by_message in partial_aliases.unoffered(gpu_nodes).items()
+        for message, node_names in by_message.items()
+    }
+    return OnOffer(names.on_nodes(), names.base_of, unoffered)
+
+
+def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> OnOffer:
     settings = config.settings()
     bases: dict[str, str | None] = {STOCK_NAME: None}  # other nodes, or other plugins, may still offer it
+    unoffered = {}
     for node_name in node_names or [None]:
         plan = settled_plan(settings, *nodes.read_node(node_name, settings.flags))
         nodes.tell(notice for notice in plan.notices if notice.text.code == PROFILES_ASSUMED.code)
         bases |= {name: resource.base for name, resource in plan.resources.items()}
+        for reason in plan.unoffered_aliases:
+            unoffered[reason.facts["alias"]] = f"on {node_name or 'this node'}, {reason}"
     # With --force, a count may name an alias that only other hardware would offer.
     declared = NameTable.of([settings])
-    return bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name)
+    return OnOffer(
+        bases.keys(), lambda name: bases[name] if name in bases else declared.base_of(name), unoffered
+    )
 
 
 def _tried(
@@ -218,6 +231,7 @@ def _audit(census: "Census", namespace: str | None, selector: str | None) -> Aud
         namespaces = [namespace] if namespace else audit.limited_namespaces(quotas)
     names = census.names
     warnings = names.doubts() + names.unrecognised() + audit.ineffective_keys(quotas)
+    warnings += audit.unoffered_names(quotas)
     for each in quotas:
         for overlap in audit.overlaps(quotas.gpu_limits(each), gpu_nodes, names):
             warnings.append(Reason(f"the quota {each.metadata.path}: {overlap}", overlap.code, overlap.facts))

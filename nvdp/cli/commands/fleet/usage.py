@@ -65,7 +65,8 @@ def _describe(census: "Census", namespace: str | None, selector: str | None) -> 
         usage.add_pods(census.api.list(PODS, namespace), has_all_pods=False)
     quotas = census.quotas(namespace)
     namespaces = usage.by_namespace(quotas, [namespace] if namespace else None)
-    warnings = census.names.doubts() + audit.ineffective_keys(quotas) + usage.holdings.doubts(namespaces)
+    warnings = census.names.doubts() + audit.ineffective_keys(quotas) + audit.unoffered_names(quotas)
+    warnings += usage.holdings.doubts(namespaces)
     if census.names.has_seen_policies:
         warnings += audit.unenforced(quotas)
     return UsageDocument(

@@ -16,12 +16,16 @@ from nvdp.support.errors import InputError
 @daemon_access.flags
 @options.switch("--cluster", "ask the API server about every node instead; the daemons need --publish-status")
 @options.flag("--selector -l", "with --cluster, only the nodes that have these labels")
+@options.switch(
+    "--strict", "with --cluster, exit with 2 if any node has a problem", variables="NVDP_STATUS_STRICT"
+)
 @options.resources
 def command(
     output: str,
     daemon: DaemonAddress,
     cluster: bool,
     selector: str | None,
+    strict: bool,
     resource: tuple[str, ...],
 ) -> None:
     if cluster and not daemon.node:  # under kubectl, --cluster is the default
@@ -31,11 +35,12 @@ def command(
             output=output,
             selector=selector,
             resources=resource,
+            strict=strict,
         )
         return
-    if selector:
+    if selector or strict:
         fix = "leave out --on" if daemon.node else "add --cluster"
-        raise InputError(f"--selector chooses among the cluster's nodes; {fix}")
+        raise InputError(f"{'--selector' if selector else '--strict'} is about the cluster's nodes; {fix}")
     if output == "json":  # as it came, since a newer daemon may send keys that are unknown here
         print(json.dumps(daemon.ask(control_socket.Status()), indent=2))
     else:
