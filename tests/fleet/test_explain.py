@@ -24,6 +24,7 @@ from tests.fleet.fleets import (
     with_health,
 )
 from tests.support.api_server import node, pod, quota
+from tests.support.configs import shared
 
 RTX3090, RTX4090 = (gpu.uuid for gpu in catalog.load("workstation").gpus)
 ONE_4090 = {"gpu-rtx4090": 1}
@@ -193,11 +194,13 @@ def test_tenant_is_told_what_could_not_be_seen(api, explain, command):
     subject["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "Insufficient"}]
     api.forbidden = {"pods"}
     assert list(explain(subject, workstation())) == ["GpusMayBeInUse"]
-    assert "not allowed to list pods across the cluster" in command("explain", "team/mine")[1]
+    output = command("explain", "team/mine")[1]
+    assert "The scheduler says: Insufficient" in output
+    assert "not allowed to list pods across the cluster" in output
     api.forbidden = {"pods", "nodes", "validatingadmissionpolicies"}
     status, output, _ = command("explain", "team/mine")
     assert status == 0
-    assert "The scheduler says: Insufficient" in output
+    assert "at its last try: Insufficient" in output
     assert "not allowed to list nodes" in output
 
 
@@ -333,6 +336,8 @@ def refused(reason, message):
 OOM = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
 NO_DEVICES = refused("UnexpectedAdmissionError", "Allocate failed due to no healthy devices present")
 WRONG = WRONG_CARD(container="main", alias="gpu-rtx4090", device="GPU-0")
+ONLY_ONE = "nvidia.com/gpu is shared and failRequestsGreaterThanOne is on: ask for 1, not 2"
+STOCK_ONLY_ONE = "request for 'nvidia.com/gpu: 2' too large: maximum request size for shared resources is 1"
 NO_CARD = NO_CARD_FITS(base="gpu", why="0 are free")
 
 
@@ -343,6 +348,8 @@ NO_CARD = NO_CARD_FITS(base="gpu", why="0 are free")
         (refused("OutOfcpu", "too little"), "PodRejected", "OutOfcpu"),
         (refused("SomethingNew", "no"), "PodRejected", "SomethingNew"),
         (refused("OutOfnvidia.com/gpu-rtx4090", "too little"), "AdmissionFailed", "too little"),
+        (refused("UnexpectedAdmissionError", ONLY_ONE), "SeveralReplicasRefused", "ask for 1, not 2"),
+        (refused("UnexpectedAdmissionError", STOCK_ONLY_ONE), "SeveralReplicasRefused", "more than 1"),
         (refused("UnexpectedAdmissionError", NO_CARD), "NoCardFits", "0 are free"),
         (refused("UnexpectedAdmissionError", "previously allocated devices"), "FailedByReboot", "reboot"),
         ({"phase": "Failed", "reason": "Evicted", "message": "low on disk"}, "PodFailed", "Evicted: low on"),
@@ -405,7 +412,7 @@ def test_controller_is_told_of_its_own_present_pods_and_events(api, explain):
     failed, fine = made("old", "web-5d8", 100, **NO_DEVICES), made("new", "web-5d8", 50)
     assert codes(failed) == ["AdmissionFailed"]
     lookalike = owned(made("foreign", "web-5d8", 2, **NO_DEVICES), "ReplicaSet", "web-5d8", "example.com")
-    assert codes(failed, fine, lookalike, made("not-its", "web-two-5d8", 1, **NO_DEVICES)) == ["GpusAreFree"]
+    assert codes(failed, fine, lookalike, made("not-its", "web-two-5d8", 1, **NO_DEVICES)) == ["GpusGranted"]
     for uid, reason, code in (("new", "GpuFault", "PodOnFaultyGpu"), ("web", "FailedCreate", "WarningEvent")):
         api.objects["events"] = [event(reason, uid=uid)]
         assert codes(fine) == [code]
@@ -459,3 +466,101 @@ def test_fault_of_another_model_is_not_blamed_for_a_partial_alias(explain):
     both = {"gpu": 2, "gpu-a100": 2}
     mixed = served_node("n", MIXED_ALIASES, "a100-t4", faults=faults)
     assert list(explain(pending(both), mixed, others=[pod("other", "n", wanting(both))])) == ["ClusterFull"]
+
+
+def of_web(name, revision, on, seconds_ago):
+    made = owned(
+        placed({"t4": 1}, on, name, phase="Running" if on else "Pending"), "ReplicaSet", f"web-{revision}"
+    )
+    made["metadata"] |= {"labels": {"pod-template-hash": revision}, "creationTimestamp": ago(seconds_ago)}
+    return made
+
+
+@pytest.fixture
+def web(api):
+    """A Deployment of one pod, with the strategy that the API server gives it."""
+    made = controller("team", "web", {"t4": 1})
+    made["spec"]["strategy"] = {"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}
+    made["status"] = {"replicas": 1, "updatedReplicas": 1}
+    api.objects["deployments"] = [made]
+    return made
+
+
+@pytest.mark.parametrize("target", ["deployment/web", "new"])
+def test_update_that_waits_for_its_own_gpu_is_told_which_strategy_ends(api, explain, command, web, target):
+    def codes(gpus=1, *others):
+        return list(explain(None, node("a", t4=gpus), others=[old, new, *others], target=target))
+
+    old, new = of_web("old", "1", "a", 100), of_web("new", "2", None, 10)
+    web["status"]["replicas"] = 2
+    assert codes() == ["UpdateWaitsForItself", "ClusterFull"]
+    assert "`type: Recreate`" in command("explain", "-n", "team", target)[1]
+    assert codes(2) == ["GpusAreFree"]
+    new["spec"]["containers"] = [wanting({"t4": 2})]  # the old pod's GPU would not be enough
+    assert codes(2, pod("other", "a", wanting({"t4": 1}))) == ["ClusterFull"]
+
+    new["spec"]["containers"] = old["spec"]["containers"]
+    unscheduled = {"type": "PodScheduled", "status": "False", "message": "1 Insufficient nvidia.com/t4."}
+    new["status"]["conditions"] = [unscheduled]
+    api.forbidden = {"nodes", "pods"}
+    assert codes()[0] == "UpdateWaitsForItself"
+    web["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] = 1
+    assert "UpdateWaitsForItself" not in codes()
+
+
+def test_deployment_that_fills_its_quota_is_fine_until_it_needs_another_pod(api, explain, web):
+    def codes():
+        return list(explain(of_web("old", "1", "a", 100), node("a", t4=8), target="deployment/web"))
+
+    api.objects["resourcequotas"] = [
+        quota("team", t4=1) | {"status": {"used": {"requests.nvidia.com/t4": "1"}}}
+    ]
+    assert codes() == ["GpusGranted"]
+    web["status"]["updatedReplicas"] = 0
+    assert codes() == ["UpdateWaitsForItself"]
+    web["status"]["updatedReplicas"], web["spec"]["replicas"] = 1, 2
+    assert codes() == ["QuotaExceeded", "GpusAreFree"]
+
+
+def test_job_that_runs_its_last_pod_lacks_none(api, explain):
+    job = controller("team", "train", {"t4": 1}, replicas=None)
+    job["spec"] |= {"parallelism": 4, "completions": 9}
+    api.objects["jobs"] = [job | {"status": {"succeeded": 8}}]
+    last = owned(placed({"t4": 1}, "a"), "Job", "train")
+    assert list(explain(last, node("a", t4=1), target="job/train")) == ["GpusGranted"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "source", "words"),
+    [
+        ({"t4": 1}, {"value": "all"}, 'to "all", so it may be on GPUs that it was not given'),
+        ({"t4": 1}, {"value": "void"}, "may see no GPU"),
+        ({}, {"valueFrom": {"configMapKeyRef": {"key": "devices"}}}, "another object's value"),
+        ({}, {"value": "void"}, None),
+    ],
+)
+def test_containers_own_device_variable_is_named(explain, limits, source, words):
+    subject = placed(limits, "a")
+    subject["spec"]["containers"][0]["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES"} | source]
+    reasons = explain(subject, node("a", t4=1))
+    assert words in reasons["OwnDeviceVariable"] if words else list(reasons) == ["NoGpuRequested"]
+    assert "GpusGranted" not in reasons
+
+
+@pytest.mark.parametrize(("strategy", "code"), [("mps", "OwnSharedMemory"), ("timeSlicing", "GpusGranted")])
+def test_own_shared_memory_is_named_only_under_mps(explain, strategy, code):
+    subject = placed({"gpu": 1}, "n")
+    subject["spec"]["containers"][0]["volumeMounts"] = [{"mountPath": "/dev/shm"}]
+    assert list(explain(subject, served_node("n", shared(strategy, gpu=2), "8xa100"))) == [code]
+
+
+def test_gpu_that_a_limit_range_gave_a_sidecar_is_named(explain):
+    subject = pod(
+        "team", None, wanting({"t4": 1}), wanting({"t4": 1}) | {"name": "proxy"}, phase="Pending", name="mine"
+    )
+    record = "LimitRanger plugin set: nvidia.com/t4 request for container proxy; "
+    record += "cpu, nvidia.com/t4, x.io/y limit for container proxy"
+    subject["metadata"]["annotations"] = {"kubernetes.io/limit-ranger": record}
+    reasons = explain(subject, node("a", t4=1))
+    assert list(reasons) == ["TooManyForOneNode", "GpuFromLimitRange"]
+    assert "gives nvidia.com/t4 to proxy, which" in reasons["GpuFromLimitRange"]

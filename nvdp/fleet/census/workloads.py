@@ -18,6 +18,18 @@ def kind_of(owner: Owner) -> str:
     return f"{owner.kind}.{owner.group}" if is_lookalike else owner.kind
 
 
+def is_live(pod: Pod) -> bool:
+    return not (pod.has_ended or pod.metadata.deletion_timestamp)
+
+
+def updater_of(pod: Pod) -> tuple[str, str] | None:
+    """The kind and name of the controller whose rolling update may have made this pod."""
+    owner, revision = pod.metadata.controller, pod.metadata.labels.get("pod-template-hash")
+    if owner and owner.is_builtin("ReplicaSet") and revision:
+        return "Deployment", owner.name.removesuffix(f"-{revision}")
+    return (owner.kind, owner.name) if owner and owner.is_builtin("DaemonSet") else None
+
+
 def pods_of(kind: str, controller: Controller, pods: Iterable[Pod]) -> list[Pod]:
     """The newest first. A Deployment's ReplicaSets and a CronJob's Jobs have its name and a suffix."""
     owner_kind, suffix = _MIDDLE_OWNERS.get(kind, (kind, ""))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from itertools import islice
 
+from nvdp.fleet.census import workloads
 from nvdp.fleet.choice import admission
-from nvdp.fleet.explain import containers, placed_pods, placement
-from nvdp.fleet.explain.findings import Finding, finding
-from nvdp.fleet.explain.pods import NO_GPU_REQUESTED
+from nvdp.fleet.explain import containers, placed_pods, placement, subjects, updates
+from nvdp.fleet.explain.findings import Finding, finding, listed
+from nvdp.fleet.explain.pods import NO_GPU_REQUESTED, explain_pod
 from nvdp.fleet.explain.pods import troubles as pod_troubles
 from nvdp.fleet.explain.view import ClusterView, gpu_requests
-from nvdp.kube.objects import Controller, Pod, PodSpec
+from nvdp.kube.objects import Pod, PodSpec
 from nvdp.support.reasons import Reason, ReasonType
 
 MODEL_GIVEN = ReasonType(
@@ -43,7 +44,9 @@ _MOST_PODS = 3  # of one controller whose troubles are told
 _KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
-def explain_controller(controller: Controller, pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
+def explain_controller(
+    controller: subjects.Controller, pods: Sequence[Pod], cluster: ClusterView
+) -> list[Finding]:
     """`pods` are its own, the newest first."""
     conditions = {(each.type, each.status): each for each in controller.status.conditions}
     if ("Complete", "True") in conditions:
@@ -55,39 +58,46 @@ def explain_controller(controller: Controller, pods: Sequence[Pod], cluster: Clu
         queue = controller.metadata.labels.get(_KUEUE_QUEUE_LABEL)
         suspension = [finding(SUSPENDED_BY_KUEUE, queue=queue) if queue else finding(JOB_SUSPENDED)]
         return suspension + explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
-    next_pod = explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
+    live = list(filter(workloads.is_live, pods))
+    lacks_pods = len(live) < controller.wanted_now + updates.needs_extra_pod(controller)
+    namespace = controller.metadata.namespace
+    next_pod = explain_template(namespace, controller.pod_spec, cluster) if lacks_pods else []
+    if deadlock := updates.waits_for_itself(controller, pods, cluster):
+        return deadlock + troubles
     if not any(each.reason.code in admission.REFUSALS for each in next_pod):
         stuck = filter(None, map(conditions.get, [("ReplicaFailure", "True"), ("Progressing", "False")]))
         troubles += [finding(CONTROLLER_STUCK, reason=each.reason, message=each.message) for each in stuck]
         since = pods[0].metadata.creation_timestamp if pods else ""
         troubles += placed_pods.warnings(cluster.events_of(controller), since)
-    return troubles + [
-        each for each in next_pod if not troubles or each.reason.code != placement.GPUS_ARE_FREE.code
-    ]
+    if troubles:
+        told = {each.reason.code for each in troubles} | {placement.GPUS_ARE_FREE.code}
+        return troubles + [each for each in next_pod if each.reason.code not in told]
+    if lacks_pods or not (nodes := {pod.spec.node_name for pod in live if pod.spec.node_name}):
+        return next_pod
+    if not gpu_requests(live[0].spec, cluster.names):
+        return explain_pod(live[0], cluster)
+    return [finding(placed_pods.GPUS_GRANTED, node=", ".join(listed(nodes)))]
 
 
 def _troubles_of_pods(pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
     """A pod that has been replaced, or is leaving, no longer says how its controller fares."""
-    telling = [
-        pod
-        for pod in pods
-        if not (pod.has_ended or pod.metadata.deletion_timestamp)
-        or (pod is pods[0] and pod.status.phase == "Failed")
-    ]
+    telling = (p for p in pods if workloads.is_live(p) or (p is pods[0] and p.status.phase == "Failed"))
     troubled = ((pod, findings) for pod in telling if (findings := pod_troubles(pod, cluster)))
-    return [
-        Finding(Reason(f"pod {name}: {reason}", reason.code, {**reason.facts, "pod": name}), fix)
-        for pod, findings in islice(troubled, _MOST_PODS)
-        for reason, fix in findings
-        if (name := pod.metadata.name) and reason.code != placed_pods.POD_ENDED.code
-    ]
+    told: dict[Reason, Finding] = {}  # pods that wait alike are told of once
+    for pod, findings in islice(troubled, _MOST_PODS):
+        name = pod.metadata.name
+        for reason, fix in findings:
+            if reason.code != placed_pods.POD_ENDED.code:
+                named = Reason(f"pod {name}: {reason}", reason.code, {**reason.facts, "pod": name})
+                told.setdefault(named if pod.spec.node_name else reason, Finding(named, fix))
+    return list(told.values())
 
 
 def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> list[Finding]:
     """What would keep a controller's next pod from its GPUs. A pod that a quota refuses never exists."""
     if not gpu_requests(spec, cluster.names):
         return [finding(NO_GPU_REQUESTED)]
-    rules = admission.Admission(cluster.names, cluster.quotas.of(namespace), cluster.default_model)
+    rules = cluster.admission(namespace)
     findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in rules.refusals(spec)]
     if findings and len(rules.outcomes(spec)) > 1:
         return findings  # with every model full, nothing says which nodes its pod would get
@@ -98,5 +108,6 @@ def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> lis
     return [
         *findings,
         *containers.unpaired_aliases(pod, cluster.names),
+        *containers.overrides(pod, cluster.nodes or (), cluster.names),
         *placement.explain_placement(pod, cluster),
     ]

@@ -18,7 +18,7 @@ from nvdp.support.reasons import Reason, ReasonType
 GPUS_GRANTED = ReasonType(
     "GpusGranted",
     "it has its GPUs, on {node}",
-    "Nothing that was read speaks against them. A fault shows only where the chart has `status.enabled`.",
+    "Nothing that was read speaks against them.",
 )
 POD_ENDED = ReasonType(
     "PodEnded", "it has ended ({phase}), and holds no GPU any more", "Create the pod again to run it again."
@@ -32,6 +32,11 @@ ADMISSION_FAILED = ReasonType(
     "The node had no healthy GPU for it: one was withdrawn after the scheduler chose the node, the pod named "
     "the node itself, or the plugin was down, as after a reboot. Such a pod never starts: delete it and "
     "create it again.",
+)
+SEVERAL_REPLICAS_REFUSED = ReasonType(
+    "SeveralReplicasRefused",
+    "the kubelet of {node} refused it, since a container asks for more than 1 of a shared GPU: {message}",
+    "Ask for 1. The node has `failRequestsGreaterThanOne` on, because two replicas give no more of a GPU.",
 )
 FAILED_BY_REBOOT = ReasonType(
     "FailedByReboot",
@@ -94,6 +99,8 @@ _REFUSAL_LAG = timedelta(seconds=20)
 _MOST_NAMED_PODS = 10  # of one device, in a published status
 # The kubelet's words when the plugin no longer lists the devices that the pod had.
 _HAD_DEVICES = "previously allocated devices"
+# nvdp's words and the stock plugin's.
+_ONLY_ONE = ("failRequestsGreaterThanOne", "maximum request size for shared resources is 1")
 
 
 def is_rejected(pod: Pod) -> bool:
@@ -111,6 +118,8 @@ def rejection(pod: Pod, gpu_names: Collection[str], events: Sequence[ApiEvent]) 
     is_about_gpus = reason == "UnexpectedAdmissionError" or reason.removeprefix("OutOf") in gpu_names
     if not is_about_gpus:
         return finding(POD_REJECTED, node=node, reason=reason, message=message)
+    if any(words in message for words in _ONLY_ONE):
+        return finding(SEVERAL_REPLICAS_REFUSED, node=node, message=message)
     if "fits this pod" in message:
         return _quoting(NO_CARD_FITS, f"the kubelet of {node} refused it: {message}", node)
     if _HAD_DEVICES in message or _has_run(pod, events):

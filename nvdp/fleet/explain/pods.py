@@ -31,7 +31,10 @@ NAME_NOT_ON_NODE = ReasonType(
     "The node has stopped offering that name, or the pod went past the scheduler, as with `nodeName`. Then "
     "it has whatever GPUs that node has, or none. Use a node selector instead.",
 )
-_NOT_FOR_WANT_OF_GPUS = (placed_pods.TOPOLOGY_REFUSED.code, placed_pods.POD_REJECTED.code)
+_NOT_FOR_WANT_OF_GPUS = {
+    kind.code
+    for kind in (placed_pods.TOPOLOGY_REFUSED, placed_pods.POD_REJECTED, placed_pods.SEVERAL_REPLICAS_REFUSED)
+}
 
 
 def scheduler_message(pod: Pod) -> str | None:
@@ -42,19 +45,44 @@ def scheduler_message(pod: Pod) -> str | None:
 def explain_pod(pod: Pod, cluster: ClusterView) -> list[Finding]:
     spec = pod.spec
     if not gpu_requests(spec, cluster.names):
-        return [finding(NO_GPU_REQUESTED)]
-    if spec.node_name or pod.has_ended:
-        return troubles(pod, cluster) or [finding(placed_pods.GPUS_GRANTED, node=spec.node_name)]
+        return [*containers.overrides(spec, (), cluster.names), finding(NO_GPU_REQUESTED)]
+    findings = troubles(pod, cluster)
+    if not findings and spec.node_name:
+        findings = [
+            finding(placed_pods.GPUS_GRANTED, node=spec.node_name),
+            *containers.defaulted(pod, cluster.names),
+        ]
+    return findings
+
+
+def troubles(pod: Pod, cluster: ClusterView) -> list[Finding]:
+    """All that keeps it from working GPUs."""
+    if pod.spec.node_name or pod.has_ended:
+        findings = _once_placed(pod, cluster)
+        nodes = list(filter(None, [cluster.node(pod.spec.node_name)]))
+    else:
+        findings = _while_waiting(pod, cluster)
+        nodes = cluster.nodes or []
+    if pod.status.phase != "Succeeded":
+        findings = [*containers.overrides(pod.spec, nodes, cluster.names), *findings]
+    return [*findings, *containers.defaulted(pod, cluster.names)] if findings else []
+
+
+def _while_waiting(pod: Pod, cluster: ClusterView) -> list[Finding]:
+    spec = pod.spec
     findings = list(containers.unpaired_aliases(spec, cluster.names))
     if spec.scheduling_gates:
         findings.append(finding(SCHEDULING_GATED, gates=[gate.name for gate in spec.scheduling_gates]))
     findings += placement.explain_placement(spec, cluster)
-    if findings and findings[0].reason.code == placement.GPUS_ARE_FREE.code:
-        findings = troubles(pod, cluster) + findings
+    if not findings or findings[0].reason.code == placement.GPUS_ARE_FREE.code:
+        if message := scheduler_message(pod):
+            findings.insert(0, finding(NOT_SCHEDULED, message=message))
+        else:
+            findings = placed_pods.warnings(cluster.events_of(pod), "") + findings
     return findings + list(_lowered_quotas(pod, cluster))
 
 
-def troubles(pod: Pod, cluster: ClusterView) -> list[Finding]:
+def _once_placed(pod: Pod, cluster: ClusterView) -> list[Finding]:
     """What the pod's own status, its Events and its node say against it."""
     spec, events = pod.spec, cluster.events_of(pod)
     node = cluster.node(spec.node_name)
@@ -72,9 +100,6 @@ def troubles(pod: Pod, cluster: ClusterView) -> list[Finding]:
         ]
     if pod.has_ended:
         return placed_pods.ending(pod, events)
-    if not spec.node_name:
-        message = scheduler_message(pod)
-        return [finding(NOT_SCHEDULED, message=message)] if message else placed_pods.warnings(events, "")
     if unpaired := list(containers.unpaired_aliases(spec, cluster.names)):
         return unpaired
     findings = placed_pods.troubles(pod, node, events)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.choice.admission import Admission
 from nvdp.kube.objects import ApiEvent, ApiNode, Controller, Pod, PodSpec
 
 
@@ -21,6 +22,9 @@ class ClusterView(NamedTuple):
 
     def node(self, name: str | None) -> ApiNode | None:
         return next((node for node in self.nodes or () if node.name == name), None)
+
+    def admission(self, namespace: str) -> Admission:
+        return Admission(self.names, self.quotas.of(namespace), self.default_model)
 
     def events_of(self, subject: Pod | Controller) -> list[ApiEvent]:
         return [event for event in self.events if event.involved_object.uid == subject.metadata.uid]

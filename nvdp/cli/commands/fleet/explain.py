@@ -5,6 +5,7 @@ what could not be seen.
 """
 
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
@@ -14,9 +15,9 @@ from nvdp.cli.render import explain_text
 from nvdp.fleet.census import workloads
 from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.choice.admission import default_model
-from nvdp.fleet.explain import controllers, pods, view
+from nvdp.fleet.explain import controllers, pods, subjects, updates, view
 from nvdp.fleet.explain.document import ExplainDocument, ExplainedReason
-from nvdp.kube.objects import CONTROLLER_GROUPS, Controller, ManagedPod, Pod
+from nvdp.kube.objects import CONTROLLER_GROUPS
 from nvdp.support.errors import InputError, quoted
 
 if TYPE_CHECKING:
@@ -82,52 +83,76 @@ def _parse_target(text: str) -> _Target:
 
 
 def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocument:
-    from nvdp.kube.client.api import CONTROLLERS, PODS, NotFound
+    from nvdp.kube.client.api import PODS, NotFound
 
-    own = PODS._replace(decoded_as=ManagedPod)
-    subject: Pod | Controller
     try:
-        if target.kind == "Pod":
-            subject = census.api.get(own, namespace, target.name)
-        else:
-            subject = census.api.get(CONTROLLERS[target.kind], namespace, target.name)
+        subject = _get(census, target.kind, namespace, target.name)
     except NotFound as error:
         fix = "give its namespace with -n"
         if target.kind == "Pod":
             fix += ". A pod that a quota refused was never made: name its controller, as in deployment/NAME"
         raise InputError(f"the namespace {namespace} has no {target.kind} {target.name}; {fix}") from error
 
-    pod = subject if isinstance(subject, Pod) else None
-    spec = subject.spec if isinstance(subject, Pod) else subject.pod_spec
-    cluster = view.ClusterView(census.names, Quotas((), census.names))
-    with census.if_allowed():
-        cluster = cluster._replace(nodes=census.nodes())
-    with census.if_allowed():
-        cluster = cluster._replace(quotas=census.quotas(namespace))
-    requests = view.gpu_requests(spec, census.names)
-    if requests and cluster.nodes and not (pod and pod.spec.node_name):
-        with census.if_allowed():
-            cluster = cluster._replace(requested=view.requested_by_node(census.api.list(PODS)))
+    pod = subject if isinstance(subject, subjects.Pod) else None
+    is_placed = bool(pod and pod.spec.node_name)
+    kind, controller = target.kind, subject
+    if pod and not is_placed and (updater := workloads.updater_of(pod)):
+        with census.if_allowed(), suppress(NotFound):
+            kind, controller = updater[0], _get(census, updater[0], namespace, updater[1])
     own_pods = []
-    if isinstance(subject, Controller):
+    if isinstance(controller, subjects.Controller):
         with census.if_allowed():
-            own_pods = workloads.pods_of(target.kind, subject, census.api.list(own, namespace))
-    with census.if_allowed():
-        uids = {each.metadata.uid for each in (subject, *own_pods)}
-        cluster = cluster._replace(events=census.events(namespace, uids))
-    if isinstance(subject, Pod):
-        findings = pods.explain_pod(subject, cluster)
-    else:
-        with census.if_allowed():
-            cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
+            detailed = census.api.list(PODS._replace(decoded_as=subjects.Pod), namespace)
+            own_pods = workloads.pods_of(kind, controller, detailed)
+
+    cluster = _view(
+        census, namespace, {each.metadata.uid for each in (subject, *own_pods)}, is_placed=is_placed
+    )
+    if isinstance(subject, subjects.Controller):
+        spec = subject.pod_spec
         findings = controllers.explain_controller(subject, own_pods, cluster)
+    else:
+        spec = subject.spec
+        findings = pods.explain_pod(subject, cluster)
+        if isinstance(controller, subjects.Controller):
+            findings = updates.waits_for_itself(controller, own_pods, cluster) + findings
     return ExplainDocument(
         kind=target.kind,
         namespace=namespace,
         name=target.name,
         phase=pod.status.phase if pod else None,
-        requests=requests,
+        requests=view.gpu_requests(spec, census.names),
         reasons=[ExplainedReason(**finding.reason.as_dict(), fix=finding.fix) for finding in findings],
         scheduler_message=pods.scheduler_message(pod) if pod else None,
         not_seen=census.hidden,
     )
+
+
+def _get(census: "Census", kind: str, namespace: str, name: str) -> subjects.Pod | subjects.Controller:
+    from nvdp.kube.client.api import Kind
+
+    if kind == "Pod":
+        return census.api.get(Kind(kind, "pods", subjects.Pod), namespace, name)
+    controllers = Kind(kind, f"{kind.lower()}s", subjects.Controller, CONTROLLER_GROUPS[kind])
+    return census.api.get(controllers, namespace, name)
+
+
+def _view(census: "Census", namespace: str, uids: set[str], *, is_placed: bool) -> view.ClusterView:
+    """A pod that is placed needs nothing of what decides where a pod goes."""
+    from nvdp.kube.client.api import PODS
+
+    cluster = view.ClusterView(census.names, Quotas((), census.names))
+    with census.if_allowed():
+        cluster = cluster._replace(nodes=census.nodes())
+    with census.if_allowed():
+        cluster = cluster._replace(events=census.events(namespace, uids))
+    if is_placed:
+        return cluster
+    with census.if_allowed():
+        cluster = cluster._replace(quotas=census.quotas(namespace))
+    with census.if_allowed():
+        cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
+    if cluster.nodes:
+        with census.if_allowed():
+            cluster = cluster._replace(requested=view.requested_by_node(census.api.list(PODS)))
+    return cluster
