@@ -74,7 +74,7 @@ team-b      nvidia.com/t4     unlimited   2      unlimited
 """,
         "",
     )
-    assert cluster.requests.count("pods") == 3
+    assert len(cluster.made("list pods")) == 3
 
 
 def test_one_namespace_as_json_with_progress_on_a_terminal(cluster, command, monkeypatch):
