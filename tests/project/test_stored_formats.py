@@ -1,15 +1,20 @@
-"""Files as each released format version wrote them. Never edit one: add a folder for a new version."""
+"""Files as the releases wrote them: 0.1.0's in `v1`, each later one's in a folder there. Never edit one."""
 
 import json
 
+import msgspec
 import pytest
 
 from nvdp.config import reader
+from nvdp.daemon import control_socket
 from nvdp.daemon.config.config_store import SavedConfig
 from nvdp.daemon.cordons import SavedCordons
 from nvdp.daemon.health_tracker import SavedHealth
 from nvdp.daemon.history_files import SavedHolders, SavedServing
+from nvdp.features.remote import remote_requests
 from nvdp.hardware import catalog
+from nvdp.hardware.driver.inventory import KnownGpus
+from nvdp.kube import published
 from nvdp.mps import shared_files as mps_files
 from nvdp.planning.faults import health
 from nvdp.support import stored
@@ -28,7 +33,9 @@ READERS = {
     "cordons": lambda path: StateFile(path, SavedCordons).load(),
     "orders": lambda path: mps_files.Orders(mps_files.read_orders(path.parent)),
     "report": lambda path: mps_files.last_report(path.parent),
+    "gpus": lambda path: StateFile(path, KnownGpus).load(),
 }
+SAMPLES = [path for path in sorted(V1.rglob("*.json")) if path.stem in READERS]
 
 
 def opened(name):
@@ -43,9 +50,24 @@ def contains(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("name", READERS)
-def test_version_1_opens_whole(name):
-    assert contains(json.loads(stored.encode(opened(name), 1)), json.loads((V1 / f"{name}.json").read_text()))
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: str(path.relative_to(V1)))
+def test_version_1_opens_whole(path):
+    again, sample = json.loads(stored.encode(READERS[path.stem](path), 1)), json.loads(path.read_text())
+    assert {*again.pop("names", ())} == {*sample.pop("names", ())}  # a set is written in any order
+    assert contains(again, sample)
+
+
+def test_status_of_the_last_release_opens_whole():
+    text = (V1 / "0.2.0/node-status.json").read_text()
+    assert contains(json.loads(published.encode(published.decode(text))), json.loads(text))
+
+
+def test_request_of_the_last_releases_command_is_understood():
+    text = (V1 / "0.2.0/request.json").read_text()
+    annotations = {f"{remote_requests.REQUEST_PREFIX}a": text}
+    (request,) = remote_requests.step({}, annotations, 0, json.loads(text)["sentAt"]).new
+    asked = msgspec.json.decode(request.line, type=control_socket.Request)
+    assert asked == control_socket.Cordon("1", "its fan rattles")
 
 
 def test_version_1_still_means_the_same():
