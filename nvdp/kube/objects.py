@@ -1,17 +1,27 @@
-"""This module types the fields of Kubernetes objects that the cluster commands read.
+"""This module types the fields of Kubernetes objects that nvdp reads.
 
 Every other field is skipped when an object is decoded, so these classes fit any Kubernetes release.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from decimal import Decimal
+from math import ceil
+from typing import Any, Self
 
 import msgspec
 
 
 class Quantity(int):
     """A resource amount. The API client parses its text, in which 1000 may stand as "1k"."""
+
+    milli: int  # in thousandths, since a CPU is asked for in fractions
+
+    def __new__(cls, amount: Decimal | int | str) -> Self:
+        quantity = super().__new__(cls, amount)
+        quantity.milli = ceil(Decimal(amount) * 1000)
+        return quantity
 
 
 class _Part(msgspec.Struct, frozen=True, rename="camel"):
@@ -44,6 +54,7 @@ class Metadata(_Part, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
+    finalizers: tuple[str, ...] = ()
 
     @property
     def path(self) -> str:
@@ -154,14 +165,47 @@ class NodeSelector(_Part, frozen=True):
     node_selector_terms: tuple[SelectorTerm, ...] = ()
 
 
+class Preference(_Part, frozen=True):
+    weight: int = 0
+    preference: SelectorTerm = SelectorTerm()
+
+
 class NodeAffinity(_Part, frozen=True):
+    preferred: tuple[Preference, ...] = msgspec.field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
     required: NodeSelector = msgspec.field(
         default=NodeSelector(), name="requiredDuringSchedulingIgnoredDuringExecution"
     )
 
 
+class PodTerm(_Part, frozen=True):
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: _Part | None = None
+
+
+class WeightedPodTerm(_Part, frozen=True):
+    pod_affinity_term: PodTerm = PodTerm()
+
+
+class PodAffinity(_Part, frozen=True):
+    required: tuple[PodTerm, ...] = msgspec.field(
+        default=(), name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+    preferred: tuple[WeightedPodTerm, ...] = msgspec.field(
+        default=(), name="preferredDuringSchedulingIgnoredDuringExecution"
+    )
+
+    @property
+    def crosses_namespaces(self) -> bool:
+        terms = (*self.required, *(each.pod_affinity_term for each in self.preferred))
+        return any(term.namespaces or term.namespace_selector is not None for term in terms)
+
+
 class Affinity(_Part, frozen=True):
     node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
 
 
 class Toleration(_Part, frozen=True):
@@ -174,6 +218,10 @@ class Toleration(_Part, frozen=True):
 class Resources(_Part, frozen=True):
     limits: dict[str, Quantity] = {}
     requests: dict[str, Quantity] = {}
+
+    def size(self) -> dict[str, int]:
+        """Every resource, in thousandths. A limit stands for a request that is left out."""
+        return {name: amount.milli for name, amount in (self.limits | self.requests).items() if amount.milli}
 
 
 class Container(_Part, frozen=True):
@@ -191,6 +239,14 @@ class SchedulingGate(_Part, frozen=True):
     name: str
 
 
+class ClaimSource(_Part, frozen=True):
+    claim_name: str = ""
+
+
+class Volume(_Part, frozen=True):
+    persistent_volume_claim: ClaimSource | None = None
+
+
 class PodSpec(_Part, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -201,22 +257,43 @@ class PodSpec(_Part, frozen=True):
     scheduling_gates: tuple[SchedulingGate, ...] = ()
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
+    volumes: tuple[Volume, ...] = ()
+    overhead: dict[str, Quantity] = {}
+    resources: Resources = Resources()  # CPU and memory for the pod as a whole
+
+    @property
+    def claim_names(self) -> list[str]:
+        return [claim.claim_name for volume in self.volumes if (claim := volume.persistent_volume_claim)]
 
     @property
     def all_containers(self) -> tuple[Container, ...]:
         return self.init_containers + self.containers
 
     def requests(self) -> Counter[str]:
+        """Its extended resources."""
+        return self._total(Container.requests)
+
+    def size(self) -> dict[str, int]:
+        """All that it takes of a node, in thousandths."""
+        size = self._total(lambda container: Counter(container.resources.size()))
+        own = (
+            Resources(limits=self.resources.limits).size() | size | Resources(self.resources.requests).size()
+        )
+        for name, amount in self.overhead.items():
+            own[name] = own.get(name, 0) + amount.milli
+        return own | {"pods": 1000}
+
+    def _total(self, amounts: Callable[[Container], Counter[str]]) -> Counter[str]:
         """As the scheduler counts: an init container runs beside the sidecars that came before it."""
         running: Counter[str] = Counter()
         peak: Counter[str] = Counter()
         for container in self.init_containers:
             if container.restart_policy == "Always":
-                running += container.requests()
+                running += amounts(container)
             else:
-                peak |= running + container.requests()
+                peak |= running + amounts(container)
         for container in self.containers:
-            running += container.requests()
+            running += amounts(container)
         return peak | running
 
 
@@ -247,6 +324,7 @@ class ContainerStatus(_Part, frozen=True):
 
 class PodStatus(_Part, frozen=True):
     phase: str = "Pending"
+    nominated_node_name: str = ""
     start_time: str | None = None
     reason: str = ""
     message: str = ""
@@ -327,7 +405,47 @@ class ResourceQuota(Object, frozen=True):
         return int(self.status.used.get(f"requests.{name}", 0))
 
 
+class LimitRangeItem(_Part, frozen=True):
+    type: str = ""
+    default: dict[str, Quantity] = {}
+    default_request: dict[str, Quantity] = {}
+
+
+class LimitRangeSpec(_Part, frozen=True):
+    limits: tuple[LimitRangeItem, ...] = ()
+
+
+class LimitRange(Object, frozen=True):
+    spec: LimitRangeSpec = LimitRangeSpec()
+
+
+class VolumeClaimSpec(_Part, frozen=True):
+    volume_name: str = ""
+
+
+class VolumeClaim(Object, frozen=True):
+    spec: VolumeClaimSpec = VolumeClaimSpec()
+
+
+class VolumeAffinity(_Part, frozen=True):
+    required: NodeSelector = NodeSelector()
+
+
+class PersistentVolumeSpec(_Part, frozen=True):
+    node_affinity: VolumeAffinity = VolumeAffinity()
+
+
+class PersistentVolume(Object, frozen=True):
+    spec: PersistentVolumeSpec = PersistentVolumeSpec()
+
+    @property
+    def selector(self) -> NodeSelector:
+        """The nodes that can mount it. With no terms, all can."""
+        return self.spec.node_affinity.required
+
+
 class PodTemplate(_Part, frozen=True):
+    metadata: Metadata = Metadata()
     spec: PodSpec = PodSpec()
 
 
@@ -339,6 +457,7 @@ class ControllerSpec(_Part, frozen=True):
     template: PodTemplate = PodTemplate()
     replicas: int | None = None
     parallelism: int | None = None
+    completions: int | None = None
     suspend: bool = False
     job_template: JobTemplate | None = None
 
@@ -362,9 +481,14 @@ class Controller(Object, frozen=True):
         return self._pods.template.spec
 
     @property
+    def pod_metadata(self) -> Metadata:
+        return self._pods.template.metadata
+
+    @property
     def wanted(self) -> int:
         """How many pods it runs at once. One that is scaled to 0 may be scaled up again."""
-        return self._pods.replicas or self._pods.parallelism or 1
+        pods = self._pods
+        return pods.replicas or min(pods.parallelism or 1, pods.completions or pods.parallelism or 1)
 
     @property
     def has_ended(self) -> bool:

@@ -1,16 +1,19 @@
 """This module says which nodes a pod may use, by the scheduler's rules for selectors and taints.
 
-Affinity between pods, topology spread and volumes are left to the scheduler.
+Affinity between pods and topology spread are left to the scheduler.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from nvdp.kube.objects import ApiNode, PodSpec, Requirement, SelectorTerm, Taint, Toleration
 
 SCHEDULER_SECONDS = 1.0  # by then the scheduler has seen a change of a Node
-_CONDITION_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/un")
+# These mirror a node's state, or an autoscaler's or a network plugin's work on it, and go by themselves.
+_PASSING_TAINTS = re.compile(
+    r"node\.(cloudprovider\.)?kubernetes\.io/.*|ToBeDeletedByClusterAutoscaler|karpenter\.sh/.*"
+    r"|.*\.cluster-autoscaler\.kubernetes\.io/.*|.*/agent-not-ready"
+)
 
 
 def selects(spec: PodSpec, node: ApiNode) -> bool:
@@ -19,34 +22,6 @@ def selects(spec: PodSpec, node: ApiNode) -> bool:
         return False
     terms = spec.affinity.node_affinity.required.node_selector_terms
     return not terms or any(_term_matches(term, node) for term in terms)
-
-
-class NodeIndex:
-    """Narrows down the nodes that a pod can select, so that one which is pinned to a host costs no search."""
-
-    def __init__(self, nodes: Iterable[ApiNode]) -> None:
-        self._all: set[str] = set()
-        self._by_label: dict[tuple[str, str], set[str]] = defaultdict(set)
-        for node in nodes:
-            self._all.add(node.name)
-            for label in node.metadata.labels.items():
-                self._by_label[label].add(node.name)
-
-    def candidates(self, spec: PodSpec) -> set[str]:
-        """The names of every node that the pod selects, and perhaps of more."""
-        bounds = [self._all, *(self._by_label[label] for label in spec.node_selector.items())]
-        if spec.node_name:
-            bounds.append(self._all & {spec.node_name})
-        if terms := spec.affinity.node_affinity.required.node_selector_terms:
-            bounds.append(set().union(*map(self._of_term, terms)))
-        return min(bounds, key=len)
-
-    def _of_term(self, term: SelectorTerm) -> set[str]:
-        bounds = [self._all & set(field.values) for field in term.match_fields if field.operator == "In"]
-        for label in term.match_expressions:
-            if label.operator == "In":
-                bounds.append(set().union(*(self._by_label[label.key, value] for value in label.values)))
-        return min(bounds, key=len, default=self._all)
 
 
 def describe_selector(spec: PodSpec) -> str:
@@ -59,14 +34,18 @@ def describe_selector(spec: PodSpec) -> str:
 
 
 def untolerated_taints(spec: PodSpec, node: ApiNode) -> list[Taint]:
-    """The taints that keep the pod off, apart from those that only mirror a cordoned or unready node."""
-    return [
-        taint
-        for taint in node.spec.taints
-        if taint.effect != "PreferNoSchedule"
-        and not taint.key.startswith(_CONDITION_TAINTS)
-        and not any(_tolerates(toleration, taint) for toleration in spec.tolerations)
-    ]
+    """The taints that keep the pod off for good."""
+    return [taint for taint in node.spec.taints if keeps_off(taint, spec) and not is_passing(taint)]
+
+
+def keeps_off(taint: Taint, spec: PodSpec) -> bool:
+    return taint.effect != "PreferNoSchedule" and not any(
+        _tolerates(each, taint) for each in spec.tolerations
+    )
+
+
+def is_passing(taint: Taint) -> bool:
+    return bool(_PASSING_TAINTS.fullmatch(taint.key))
 
 
 def matches(requirement: Requirement, values: Mapping[str, str]) -> bool:
@@ -80,7 +59,7 @@ def matches(requirement: Requirement, values: Mapping[str, str]) -> bool:
             return value is not None
         case "DoesNotExist":
             return value is None
-    numbers = [int(text) for text in (value or "", *requirement.values) if re.fullmatch(r"-?[0-9]+", text)]
+    numbers = [int(text) for text in (value or "", *requirement.values) if re.fullmatch(r"[-+]?[0-9]+", text)]
     if len(numbers) != 2:
         return False
     actual, bound = numbers

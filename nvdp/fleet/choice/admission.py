@@ -1,50 +1,68 @@
-"""This module foresees what the chart's policies and a namespace's quotas make of a new pod.
+"""This module says what a new pod becomes: which model and base it is given, or why it is refused.
 
-A pod that is refused never exists, and a template shows none of the names that admission adds. So the
-commands work both out here. tests/e2e/test_admission.py holds the answers to the real API server's.
+The controller's webhook carries the answer out. The commands foresee it, since a pod that is refused never
+exists, and a template shows none of the names that admission adds.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nvdp.config.name_table import STOCK_NAME
-from nvdp.fleet.census import node_gpus, quota_marks
+from nvdp.config.names import name_problem
+from nvdp.fleet.census import node_gpus
 from nvdp.fleet.census.quota_marks import assigned_aliases
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.fleet.choice import model_choice
-from nvdp.fleet.quota import audit
-from nvdp.fleet.quota.manifests import NODE_LABELS
-from nvdp.kube.objects import Container, Object, PodSpec, Quantity, ResourceQuota, Resources
-from nvdp.model import DEFAULT_DOMAIN
+from nvdp.fleet.choice import edits, pod_marks, quota_rules
+from nvdp.fleet.choice.choice import Candidate, Standing, Surroundings, Verdict, choose
+from nvdp.fleet.choice.groups import ALONE, Siblings
+from nvdp.fleet.choice.scopes import binds
+from nvdp.fleet.choice.supply import Supply
+from nvdp.kube.objects import Metadata, NodeSelector, Object, Pod, PodSpec, Quantity, ResourceQuota
+from nvdp.model import DEFAULT_DOMAIN, EMPTY
+from nvdp.support.errors import one_line
 from nvdp.support.reasons import Reason, ReasonType
 
-QUOTA_EXCEEDED = ReasonType(
-    "QuotaExceeded",
-    "the quota {quota} refuses {subject}: it needs {count} of {name}, and {used} of {limit} are used",
-    "End another pod of the namespace, or have the quota raised with `nvdp quota`.",
-)
-QUOTA_CLOSED = ReasonType(
-    "QuotaClosed",
-    "the quota {quota} is closed, and admits {name} {condition}",
-    "Ask for a name that the quota lists, or have it written again with `nvdp quota --assign`.",
-)
 QUOTA_LACKS_MODEL = ReasonType(
     "QuotaLacksModel",
-    "its node selector or affinity allows none of the models of the quota {quota}: {aliases}",
-    "Loosen the selector, or have that model added to the quota. If one of the quota's models does fit, add "
-    "its alias to the pod's limits, or have the quota written again, so that it knows the nodes' labels.",
+    "no model of the quota {quota} can run this pod: {why}",
+    "Change what the message names in the pod, or have a model that fits added to the quota.",
 )
-QUOTA_REFUSES_NODE_NAME = ReasonType(
-    "QuotaRefusesNodeName",
-    "it sets nodeName, which the quota {quota} refuses; use the node selector kubernetes.io/hostname={node}",
-    "Only the scheduler checks that a node has the model that a pod is charged for, and `nodeName` skips it.",
+NO_LISTED_MODEL = ReasonType(
+    "NoListedModel",
+    "no model of its annotation nvdp.local/models can run this pod: {why}",
+    "List models as `nvdp usage` names them, with commas between, such as `gpu-h100, gpu-a100`. Under a "
+    "quota that assigns models, one of them must be the quota's.",
 )
 REFUSALS = {
-    kind.code: kind for kind in (QUOTA_EXCEEDED, QUOTA_CLOSED, QUOTA_LACKS_MODEL, QUOTA_REFUSES_NODE_NAME)
+    kind.code: kind
+    for kind in (
+        QUOTA_LACKS_MODEL,
+        NO_LISTED_MODEL,
+        quota_rules.QUOTA_EXCEEDED,
+        quota_rules.QUOTA_CLOSED,
+        quota_rules.QUOTA_REFUSES_NODE_NAME,
+    )
 }
+_NO_METADATA = Metadata()
+
+
+class Choice(NamedTuple):
+    """Of a model, for one name that the pod asks for alone."""
+
+    asked: str
+    quota: str | None  # the one that assigns; None if only the pod's annotation lists models
+    best: Verdict | None
+    verdicts: list[Verdict]  # on each permitted model, in order
+
+
+class Decision(NamedTuple):
+    spec: PodSpec  # with all that it is given
+    choices: tuple[Choice, ...] = ()
+    notes: tuple[str, ...] = ()  # for people: each change of its model
+    refusal: Reason | None = None  # no permitted model could ever run it
 
 
 def default_model(namespace: Object | None, names: ResourceNames) -> str | None:
@@ -53,150 +71,221 @@ def default_model(namespace: Object | None, names: ResourceNames) -> str | None:
 
 
 class Admission(NamedTuple):
-    """That of one namespace."""
+    """That of one namespace. A template needs `edits.with_defaults` first."""
 
     names: ResourceNames
     quotas: Sequence[ResourceQuota]
     default_model: str | None = None
+    supply: Supply | None = None  # None: the nodes cannot be seen
+    volumes: Mapping[str, NodeSelector] = EMPTY  # by the claim's name
+    tolerates_stock: bool = False  # with default models on, GPU pods tolerate the taint nvidia.com/gpu
 
-    def completed(self, spec: PodSpec) -> PodSpec:
-        """The pod with the names that it is given. A quota's assignment outranks the default model."""
-        spec = self._assigned(self._with_default(self._assigned(spec)))
-        return _changed(spec, self._with_bases) if self.names.adds_base else spec
+    def decide(
+        self, spec: PodSpec, metadata: Metadata = _NO_METADATA, siblings: Siblings = ALONE
+    ) -> Decision:
+        """A quota's assignment outranks the pod's list of models, and both outrank the default model."""
+        if self.tolerates_stock and any(name.startswith(DEFAULT_DOMAIN) for name in spec.requests()):
+            spec = edits.tolerating(spec, STOCK_NAME)
+        if self.names.adds_base:
+            spec = edits.with_counts(spec, self._with_bases)
+        decision = self._assigned(Decision(spec), metadata, siblings)
+        if not (decision.refusal or any(choice.asked == STOCK_NAME for choice in decision.choices)):
+            defaulted = self._with_default(decision)
+            # The default may be a real name whose aliases the quota assigns.
+            decision = (
+                decision if defaulted is decision else self._assigned(defaulted, _NO_METADATA, siblings)
+            )
+        return decision
 
-    def outcomes(self, spec: PodSpec) -> list[PodSpec]:
-        """What the pod may become, as one assigned model after another fills."""
-        specs = [
-            self.completed(_with_alias(spec, alias, self._base_of(alias, quota)))
-            for quota in self.quotas
-            for alias in self._candidates(spec, quota)
-            if self._asks_alone(spec, self._base_of(alias, quota), quota)
-        ]
-        return specs or [self.completed(spec)]
+    def completed(
+        self, spec: PodSpec, metadata: Metadata = _NO_METADATA, siblings: Siblings = ALONE
+    ) -> PodSpec:
+        return self.decide(spec, metadata, siblings).spec
 
-    def refusals(self, spec: PodSpec) -> list[Reason]:
-        """Why the quotas turn a new pod from this template away."""
-        if not any(self._refusals(self.completed(spec))):
+    def outcomes(self, spec: PodSpec, metadata: Metadata = _NO_METADATA) -> list[PodSpec]:
+        """What the pod may become, as one model after another fills."""
+        decision = self.decide(spec, metadata)
+        verdicts = (verdict for choice in decision.choices for verdict in choice.verdicts)
+        reachable = [each.candidate.spec for each in verdicts if each.standing is not Standing.OUT_OF_REACH]
+        return [self.completed(each) for each in reachable] or [decision.spec]
+
+    def refusals(
+        self, spec: PodSpec, metadata: Metadata = _NO_METADATA, siblings: Siblings = ALONE
+    ) -> list[Reason]:
+        """Why a new pod from this template is turned away."""
+        decision = self.decide(spec, metadata, siblings)
+        if decision.refusal:
+            return [decision.refusal]
+        if not any(quota_rules.refusals(decision.spec, self.quotas, self.names)):
             return []
-        return list(dict.fromkeys(reason for each in self.outcomes(spec) for reason in self._refusals(each)))
+        specs = self.outcomes(spec, metadata)
+        reasons = (reason for each in specs for reason in quota_rules.refusals(each, self.quotas, self.names))
+        return list(dict.fromkeys(reasons))
 
-    def charged(self, requests: Counter[str]) -> "Admission":
-        """As it is once a pod with these requests exists."""
+    def reconsider(self, pod: Pod, siblings: Siblings = ALONE) -> Decision:
+        """What a replacement would get for this unbound pod. It has no choices if the pod had none."""
+        spec = pod.spec
+        for model, asked in pod_marks.given(pod.metadata).models.items():
+            base = self._base_of(model)
+            spec = (
+                edits.renamed(edits.without(spec, model), base, asked)
+                if base
+                else edits.renamed(spec, model, asked)
+            )
+        freed = Counter({name: -count for name, count in pod.spec.requests().items()})
+        return self.charged(freed, pod.spec).decide(spec, pod.metadata, siblings)
+
+    def charged(self, requests: Counter[str], spec: PodSpec | None = None) -> "Admission":
+        """As it is once these requests count. With `spec`, they do so in the quotas that count that pod."""
 
         def with_pod(quota: ResourceQuota) -> ResourceQuota:
-            more = {f"requests.{name}": Quantity(quota.used(name) + n) for name, n in requests.items()}
-            return replace(quota, status=replace(quota.status, used=quota.status.used | more))
+            if spec and not binds(quota, spec):
+                return quota
+            return with_used(quota, {name: max(quota.used(name) + n, 0) for name, n in requests.items()})
 
         return self._replace(quotas=[with_pod(quota) for quota in self.quotas])
 
-    def _refusals(self, spec: PodSpec) -> Iterator[Reason]:
+    def _assigned(self, decision: Decision, metadata: Metadata, siblings: Siblings) -> Decision:
+        spec = decision.spec
+        if spec.node_name:  # the kubelet would admit a model that its node lacks
+            return decision
+        quotas = [quota for quota in self.quotas if binds(quota, spec)]
+        assigns = self.names.assigns or not self.names.has_seen_policies
+        permitted = {
+            name: each.metadata.name for each in quotas if assigns for name in assigned_aliases(each)
+        }
+        listed = pod_marks.listed_models(metadata)
         requests = spec.requests()
-        for quota in self.quotas:
-            is_closed = self.names.closes_quotas and quota_marks.is_labelled_closed(quota)
-            if is_closed and (reasons := list(self._closed_to(spec, quota))):
-                yield from reasons
-            elif audit.binds(quota, spec):
-                for name, count in requests.items():
-                    if name in quota.limits and quota.used(name) + count > quota.limits[name]:
-                        yield exceeded(quota, name, count, "its next pod")
+        for asked in sorted(name for name in requests if not self._base_of(name)):
+            own = self._serving(list(permitted), asked)
+            named = [name for name in requests if self._base_of(name) == asked]
+            if named and (own or listed):
+                decision = decision._replace(spec=edits.with_alias(decision.spec, named[0], asked, named))
+            elif own or (listed and self._is_listed_for(asked, listed, requests)):
+                quota = permitted[own[0]] if own else None
+                decision = self._chosen(decision, asked, quota, own, listed, quotas, siblings)
+            if decision.refusal:
+                break
+        return decision
 
-    def _closed_to(self, spec: PodSpec, quota: ResourceQuota) -> Iterator[Reason]:
-        required = quota_marks.required_aliases(quota)
-        title = quota.metadata.name
-        requests = spec.requests()
-        if unlisted := [name for name in requests if name not in quota.limits and self.names.is_gpu(name)]:
-            yield from (QUOTA_CLOSED(quota=title, name=name, condition="not at all") for name in unlisted)
-            return
-        if spec.node_name and any(name in required or self._base_of(name, quota) for name in requests):
-            yield QUOTA_REFUSES_NODE_NAME(quota=title, node=spec.node_name)
-            return
-        for base, aliases in required.items():
-            counts = (container.requests() for container in spec.all_containers)
-            if all(not each[base] or each[base] in map(each.get, aliases) for each in counts):
-                continue
-            if self.names.assigns and assigned_aliases(quota) and self._asks_alone(spec, base, quota):
-                yield QUOTA_LACKS_MODEL(quota=title, aliases=aliases)
-            else:
-                yield QUOTA_CLOSED(quota=title, name=base, condition=f"only beside {' or '.join(aliases)}")
+    def _serving(self, models: list[str], asked: str) -> list[str]:
+        """An alias goes beside its base, and a real name replaces nvidia.com/gpu.
 
-    def _base_of(self, name: str, quota: ResourceQuota) -> str:
-        """Empty unless it is an alias. The quota says so even to someone who may read nothing else."""
-        bases = (base for base, aliases in quota_marks.required_aliases(quota).items() if name in aliases)
-        return next(bases, self.names.base_of(name) or "")
+        So does the alias of another base, unless the quota has aliases of nvidia.com/gpu: a pod that asks for
+        a whole GPU must not overflow onto the slices that were listed for other pods.
+        """
+        bases = {model: self._base_of(model) for model in models}
+        if asked == STOCK_NAME and asked not in bases.values():
+            return models
+        return [model for model, base in bases.items() if (base or STOCK_NAME) == asked]
 
-    def _asks_alone(self, spec: PodSpec, base: str, quota: ResourceQuota) -> bool:
-        requests = spec.requests()
-        return base in requests and all(self._base_of(name, quota) != base for name in requests)
+    def _is_listed_for(self, asked: str, listed: list[str], requests: Counter[str]) -> bool:
+        bases = set(map(self._base_of, listed))
+        return asked in bases or (
+            asked == STOCK_NAME and requests.keys().isdisjoint({*bases, *listed} - {asked})
+        )
 
-    def _assigns(self, spec: PodSpec) -> bool:
-        return (self.names.assigns or not self.names.has_seen_policies) and not spec.node_name
+    def _chosen(
+        self,
+        decision: Decision,
+        asked: str,
+        quota: str | None,
+        permitted: list[str],
+        listed: list[str],
+        quotas: list[ResourceQuota],
+        siblings: Siblings,
+    ) -> Decision:
+        if quota and asked != STOCK_NAME and asked not in map(self._base_of, listed):
+            listed = []  # they are meant for another of the pod's names
+        unfit = {name: why for name in listed if (why := self._why_unfit(name, asked, quota, permitted))}
+        models = [name for name in listed or permitted if name not in unfit]
+        candidates = [self._candidate(decision.spec, asked, model) for model in models]
+        around = Surroundings(self.names, quotas, self.supply, self.volumes)
+        best, verdicts = choose(candidates, around, siblings, is_pods_order=bool(listed))
+        choices = (*decision.choices, Choice(asked, quota, best, verdicts))
+        if best is None:
+            why = one_line("; ".join([*(str(each.why_not) for each in verdicts), *unfit.values()]))
+            refusal = (
+                NO_LISTED_MODEL(why=why)
+                if listed
+                else QUOTA_LACKS_MODEL(quota=quota, aliases=models, why=why)
+            )
+            return decision._replace(choices=choices, refusal=refusal)
+        source = f"the quota {quota}" if quota else f"its annotation {pod_marks.MODELS}"
+        passed = (_why_passed(each, best, siblings) for each in verdicts[: verdicts.index(best)])
+        note = "; ".join([f"{source} {_change(asked, best.candidate)}", *passed])
+        return Decision(best.candidate.spec, choices, (*decision.notes, note))
 
-    def _candidates(self, spec: PodSpec, quota: ResourceQuota) -> list[str]:
-        labels = model_choice.recorded(quota.metadata.annotations.get(NODE_LABELS, ""))
-        aliases = assigned_aliases(quota) if self._assigns(spec) else []
-        return [alias for alias in aliases if model_choice.allows(spec, alias, labels)]
+    def _why_unfit(self, name: str, asked: str, quota: str | None, permitted: list[str]) -> str | None:
+        """Of a model that the pod lists."""
+        if quota:
+            return (
+                None
+                if name in permitted
+                else f"the quota {quota} assigns {', '.join(permitted)}, and not {name}"
+            )
+        base = self._base_of(name)
+        if name_problem(name) or not (base or self.supply is None or self.supply.offers(name)):
+            return f"{name} is no model that this cluster knows"
+        return None if asked in (base, STOCK_NAME) else f"{name} is no alias of {asked}"
 
-    def _assigned(self, spec: PodSpec) -> PodSpec:
-        for quota in self.quotas if self._assigns(spec) else ():
-            requests = spec.requests()
-            candidates = self._candidates(spec, quota)
-            with_room = [
-                alias
-                for alias in candidates
-                if quota.used(alias) + requests[self._base_of(alias, quota)] <= quota.limits.get(alias, 0)
-            ]
-            for base in {self._base_of(alias, quota) for alias in assigned_aliases(quota)} & requests.keys():
-                named = [name for name in requests if self._base_of(name, quota) == base]
-                choices = [name for name in with_room + candidates if self._base_of(name, quota) == base]
-                if named or choices:
-                    spec = _with_alias(spec, (named or choices)[0], base, unless=named)
-        return spec
-
-    def _with_default(self, spec: PodSpec) -> PodSpec:
-        model = self.default_model
-        if not model:
-            return spec
-        base = self.names.base_of(model)
+    def _candidate(self, spec: PodSpec, asked: str, model: str) -> Candidate:
+        base = self._base_of(model)
         device = base or model
+        spec = edits.renamed(spec, asked, device)
+        spec = edits.with_alias(spec, model, base) if base else spec
+        # ExtendedResourceToleration would add these only later, and the choice must count on them now.
+        if self.supply and edits.toleration_for(asked) in spec.tolerations:
+            for name in filter(self.supply.has_taint, (device, model)):
+                spec = edits.tolerating(spec, name)
+        return Candidate(model, device, spec)
+
+    def _with_default(self, decision: Decision) -> Decision:
+        """A pod that has chosen another model, or that could never run on this one, is left alone."""
+        model, spec = self.default_model, decision.spec
+        if not model or name_problem(model):
+            return decision
+        base = self._base_of(model)
         requests = spec.requests()
-        others = (name for name in requests if name not in (STOCK_NAME, device) and self.names.is_gpu(name))
+        others = (
+            name for name in requests if name not in (STOCK_NAME, base, model) and self.names.is_gpu(name)
+        )
         chose_by_name = model not in requests and any(not node_gpus.is_channel(name, None) for name in others)
-        if chose_by_name or (base and spec.node_name) or not model_choice.allows(spec, model):
-            return spec
+        candidate = self._candidate(spec, STOCK_NAME, model)
+        is_changed = candidate.spec.all_containers != spec.all_containers
+        if chose_by_name or (base and spec.node_name) or not is_changed:
+            return decision
+        around = Surroundings(self.names, (), self.supply, self.volumes)
+        if not choose([candidate], around, ALONE, is_pods_order=False)[0]:
+            return decision
+        asked = STOCK_NAME if STOCK_NAME in requests else candidate.device
+        return decision._replace(spec=candidate.spec, notes=(*decision.notes, _change(asked, candidate)))
 
-        def renamed(counts: Counter[str]) -> Counter[str]:
-            moved = Counter({device: counts.pop(STOCK_NAME, 0)})
-            return counts + moved
-
-        spec = _changed(spec, renamed)
-        return _with_alias(spec, model, base) if base else spec
+    def _base_of(self, name: str) -> str | None:
+        return quota_rules.base_of(name, self.quotas, self.names)
 
     def _with_bases(self, counts: Counter[str]) -> Counter[str]:
-        bases = {base: count for name, count in counts.items() if (base := self.names.base_of(name))}
+        bases = {base: count for name, count in counts.items() if (base := self._base_of(name))}
         return Counter(bases | dict(counts))
 
 
-def exceeded(quota: ResourceQuota, name: str, count: int, subject: str) -> Reason:
-    facts = {"count": count, "used": quota.used(name), "limit": quota.limits[name]}
-    return QUOTA_EXCEEDED(quota=quota.metadata.name, name=name, subject=subject, **facts)
+def with_used(quota: ResourceQuota, used: Mapping[str, int]) -> ResourceQuota:
+    counts = {f"requests.{name}": Quantity(count) for name, count in used.items()}
+    return replace(quota, status=replace(quota.status, used=quota.status.used | counts))
 
 
-def _with_alias(spec: PodSpec, alias: str, base: str, unless: Sequence[str] = ()) -> PodSpec:
-    """Each container that has the base gets as many of the alias, unless it has one of those names."""
-
-    def with_alias(counts: Counter[str]) -> Counter[str]:
-        return counts if counts.keys() & {alias, *unless} else counts + Counter({alias: counts[base]})
-
-    return _changed(spec, with_alias)
+def _change(asked: str, candidate: Candidate) -> str:
+    name, device, _ = candidate
+    changes = [f"replaced {asked} with {device}"] if device != asked else []
+    changes += [f"added {name} beside {device}"] if name != device else []
+    return ", and ".join(changes) or f"kept {asked}"
 
 
-def _changed(spec: PodSpec, change: Callable[[Counter[str]], Counter[str]]) -> PodSpec:
-    def changed(container: Container) -> Container:
-        limits = {name: Quantity(count) for name, count in change(container.requests()).items()}
-        return replace(container, resources=Resources(limits))
-
-    return replace(
-        spec,
-        containers=tuple(map(changed, spec.containers)),
-        init_containers=tuple(map(changed, spec.init_containers)),
-    )
+def _why_passed(verdict: Verdict, best: Verdict, siblings: Siblings) -> str:
+    if best.name in siblings.models:
+        return f"the pods that it works with do not have {verdict.name}"
+    if verdict.why_not:
+        return verdict.why_not.message
+    if best.preference > verdict.preference:
+        return f"{verdict.name} suits its preferred node affinity less"
+    return f"{verdict.name} has room for fewer of the pods that work together"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nvdp.fleet.choice import admission
+from nvdp.fleet.choice import quota_rules
 from nvdp.fleet.explain import containers, missing_names, placed_pods, placement
 from nvdp.fleet.explain.findings import Finding, finding
 from nvdp.fleet.explain.view import ClusterView, gpu_requests
@@ -119,5 +119,5 @@ def _lowered_quotas(pod: Pod, cluster: ClusterView) -> Iterator[Finding]:
                 and quota.used(name) > quota.limits[name]
                 and audit.binds(quota, pod.spec)
             ):
-                reason = admission.exceeded(quota, name, count, "a pod that would replace it")
-                yield Finding(reason, admission.QUOTA_EXCEEDED.advice)
+                reason = quota_rules.exceeded(quota, name, count, "a pod that would replace it")
+                yield Finding(reason, quota_rules.QUOTA_EXCEEDED.advice)

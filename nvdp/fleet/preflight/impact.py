@@ -35,6 +35,8 @@ from nvdp.fleet.preflight.document import (
 )
 from nvdp.fleet.preflight.forecast import Forecast, forecast
 from nvdp.kube import annotation, scheduling
+from nvdp.kube import scheduling
+from nvdp.kube.node_index import NodeIndex
 from nvdp.kube.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
@@ -139,7 +141,7 @@ class Preflight:
             if node_gpus.has_gpus(node, names)
         }
 
-        self._index = scheduling.NodeIndex(offering.node for offering in self._offerings.values())
+        self._index = NodeIndex(offering.node for offering in self._offerings.values())
         self._aliases: dict[str, str] = {}
         self._successors: dict[str, set[str]] = defaultdict(set)
         for group in self._groups.values():
