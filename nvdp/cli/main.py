@@ -23,6 +23,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "serve": Command("programs.serve", "run the device plugin (the default)"),
+    "controller": Command("programs.controller", "give pods their models, and move them off faulty GPUs"),
     "plan": Command("node.plan", "show what a config would offer and why, changing nothing"),
     "demo": Command("programs.demo", "watch the daemon work on a simulated node"),
     "capture": Command("node.capture", "write this node's GPUs as a file for --node"),

@@ -26,16 +26,20 @@ class Sources(NamedTuple):
     why_not_alive: Callable[[], str | None]
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    """The host is empty for every interface."""
+    match = re.fullmatch(r"(?:\[?([\w.:%-]*?)\]?:)?([0-9]{1,5})", address)
+    if not match or int(match[2]) > 65535:
+        raise InputError(
+            f"--metrics-address: {quoted(address)} is not HOST:PORT; try :9835 or 127.0.0.1:9835"
+        )
+    return match[1] or "", int(match[2])
+
+
 class WebServer:
     def __init__(self, address: str, sources: Sources) -> None:
-        match = re.fullmatch(r"(?:\[?([\w.:%-]*?)\]?:)?([0-9]{1,5})", address)
-        if not match or int(match[2]) > 65535:
-            raise InputError(
-                f"--metrics-address: {quoted(address)} is not HOST:PORT; try :9835 or 127.0.0.1:9835"
-            )
         self._address = address
-        self._host = match[1] or ""
-        self._port = int(match[2])
+        self._host, self._port = host_and_port(address)
         self._sources = sources
         self._server: BoundedServer | None = None
         self._closing = False

@@ -306,7 +306,7 @@ def test_each_workload_whose_next_pod_would_be_refused_is_named(assigning, comma
     assert "only beside nvidia.com/gpu-a100" in warned("gpu-a100=3")["web"]
     found = warned("--assign", "gpu-a100=3")
     assert found.keys() == {"picky", "pinned", "huge", "ray"}  # its own pods leave room for web's next
-    assert "allows none of the models" in found["picky"]
+    assert "no model of the quota" in found["picky"]
     assert "sets nodeName" in found["pinned"]
     assert warned("--assign", "gpu-a100=2")["web"].startswith("would get 1 of its 2 pods")
     found = warned("--assign", "gpu-a100=20", "gpu-h100=2")

@@ -122,18 +122,18 @@ class Admission(NamedTuple):
         reasons = (reason for each in specs for reason in quota_rules.refusals(each, self.quotas, self.names))
         return list(dict.fromkeys(reasons))
 
-    def reconsider(self, pod: Pod, siblings: Siblings = ALONE) -> Decision:
-        """What a replacement would get for this unbound pod. It has no choices if the pod had none."""
+    def as_asked(self, pod: Pod) -> PodSpec:
+        """The pod without the models that it was given."""
         spec = pod.spec
         for model, asked in pod_marks.given(pod.metadata).models.items():
             base = self._base_of(model)
-            spec = (
-                edits.renamed(edits.without(spec, model), base, asked)
-                if base
-                else edits.renamed(spec, model, asked)
-            )
+            spec = edits.renamed(edits.without(spec, model) if base else spec, base or model, asked)
+        return spec
+
+    def reconsider(self, pod: Pod, siblings: Siblings = ALONE) -> Decision:
+        """What a replacement would get for this unbound pod. It has no choices if the pod had none."""
         freed = Counter({name: -count for name, count in pod.spec.requests().items()})
-        return self.charged(freed, pod.spec).decide(spec, pod.metadata, siblings)
+        return self.charged(freed, pod.spec).decide(self.as_asked(pod), pod.metadata, siblings)
 
     def charged(self, requests: Counter[str], spec: PodSpec | None = None) -> "Admission":
         """As it is once these requests count. With `spec`, they do so in the quotas that count that pod."""

@@ -35,7 +35,6 @@ from nvdp.fleet.preflight.document import (
 )
 from nvdp.fleet.preflight.forecast import Forecast, forecast
 from nvdp.kube import annotation, scheduling
-from nvdp.kube import scheduling
 from nvdp.kube.node_index import NodeIndex
 from nvdp.kube.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
 from nvdp.support.errors import InputError
