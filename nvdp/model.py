@@ -18,6 +18,7 @@ DEFAULT_DOMAIN = "nvidia.com/"
 CHANNEL_PREFIX = "imex-channel-"
 TOKEN_PREFIX = "alias-token-"
 BASE_ANNOTATION = "nvdp.local/alias-base-"  # starts the key under which a token's answer names its base
+ASSUMED_RESERVED_MIB = 512  # for a GPU that is known only from an older capture, or from labels
 
 
 class Notice(NamedTuple):
@@ -76,6 +77,7 @@ class Gpu:
     slices: tuple[Slice, ...] = ()
     profiles: tuple[MigProfile, ...] = ()
     driver_index: int | None = None  # set once the driver has renumbered it; `index` holds for the whole boot
+    reserved_mib: int | None = None  # the part of its memory that the driver keeps; None: not recorded
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.product})"
@@ -126,6 +128,8 @@ class CheckReading(NamedTuple):
     pcie_width: int | None = None
     slot_width: int | None = None  # the most lanes that the card can have in its slot
     is_idle: bool = False
+    fabric_health: int = 0  # NVML's health mask
+    is_virtual: bool = False  # the GPU is a virtual machine's
 
 
 class FailedCheck(NamedTuple):
@@ -188,10 +192,6 @@ class Unit:
         return self.slice.profile if self.slice else ""
 
     @property
-    def most_mps_clients(self) -> int:
-        return 16 if self.gpu and self.gpu.compute and self.gpu.compute < (7, 0) else 48
-
-    @property
     def runs_work(self) -> bool:
         """False for a GPU in MIG mode: its slices do."""
         return bool(self.slice or not (self.gpu and self.gpu.mig))
@@ -214,6 +214,14 @@ class Unit:
     def memory_mib(self) -> int | None:
         part = self.slice or self.gpu
         return part.memory_mib if part else None
+
+    @property
+    def usable_mib(self) -> int | None:
+        """What processes can have of its memory. The driver gives a slice's size as that already."""
+        if self.slice or not (self.gpu and self.gpu.memory_mib):
+            return self.memory_mib
+        reserved = ASSUMED_RESERVED_MIB if self.gpu.reserved_mib is None else self.gpu.reserved_mib
+        return max(self.gpu.memory_mib - reserved, 1)
 
     @property
     def product(self) -> str:
@@ -404,9 +412,7 @@ class Delivery(NamedTuple):
     cdi_prefix: str = "cdi.k8s.io/"
     mps_root: str = ""
     packed: bool = False
-    memory_limits: frozenset[Sharing] = (
-        frozenset()
-    )  # the kinds under which the driver enforces a share's size
+    memory_limits: frozenset[Sharing] = frozenset()  # under these the driver enforces a share's size
 
 
 class Placed(NamedTuple):

@@ -15,23 +15,25 @@ CAPTURE_VERSION = 1
 class _Card(NamedTuple):
     product: str
     memory_mib: int
+    reserved_mib: int | None  # from published `nvidia-smi -q` output; it varies a little with the driver
     compute: tuple[int, int]
     mig: bool = False
     nvlinks: int = 0
     clique: str | None = None
 
 
-_A100 = _Card("NVIDIA A100-SXM4-40GB", 40960, (8, 0), True, 12)
-_T4 = _Card("Tesla T4", 15360, (7, 5))
+_A100 = _Card("NVIDIA A100-SXM4-40GB", 40960, 620, (8, 0), True, 12)
+_T4 = _Card("Tesla T4", 15360, 393, (7, 5))
+_CLIQUE = "00000000-0000-4000-8000-000000000001.1"
 _BUILT_IN = {
     "workstation": [
-        _Card("NVIDIA GeForce RTX 3090", 24576, (8, 6)),
-        _Card("NVIDIA GeForce RTX 4090", 24564, (8, 9)),
+        _Card("NVIDIA GeForce RTX 3090", 24576, 318, (8, 6)),
+        _Card("NVIDIA GeForce RTX 4090", 24564, 354, (8, 9)),
     ],
     "a100-t4": [_A100] * 2 + [_T4] * 6,
     "8xa100": [_A100] * 8,
-    "8xh100": [_Card("NVIDIA H100 80GB HBM3", 81559, (9, 0), True, 18)] * 8,
-    "gb200": [_Card("NVIDIA GB200", 189471, (10, 0), True, 18, "00000000-0000-4000-8000-000000000001.1")] * 4,
+    "8xh100": [_Card("NVIDIA H100 80GB HBM3", 81559, 516, (9, 0), True, 18)] * 8,
+    "gb200": [_Card("NVIDIA GB200", 189471, None, (10, 0), True, 18, _CLIQUE)] * 4,
 }
 NAMES = tuple(_BUILT_IN)
 
@@ -57,6 +59,8 @@ def _checked(node: Node) -> Node:
     uuids = [unit.uuid for unit in node.units()]
     if len(set(uuids)) < len(uuids):
         raise ValueError("two devices have one UUID")
+    if any((gpu.reserved_mib or 0) < 0 for gpu in node.gpus):
+        raise ValueError("a GPU's reserved memory is negative")
     for profile in (profile for gpu in node.gpus for profile in gpu.profiles):
         if not profile.is_possible:
             raise ValueError(f"the profile {profile.name} has an impossible size")
@@ -71,6 +75,7 @@ def _build(cards: list[_Card]) -> Node:
             product=card.product,
             pci=f"0000:{0x10 * (index + 1):02x}:00.0",
             memory_mib=card.memory_mib,
+            reserved_mib=card.reserved_mib,
             compute=card.compute,
             numa=(2 * index // len(cards) if len(cards) > 2 else 0,),
             nodes=(f"/dev/nvidia{index}",),

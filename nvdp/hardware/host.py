@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import socket
 from pathlib import Path
 
 from nvdp.config.settings import Flags
@@ -75,6 +76,17 @@ def _gpu_node_count(root: Path) -> int:
 def numa_nodes_with_cpus() -> set[int] | None:
     spans = re.findall(r"(\d+)(?:-(\d+))?", read("/sys/devices/system/node/has_cpu"))
     return {n for first, last in spans for n in range(int(first), int(last or first) + 1)} or None
+
+
+def sees_host_processes(kubelet_socket: Path) -> bool:
+    """Whether nvdp is in the node's PID namespace. The kubelet is, and from any other its PID reads 0."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(kubelet_socket))
+        except OSError:
+            return os.getpid() != 1
+        return probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED) != 0  # the PID is its first field
 
 
 def is_wsl() -> bool:

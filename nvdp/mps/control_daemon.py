@@ -50,6 +50,10 @@ def _memory_limits(order: MpsDaemon) -> list[_Limit]:
     ]
 
 
+def _numbers(reply: str) -> list[str]:
+    return [word for word in reply.split() if word.isdecimal()]
+
+
 class ControlDaemon:
     """Every method but `trim_logs` raises MachineError."""
 
@@ -73,8 +77,11 @@ class ControlDaemon:
             with suppress(OSError):
                 os.setxattr(self._pipe_folder, "security.selinux", _SELINUX_LABEL)
         # The daemon inherits the output and never closes it.
-        if self._run("-d", output=subprocess.DEVNULL).returncode:
-            raise MachineError(f"{PROGRAM} failed on `-d`: see {self._log_folder}")
+        # Before driver 555 it fails on the option, and then serves one user ID at a time.
+        for options in (("-d", "-multiuser-server"), ("-d",)):
+            if self._run(*options, output=subprocess.DEVNULL).returncode == 0:
+                return
+        raise MachineError(f"{PROGRAM} failed on `-d`: see {self._log_folder}")
 
     def is_running(self) -> bool:
         result = self._run_patiently("get_default_active_thread_percentage")
@@ -96,6 +103,12 @@ class ControlDaemon:
     def has_clients(self) -> bool:
         replies = (self._send(f"get_client_list {server}") for server in self._servers())
         return any(line.strip().isdecimal() for reply in replies for line in reply.splitlines())
+
+    def has_faulty_server(self, *, had_one: bool) -> bool:
+        """Release 535 does not know the query, so its faults go unseen."""
+        # An idle daemon's empty list looks like a dropped command, and is worth retries only to end a fault.
+        listed = self._servers() if had_one else _numbers(self._run(command="get_server_list").stdout)
+        return any(self._send(f"get_server_status {server}") == "FAULT" for server in listed)
 
     def quit(self, *, force: bool) -> None:
         """Returns only once the daemon is gone. Without `force`, it never cuts a client off."""
@@ -131,7 +144,7 @@ class ControlDaemon:
             )
 
     def _servers(self) -> list[str]:
-        return [word for word in self._send("get_server_list").split() if word.isdecimal()]
+        return _numbers(self._send("get_server_list"))
 
     def _send(self, command: str) -> str:
         result = self._run_patiently(command)

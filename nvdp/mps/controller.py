@@ -17,6 +17,7 @@ from nvdp.hardware import gpu_operator
 from nvdp.hardware.driver.compute_mode import ComputeModes
 from nvdp.model import MpsDaemon, Notice
 from nvdp.mps import shared_files
+from nvdp.mps.client_queue import ClientQueue
 from nvdp.mps.control_daemon import ControlDaemon
 from nvdp.planning.facts import Mps
 from nvdp.reporting.logs import Once
@@ -49,6 +50,9 @@ class MpsController:
         self._limits_set: dict[str, MpsDaemon] = {}
         self._problems: dict[str, str] = {}
         self._problem_log = Once()
+        self._queues: dict[str, ClientQueue] = {}
+        self._waiting: dict[str, tuple[int, ...]] = {}
+        self._faulty = set(last.faulty)
         self._compute_modes = compute_modes or ComputeModes()
 
     def reconcile(self) -> None:
@@ -78,6 +82,7 @@ class MpsController:
 
     def _apply_order(self, resource: str, order: MpsDaemon | None, *, force: bool) -> None:
         if running := self._running.get(resource):
+            self._queue(resource).read()
             self._control_daemon(resource).trim_logs()
             if order is None:
                 self._stop_daemon(resource, force=force)
@@ -85,6 +90,7 @@ class MpsController:
                 return
         if order:
             self._ensure_daemon(resource, order)
+            self._watch_clients(resource)
         if resource in self._moving:
             self._write_report()
             served = order.gpus if order else ()
@@ -104,6 +110,8 @@ class MpsController:
             _refuse_clients(daemon)
             daemon.quit(force=False)
         self._limits_set.pop(resource, None)
+        self._waiting.pop(resource, None)
+        self._faulty.discard(resource)
         self._set_compute_mode(self._running[resource].gpus, exclusive=False)
         del self._running[resource]
         log.info("%s: stopped the MPS daemon and restored the compute mode", resource)
@@ -161,6 +169,18 @@ class MpsController:
         self._limits_set[resource] = order
         log.info("%s: set the limits, with %d%% of the threads", resource, order.thread_percentage)
 
+    def _watch_clients(self, resource: str) -> None:
+        daemon = self._control_daemon(resource)
+        with _while_serving():
+            is_faulty = daemon.has_faulty_server(had_one=resource in self._faulty)
+            self._faulty = self._faulty | {resource} if is_faulty else self._faulty - {resource}
+            # While no client is served, the wait is only that for a server to start.
+            users = self._queue(resource).users()
+            self._waiting[resource] = users if users and daemon.has_clients() else ()
+
+    def _queue(self, resource: str) -> ClientQueue:
+        return self._queues.setdefault(resource, ClientQueue(self._root / resource / "log/control.log"))
+
     def _set_compute_mode(self, gpus: Sequence[str], *, exclusive: bool) -> None:
         if not gpus:
             return
@@ -177,6 +197,8 @@ class MpsController:
             problems=self._problems,
             at=time.monotonic(),
             moving=self._moving,
+            faulty=tuple(sorted(self._faulty & self._running.keys())),
+            waiting={name: users for name in self._running if (users := self._waiting.get(name))},
         )
         with suppress(OSError):  # the plugin then withholds the replicas, and says that nothing answers
             shared_files.write_report(self._root, report)

@@ -17,8 +17,8 @@ UNBOUNDED = ReasonType(
     "MpsSharedMemoryUnbounded",
     "MPS clients can fill the file system that holds {folder}, because {cause}",
     "The shared memory of MPS clients has no size limit of its own. MPS works all the same. Give "
-    "`nvdp mps-daemon` --shm-size (chart: mps.shmSize) and a privileged pod; on a node where MPS has already "
-    "run without it, the limit comes with the next reboot.",
+    "`nvdp mps-daemon` a privileged pod. On a node where MPS has already run without the limit, that comes "
+    "with the next reboot.",
 )
 _UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
@@ -36,7 +36,7 @@ def tmpfs_size(text: str) -> str | None:
     return text if match and match[2] == "%" else None
 
 
-def prepare(root: Path, size: str | None) -> Reason | None:
+def prepare(root: Path, size: str) -> Reason | None:
     """Returns a warning if the folder is left without a limit. Raises MachineError if it cannot be made.
 
     The tmpfs is never unmounted, because clients keep the one that they started with.
@@ -50,8 +50,6 @@ def prepare(root: Path, size: str | None) -> Reason | None:
             f"cannot write to {root} ({error.strerror}); give a writable --mps-root"
         ) from error
     is_mounted = folder.is_mount()
-    if size is None:
-        return None if is_mounted else UNBOUNDED(folder=str(folder), cause="no --shm-size is given")
     if not is_mounted and (root / REPORT).exists():
         cause = f"running pods may still use the plain folder; reboot, or delete {REPORT} while none does"
         return UNBOUNDED(folder=str(folder), cause=cause)

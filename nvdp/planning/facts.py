@@ -83,6 +83,8 @@ class Mps:
     at: float = 0.0
     # The GPUs that are in exclusive mode as they join or leave a resource's daemon.
     moving: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    faulty: tuple[str, ...] = ()  # the resources whose server is in its fault state
+    waiting: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the user IDs of clients that hang
 
 
 class Facts(NamedTuple):
@@ -98,3 +100,4 @@ class Facts(NamedTuple):
     now: float = 0.0
     cordons: dict[str, str] = EMPTY  # the operator's reason, by GPU UUID
     pod_watch: PodWatch = PodWatch()
+    sees_host_processes: bool = True  # the driver lists only those of its caller's PID namespace

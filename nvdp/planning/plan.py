@@ -119,11 +119,14 @@ def _completed(
         ),
     )
     draft.withhold(State.WAITING, lambda offer: _repartition_of(offer.unit, repartitioning, held, facts))
+    naming.withhold_cut_gpus(draft)
     handover.wait_for_holders(draft, holders)
     imex.require_channels(draft, facts)
     allocation.require_cdi(draft, facts)
     mps_daemons = in_force.mps_daemons if in_force else mps.order_daemons(draft, facts)
     mps.require_daemons(draft, mps_daemons, facts)
+    if in_force is None:  # the cards are sound, so this withdrawal can wait for the fence
+        mps.withhold_blocked(draft, facts)
 
     # What the kubelet is told.
     outdated = handover.old_claims(draft.offers, held)

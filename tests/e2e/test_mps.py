@@ -56,20 +56,21 @@ def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node
 
     node.plug(A100, T4)
     plugin.start(shared("mps", gpu=4), **env)
-    mps_daemon.start(None, "mps-daemon", "--shm-size=8Mi")
+    mps_daemon.start(None, "mps-daemon")
     eventually(allocatable, {"gpu": 8})
+    assert Path(env["MPS_ROOT"], "shm").is_mount()
     # The program drops a query that meets one of nvdp's, so it may take a second one.
     eventually(limits, ["25.0", "3G"], 3)
     assert node.gpus[1].compute_mode == EXCLUSIVE
 
     plugin.configure(shared("mps", gpu=48))
     eventually(allocatable, {"gpu": 96})
-    eventually(limits, ["2.0", "320M"], 3)
+    eventually(limits, ["2.0", "311M"], 3)
 
     (crashed,) = running_control_daemons()
     os.kill(crashed, signal.SIGKILL)
     eventually(lambda: running_control_daemons() not in ([], [crashed]))
-    eventually(limits, ["2.0", "320M"])
+    eventually(limits, ["2.0", "311M"])
 
     # The daemon holds its log open. Were it not appending, its next line would bring the old size back.
     log = folder / "log/control.log"
@@ -78,10 +79,10 @@ def test_limits_follow_the_config_through_a_crash_and_the_log_stays_bounded(node
 
     # The program shows a limit of 1 GiB or more in whole G, so only a smaller one can be read exactly.
     plugin.configure(by_memory("1GB", rename=None))
-    eventually(allocatable, {"gpu": 42 + 16})
+    eventually(allocatable, {"gpu": 42 + 15})
     eventually(lambda: limits((0, 1)), ["6.0", "953M", "953M"], 3)
     plugin.configure(by_memory("8GB", rename=None, threads=40))
-    eventually(allocatable, {"gpu": 5 + 2})
+    eventually(allocatable, {"gpu": 5 + 1})
     eventually(lambda: limits((0, 1)), ["40.0", "7G", "7G"], 3)
 
     mps_daemon.process.terminate()

@@ -21,6 +21,7 @@ from tests.support.gpu_node import (
     IN_PROGRESS,
     NOT_STARTED,
     NVSWITCH,
+    PASSTHROUGH,
     RTX3090,
     T4,
     UNOPENABLE,
@@ -220,8 +221,20 @@ def mig_mode_at_the_far_end_of_a_bridge(node):
     node.set(1, mig_on=1)
 
 
-def gpu_that_says_it_has_no_fabric(node):
-    node.plug(H100, fabric_state=COMPLETED, fabric_status=pynvml.NVML_ERROR_NOT_SUPPORTED)
+def mig_mode_that_keeps_a_gpu_from_its_fabric(node):
+    node.plug(H100, H100, fabric_state=IN_PROGRESS)
+    node.lasting()
+    node.plug(H100.cut((7, 8)), H100.cut((7, 8)), fabric_state=IN_PROGRESS)
+
+
+def fabric_whose_mask_denies_every_flaw(node):
+    node.plug(H100, fabric_state=COMPLETED, fabric_health=0b0001_10_10_10_10)
+
+
+def virtual_machine_with_narrow_links(node):
+    node.plug(T4, T4, virtualization=PASSTHROUGH)
+    node.poll()
+    node.set(1, pcie_width=8)
 
 
 CALLS = (
@@ -272,7 +285,9 @@ def jetson(node):
         *(narrow_card_of_another_model, idle_gpu_that_narrows_its_link),
         *(cards_without_a_bridge, odd_card_beside_a_bridged_pair, cards_that_use_some_of_their_links),
         *(uneven_part_of_a_mesh, links_that_fall_asleep),
-        *(mig_mode_beside_whole_twins, mig_mode_at_the_far_end_of_a_bridge, gpu_that_says_it_has_no_fabric),
+        *(mig_mode_beside_whole_twins, mig_mode_at_the_far_end_of_a_bridge),
+        *(mig_mode_that_keeps_a_gpu_from_its_fabric, fabric_whose_mask_denies_every_flaw),
+        virtual_machine_with_narrow_links,
         *(old_driver, calls_that_begin_to_fail, driver_that_gives_no_addresses, wsl, jetson),
     ],
 )
@@ -356,6 +371,13 @@ def test_gpu_that_was_seen_and_then_lost_has_only_its_own_fault(node):
         ({"fabric_state": NOT_STARTED}, "it has not joined the NVLink fabric"),
         ({"fabric_state": IN_PROGRESS}, "it has not joined the NVLink fabric"),
         ({"fabric_status": 23}, "it failed to join the NVLink fabric, with NVML error 23"),
+        ({"fabric_status": 3}, "the driver has left it out of the NVLink fabric, as it does a degraded GPU"),
+        ({"fabric_health": 0b10_10_10_01}, "its NVLink fabric is degraded by low bandwidth"),
+        (
+            {"fabric_health": 0b01_01_10_10},
+            "its NVLink fabric is degraded by a bad route and an access timeout",
+        ),
+        ({"fabric_health": 4 << 8}, "its NVLink fabric is degraded by a wrong configuration"),
     ],
 )
 def test_fabric_is_reported_once_it_has_lasted_a_minute_across_a_restart(node, fields, problem):
@@ -364,7 +386,7 @@ def test_fabric_is_reported_once_it_has_lasted_a_minute_across_a_restart(node, f
     assert node.poll() == node.poll(after=59) == []
     node.restart()
     assert (node.poll(after=1), node.faults) == ([f"GPU 2 ({H100.name}): {problem}"], {})
-    node.set(2, fabric_state=COMPLETED, fabric_status=0)
+    node.set(2, fabric_state=COMPLETED, fabric_status=0, fabric_health=0)
     assert node.poll() == []
 
 

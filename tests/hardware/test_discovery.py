@@ -240,3 +240,14 @@ def test_capture_opens_as_the_node_it_was_taken_from(gpus, driver, command, tmp_
     gpus.plug(A100.cut((3, 4), (1, 1)), T4)
     (tmp_path / "node.json").write_text(command("capture")[1])
     assert catalog.load(str(tmp_path / "node.json")) == driver.inventory().node
+
+
+def test_usable_memory_leaves_out_what_the_driver_reserves(gpus, monkeypatch):
+    gpus.plug(T4, A100.cut((3, 4)))
+    gpus.gpus[1].reserved_mib = 620
+    units = LocalDriver(monkeypatch).inventory().node.units()
+    assert [(unit.memory_mib, unit.usable_mib) for unit in units] == [
+        (15360, 14967),
+        (40960, 40340),
+        (19456, 19456),
+    ]

@@ -1,5 +1,6 @@
 """These tests change MIG layouts through the real pynvml code, with each of its calls failing in turn."""
 
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -123,6 +124,16 @@ def test_layout_in_place_is_left_alone(gpus, monkeypatch):
     assert (offered(node.step()), gpus.state.mig_changes) == ({"mig-1g.5gb": 1, "mig-3g.20gb": 1}, 0)
 
 
+@pytest.mark.parametrize("card", [A100, A100.cut((7, 8))], ids=["whole", "sliced"])
+def test_gpu_whose_processes_the_driver_does_not_list_is_not_taken_for_idle(gpus, monkeypatch, card):
+    gpus.plug(card)
+    for version in (2, 3):
+        monkeypatch.delattr(pynvml, f"nvmlDeviceGetComputeRunningProcesses_v{version}")
+    result = Node(WANTED, monkeypatch).step()
+    assert (gpus.state.mig_changes, sum(offered(result).values())) == (0, 1)
+    assert "lists no processes" in warnings_of(result)
+
+
 @pytest.mark.parametrize("sliced", [False, True])
 def test_gpu_that_a_host_process_uses_waits_for_it(gpus, monkeypatch, sliced):
     gpus.plug(A100.cut((7, 8)) if sliced else A100)
@@ -191,3 +202,18 @@ def test_layout_that_reads_back_otherwise_is_not_cut_again(gpus, monkeypatch):
     assert "the driver accepted it but then shows" in warnings_of(node.step())
     changes = gpus.state.mig_changes
     assert (node.step(now=10**6).mig_changes, gpus.state.mig_changes) == ((), changes)
+
+
+def test_host_processes_are_seen_only_from_the_kubelets_pid_namespace(folder):
+    script = "import sys; from nvdp.hardware import host; print(host.sees_host_processes(sys.argv[1]))"
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("this user may not make a PID namespace")
+
+    def seen(*wrapper):
+        command = [*wrapper, sys.executable, "-c", script, folder / "kubelet.sock"]
+        return subprocess.check_output(command, text=True).strip()
+
+    assert seen(*unshare) == "False"
+    with socket.create_server(str(folder / "kubelet.sock"), family=socket.AF_UNIX):
+        assert (seen(), seen(*unshare, "timeout", "60")) == ("True", "False")

@@ -1,5 +1,6 @@
 """The plugin and `nvdp mps-daemon` together, with a stand-in control program."""
 
+import os
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from nvdp.model import MpsDaemon
 from nvdp.mps import control_daemon, shared_memory
 from nvdp.mps import shared_files as mps_files
 from nvdp.mps.controller import MpsController
+from nvdp.planning.facts import Mps
 from tests.support.configs import cut, named, plan_of, shared
 from tests.support.gpu_node import CRASHES, HANGS, T4, uuid
 from tests.support.plugin import NVDP, Plugin
@@ -26,6 +28,7 @@ EXCLUSIVE = 3
 @pytest.fixture
 def root(folder, monkeypatch):
     monkeypatch.setenv("PATH", str(install(folder / "bin", "nvidia-cuda-mps-control", "mps_control.py")))
+    mps_files.write_report(folder / "mps", Mps())  # as after an earlier run, so that no tmpfs is mounted
     return folder / "mps"
 
 
@@ -83,6 +86,60 @@ def test_daemon_with_clients_outlives_reloads_and_a_crash_of_its_controller(gpus
     (pipe / "clients").unlink()
     controller.reconcile()
     assert (commands(pipe)[-1], gpus.gpus[1].compute_mode) == ("quit", 0)
+
+
+def as_release_555(root):
+    (root / GPU / "pipe").mkdir(parents=True)
+    (root / GPU / "pipe/555").touch()
+
+
+def test_daemon_serves_every_user_at_once_where_the_program_can(controller, root):
+    as_release_555(root)
+    assert commands(order(controller, root))[0] == "start -multiuser-server"
+
+
+def test_servers_fault_is_reported_until_it_ends_whatever_commands_are_dropped(controller, root, monkeypatch):
+    as_release_555(root)
+    pipe = order(controller, root)
+    (pipe / "clients").write_text("4242")
+    (pipe / "status").write_text("FAULT")
+    controller.reconcile()
+    assert (report_in(root).faulty, report_in(root).answering) == ((GPU,), (GPU,))
+    with monkeypatch.context() as patch:
+        patch.setattr(control_daemon.ControlDaemon, "has_thread_limit", lambda *_: True)
+        (pipe / "busy").write_text("silence error")
+        controller.reconcile()
+    assert report_in(root).faulty == (GPU,)
+    (pipe / "status").unlink()
+    controller.reconcile()
+    assert report_in(root).faulty == ()
+
+
+def test_client_that_hangs_behind_another_users_is_reported_until_it_is_served_or_ends(controller, root):
+    pipe = order(controller, root)
+    log = root / GPU / "log/control.log"
+
+    def waiting_after(*lines):
+        with log.open("a") as file:
+            file.writelines(f"[2026-01-01 09:14:05.193 Control  9576] {line}\n" for line in lines)
+        controller.reconcile()
+        return report_in(root).waiting.get(GPU)
+
+    def arrives(pid, user):
+        return f"NEW CLIENT {pid} from user {user}: Server is not ready, push client to pending list"
+
+    own = os.getpid()
+    assert waiting_after(arrives(own, 1000), "Starting new server 77 for user 1000") is None
+    (pipe / "clients").write_text("4242")
+    assert waiting_after("NEW SERVER 77: Ready", f"Cmd:{arrives(own, 5)}") is None
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as client:
+        assert waiting_after(arrives(own, 1001), arrives(client.pid, 1002)) == (1001, 1002)
+        assert waiting_after("x" * control_daemon.LOG_LIMIT_BYTES) == (1001, 1002)
+        assert waiting_after("Starting new server 78 for user 1001", "NEW SERVER 78: Ready") == (1002,)
+        client.communicate(b"\n")
+    assert waiting_after() is None
+    assert waiting_after(arrives(0, 1003)) == (1003,)
+    assert waiting_after("Starting control daemon using socket /mps/control") is None
 
 
 def test_order_with_a_path_for_a_name_is_ignored(controller, root):
@@ -258,9 +315,7 @@ def test_ended_daemon_is_reaped_where_its_orphans_fall_to_nvdp(gpus, root, folde
         process.kill()
 
 
-def test_shared_memory_that_pods_may_use_is_not_covered_by_a_new_mount(controller, root):
-    assert "no --shm-size" in shared_memory.prepare(root, None).message
-    controller.reconcile()
+def test_shared_memory_that_pods_may_use_is_not_covered_by_a_new_mount(root):
     assert "reboot" in shared_memory.prepare(root, "50%").message
     assert ((root / "shm").is_mount(), (root / "shm").stat().st_mode & 0o7777) == (False, 0o1777)
 

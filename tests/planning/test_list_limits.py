@@ -55,7 +55,7 @@ def test_config_within_the_limit_is_offered_whole(config, total):
         (aliases(100) | shared(gpu=7000), "gpu", 56_000, 5_600_000, 5_656_000),
         (aliases(99) | shared(gpu=2625) | channels(1, 1), "gpu", 21_000, 2_079_000, 2_100_001),
         (aliases(100, "{model}") | shared(gpu=7000), "gpu", 56_000, 5_600_000, 5_656_000),
-        (aliases(100, of="part") | by_memory("8Mi", "timeSlicing"), "part", 40_960, 4_096_000, 4_136_960),
+        (aliases(100, of="part") | by_memory("8Mi", "timeSlicing"), "part", 40_336, 4_033_600, 4_073_936),
         (
             aliases(100, of="mig-1g.5gb") | partitioned(7) | shared(**{"mig-1g.5gb": 1000}),
             *("mig-1g.5gb", 56_000, 5_600_000, 5_656_000),

@@ -5,20 +5,41 @@ import pytest
 from nvdp.hardware import catalog
 from nvdp.model import Gpu, Node
 from nvdp.planning.allocation import allocate
-from nvdp.planning.facts import Mps
+from nvdp.planning.facts import Facts, Mps
+from nvdp.planning.plan import kept, plan
 from nvdp.support.errors import InputError
 from tests.support.configs import by_memory, codes_of, cut, offered, plan_of, settings_of, shared
 from tests.support.faults import xid_fault
 
 NODE = catalog.load("workstation")
+GPU = "nvidia.com/gpu"
 
 
-@pytest.mark.parametrize(("compute", "most"), [((6, 1), 16), ((7, 0), 48), ((8, 9), 48)])
-def test_replicas_are_limited_to_the_clients_that_mps_serves(compute, most):
-    node = replace(NODE, gpus=(replace(NODE.gpus[0], compute=compute),))
-    assert offered(plan_of(shared("mps", gpu=most), node)) == {"gpu": most}
-    (error,) = plan_of(shared("mps", gpu=most + 1), node).errors
-    assert (error.code, error.facts["most"]) == ("MpsTooManyReplicas", most)
+def test_replicas_are_limited_to_the_clients_that_mps_serves():
+    assert offered(plan_of(shared("mps", gpu=48))) == {"gpu": 96}
+    assert {error.code for error in plan_of(shared("mps", gpu=49)).errors} == {"MpsTooManyReplicas"}
+
+
+@pytest.mark.parametrize("config", [shared("mps", gpu=2), by_memory("12GB", rename=None)])
+def test_card_before_volta_is_left_out_of_mps_and_costs_the_others_nothing(config):
+    old, new = replace(NODE.gpus[0], compute=(6, 1)), replace(NODE.gpus[1], compute=(7, 0))
+    result = plan_of(config, replace(NODE, gpus=(old, new)))
+    assert (offered(result), result.errors, codes_of(result)) == ({"gpu": 2}, (), ["MpsBeforeVolta"])
+    assert (result.offers[0].reason.code, result.mps_daemons[GPU].gpus) == ("MpsBeforeVolta", (new.uuid,))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "code"),
+    [({"faulty": (GPU,)}, "MpsServerFault"), ({"waiting": {GPU: (7,)}}, "MpsClientWaits")],
+)
+def test_daemon_that_takes_no_client_keeps_running_and_loses_its_replicas_behind_the_fence(trouble, code):
+    settings = settings_of(shared("mps", gpu=2))
+    sound = plan(Facts(settings, NODE))
+    facts = Facts(settings, NODE, mps=Mps(sound.mps_daemons, (GPU,), **trouble))
+    result = plan(facts)
+    assert (offered(result), result.mps_daemons, codes_of(result)) == ({}, sound.mps_daemons, [code])
+    assert {offer.reason.code for offer in result.offers} == {code}
+    assert (offered(kept(sound, facts)), offered(kept(result, facts))) == ({"gpu": 4}, {})
 
 
 def test_one_replica_starts_no_daemon_and_is_warned_about():
@@ -29,9 +50,9 @@ def test_one_replica_starts_no_daemon_and_is_warned_about():
 
 CARDS = Node(
     tuple(
-        Gpu(f"GPU-{n}", n, product, memory_mib=mib, compute=compute)
-        for n, (product, mib, compute) in enumerate(
-            [("A100", 81920, (8, 0)), ("T4", 15360, (7, 5)), ("P4", 7680, (6, 1)), ("P600", 2048, (6, 1))]
+        Gpu(f"GPU-{n}", n, product, memory_mib=mib, reserved_mib=reserved, compute=(7, 5))
+        for n, (product, mib, reserved) in enumerate(
+            [("A100", 81920, 768), ("A2", 16384, 384), ("T1000", 8192, 256), ("T400", 2048, 256)]
         )
     )
 )
@@ -43,8 +64,8 @@ PART = "nvidia.com/part"
     [
         (by_memory("8GB"), [10, 2, 1, 1], {"part": 13, "gpu": 1}),
         (by_memory("8GB", "timeSlicing"), [10, 2, 1, 1], {"part": 13, "gpu": 1}),
-        (by_memory("256Mi"), [48, 48, 16, 8], {"part": 120}),
-        (by_memory("256Mi", "timeSlicing"), [320, 60, 30, 8], {"part": 418}),
+        (by_memory("256Mi"), [48, 48, 31, 7], {"part": 134}),
+        (by_memory("256Mi", "timeSlicing"), [317, 62, 31, 7], {"part": 417}),
         (by_memory("20GB", devices=1), [4, 1, 1, 1], {"part": 4, "gpu": 3}),
     ],
 )
@@ -63,6 +84,23 @@ def test_every_card_gets_the_size_and_its_own_share_of_threads(rule, most, lower
     assert [daemon.limits_on(gpu.uuid) for gpu in CARDS.gpus] == [(7629, most)] * 3 + [None]
     answers = [allocate(result, PART, [offer.device_id(0)]) for offer in result.offers[:3]]
     assert [answer.envs.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") for answer in answers] == lowered
+
+
+@pytest.mark.parametrize(
+    "config", [by_memory("8GB", rename=None), by_memory("5Gi", rename=None), shared("mps", gpu=4)]
+)
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_shares_add_up_to_no_more_than_the_driver_leaves(config, name):
+    result = plan_of(config, name)
+    for offer in result.offers:
+        share, _ = result.mps_daemons[GPU].limits_on(offer.unit.uuid)
+        assert 0 < share * offer.replicas <= offer.unit.memory_mib - (offer.unit.gpu.reserved_mib or 512)
+
+
+@pytest.mark.parametrize(("reserved", "replicas"), [(393, 1), (None, 1), (0, 2)])
+def test_t4_has_one_share_of_8gb_also_in_a_capture_that_lacks_what_is_reserved(reserved, replicas):
+    node = Node((Gpu("GPU-0", 0, "Tesla T4", memory_mib=15360, reserved_mib=reserved),))
+    assert offered(plan_of(by_memory("8GB", "timeSlicing"), node)) == {"part": replicas}
 
 
 def test_fault_of_the_smallest_card_changes_no_limit_of_the_others():

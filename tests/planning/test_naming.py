@@ -125,9 +125,32 @@ def test_shared_and_whole_gpus_can_have_one_name():
 
 def test_mig_strategies_name_slices_as_stock_does():
     node = cut("a100-t4", {"3g.20gb": 2}, {"3g.20gb": 2})
-    assert offered(plan_of({}, node)) == {"gpu": 8}
     assert offered(plan_of(SINGLE, node)) == {"gpu": 10}
     assert offered(plan_of(MIXED | shared(**{"mig-3g.20gb": 2}), node)) == {"gpu": 6, "mig-3g.20gb": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "counts"),
+    [
+        ({}, {"gpu": 7}),
+        ({"resources": {"aliases": ["gpu-{model}"]}}, {"gpu": 7, "gpu-a100": 7}),
+        (shared(gpu=2), {"gpu": 14}),
+        (shared("mps", gpu=2), {"gpu": 14}),
+    ],
+)
+def test_cut_gpu_is_withheld_under_every_name_without_a_mig_strategy(config, counts):
+    result = plan_of(config, cut("8xa100", {"3g.20gb": 2}))
+    withheld = result.offers[0]
+    assert {name: count for name, count in offered(result).items() if name in counts} == counts
+    assert (withheld.resource, withheld.state, result.errors) == ("nvidia.com/gpu", "unavailable", ())
+    assert "migStrategy" in withheld.reason.message
+    assert "migStrategy" in warnings_of(result)
+    assert not any(withheld.unit.uuid in daemon.gpus for daemon in result.mps_daemons.values())
+
+
+def test_cut_gpu_that_is_being_made_whole_waits_for_that_with_no_warning():
+    result = plan_of({"partitioning": {"mig": {"all": "none"}}}, cut("8xa100", {"3g.20gb": 2}))
+    assert (result.offers[0].reason.code, warnings_of(result)) == ("MigChangePending", "")
 
 
 def test_slices_take_naming_rules_and_placeholders():

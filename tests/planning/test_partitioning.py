@@ -203,3 +203,9 @@ def test_four_slice_gpu_is_foreseen_with_four_while_mig_is_off(product, mib, pro
     assert "assumes the usual four slices" in warnings_of(preview)
     foreseen, _ = partitioning.foreseen(settings_of(partitioned(7)), node)
     assert "what fits: a count of 1, 2, 4," in warnings_of(plan_of(partitioned(7), foreseen))
+
+
+def test_gpu_whose_host_processes_cannot_be_seen_is_not_cut_and_serves_on():
+    result = plan_of(SEVEN, NODE, sees_host_processes=False)
+    assert (changing(result), offered(result)) == ([], {"gpu": len(NODE.gpus)})
+    assert "hostPID" in warnings_of(result)

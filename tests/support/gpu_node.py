@@ -17,6 +17,8 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tests.support.nvml_use import Use
+
 OWN_LIBRARY_PATH = os.environ.get("LD_LIBRARY_PATH", "")  # some Pythons do not start without it
 IMEX_MAJOR = 234
 NVSWITCH = 100
@@ -38,6 +40,8 @@ MPS = 2
 NOT_STARTED = 1
 IN_PROGRESS = 2
 COMPLETED = 3
+# A value of a GPU's `virtualization`.
+PASSTHROUGH = 1
 FIRST_PID = 4242
 # Slices and eighths of memory, to NVML's profile index.
 PROFILES = {(1, 1): 0, (2, 2): 1, (3, 4): 2, (4, 4): 3, (7, 8): 4, (1, 2): 9}
@@ -50,6 +54,7 @@ class Card:
     mig_capable: bool = False
     slices: tuple = ()
     numa: tuple = ()
+    reserved_mib: int = 0
 
     def cut(self, *slices):
         return replace(self, slices=slices)
@@ -57,7 +62,7 @@ class Card:
 
 RTX3090 = Card("NVIDIA GeForce RTX 3090")
 RTX4090 = Card("NVIDIA GeForce RTX 4090")
-T4 = Card("Tesla T4", 15360)
+T4 = Card("Tesla T4", 15360, reserved_mib=393)
 A100 = Card("NVIDIA A100-SXM4-40GB", 40960, mig_capable=True)
 H100 = Card("NVIDIA H100 80GB HBM3", 81559, mig_capable=True)
 
@@ -78,7 +83,9 @@ _Gpu = _struct(
     *_ints("pid process_kind removed spoils_init drops_instances"),
     *_ints("fabric_state fabric_status remap_failed nvlinks nvlinks_down nvlinks_asleep"),
     *_ints("pcie_width pcie_max_width performance_state"),
+    *_ints("reserved_mib fabric_health virtualization"),
     ("instances", _Instance * 7),
+    ("use", Use),
 )
 _Event = _struct(*_ints("gpu xid instance"))
 _State = _struct(
@@ -121,6 +128,7 @@ class GpuNode:
             gpu.name = card.name.encode()
             gpu.uuid = uuid(index).encode()
             gpu.mib = card.mib
+            gpu.reserved_mib = card.reserved_mib
             gpu.pid = FIRST_PID
             gpu.minor = len(cards) - 1 - index  # nothing makes minors and indices agree on real nodes
             gpu.ecc_errors = gpu.recovery_action = gpu.nvlink_peer = -1

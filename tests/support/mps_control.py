@@ -1,10 +1,11 @@
-"""A stand-in nvidia-cuda-mps-control, with the replies and the faults of release 535.
+"""A stand-in nvidia-cuda-mps-control, with the replies and the faults of release 535, or of 555
+where the pipe folder has a file `555`. Only that has the option for several users, and a server's status.
 
 It exits 0 on a rejected command, rounds memory limits down to whole G, logs every call, leaves an orphan on
 `-d`, and makes `quit` wait for the clients. Tests steer it through files in the pipe folder: `alive` is the
 daemon, `clients` lists the client PIDs of its one server, `broken` fails a start, `rejects` names a limit
 that it does not take, `busy` lists how the next commands are dropped, as they are while someone else runs
-the program, and `commands` records what it was told.
+the program, `status` is the server's, and `commands` records what it was told.
 """
 
 import os
@@ -18,6 +19,8 @@ alive = pipe / "alive"
 clients = pipe / "clients"
 rejects = pipe / "rejects"
 busy = pipe / "busy"
+status = pipe / "status"
+is_555 = (pipe / "555").exists()
 
 
 def append(path, line):
@@ -65,9 +68,10 @@ def set_or_get_limit(verb, arguments):
 
 
 def main():
-    if sys.argv[1:] == ["-d"]:
+    # 535 takes any other arguments as none.
+    if sys.argv[1:] == ["-d"] or (sys.argv[1:] == ["-d", "-multiuser-server"] and is_555):
         start()
-        append(pipe / "commands", "start")
+        append(pipe / "commands", " ".join(["start", *sys.argv[2:]]))
         return
     command = sys.stdin.read().strip()
     if not alive.exists():
@@ -80,11 +84,13 @@ def main():
     append(Path(os.environ["CUDA_MPS_LOG_DIRECTORY"], "control.log"), f"Cmd:{command}".ljust(286))
     if not command.startswith("get_"):
         append(pipe / "commands", command)
-    verb, *arguments = command.split()
+    verb, *arguments = command.split() or [""]
     if verb == "quit":
         quit_daemon(arguments)
     elif verb == "get_server_list":
         print(SERVER if clients.exists() else "", end="")
+    elif verb == "get_server_status" and is_555:
+        print(status.read_text() if status.exists() else "ACTIVE")
     elif verb == "get_client_list":
         print(clients.read_text() if clients.exists() else f"Server {arguments[0]} not found")
     elif verb.endswith(("active_thread_percentage", "device_pinned_mem_limit")):

@@ -11,6 +11,7 @@ from nvdp.model import CheckReading
 NO_FABRIC: int = pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
 _NVLINK_ASLEEP = 2  # NVML_NVLINK_STATE_SLEEP, which older releases of pynvml lack
 _SLOWEST_WORKING_STATE = pynvml.NVML_PSTATE_2  # CUDA runs at P0, or at P2 on GeForce cards
+_GUEST_MODES = (pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH, pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
 _FABRIC_FIELDS = (
     ("cluster", ctypes.c_uint8 * 16),
     ("status", ctypes.c_uint),
@@ -37,6 +38,7 @@ class FabricAnswer(NamedTuple):
     state: int | None  # None: the call failed
     status: int = pynvml.NVML_SUCCESS
     clique: tuple[str, int] | None = None
+    health_mask: int = 0
 
 
 def fabric(handle: nvml.Handle) -> FabricAnswer:
@@ -48,7 +50,7 @@ def fabric(handle: nvml.Handle) -> FabricAnswer:
         return FabricAnswer(NO_FABRIC if failure.unsupported else None)
     is_ready = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == pynvml.NVML_SUCCESS
     clique = (bytes(info.cluster).hex(), info.clique) if is_ready and any(info.cluster) else None
-    return FabricAnswer(info.state, info.status, clique)
+    return FabricAnswer(info.state, info.status, clique, getattr(info, "health_mask", 0))
 
 
 def _fabric_info(handle: nvml.Handle) -> ctypes.Structure:
@@ -78,6 +80,7 @@ def slow_reading(handle: nvml.Handle) -> CheckReading:
         pcie_width=width,
         slot_width=nvml.try_call("DeviceGetMaxPcieLinkWidth", handle),
         is_idle=was_idle or _is_idle(handle),
+        is_virtual=nvml.try_call("DeviceGetVirtualizationMode", handle) in _GUEST_MODES,
     )
 
 

@@ -5,6 +5,7 @@ GPUs and drivers, and then the GPU is offered without it.
 """
 
 from contextlib import suppress
+from math import ceil
 from typing import Any
 
 import pynvml
@@ -49,6 +50,8 @@ def describe(handle: nvml.Handle, others: dict[str, nvml.Handle], *, numa_by_soc
     pci = optional("DeviceGetPciInfo")
     # The memory of a GPU in MIG mode is for the privileged to know.
     memory = optional("DeviceGetMemoryInfo", expected=(pynvml.NVML_ERROR_NO_PERMISSION,))
+    # A driver that lacks the second version has left what it reserves out of the total.
+    parts = memory and optional("DeviceGetMemoryInfo", pynvml.nvmlMemory_v2)
     scope = pynvml.NVML_AFFINITY_SCOPE_SOCKET if numa_by_socket else pynvml.NVML_AFFINITY_SCOPE_NODE
     numa_mask = optional("DeviceGetMemoryAffinity", _NUMA_MASK_WORDS, scope)
     nvlink_ends = _nvlink_ends(handle)
@@ -64,6 +67,7 @@ def describe(handle: nvml.Handle, others: dict[str, nvml.Handle], *, numa_by_soc
         nvswitch_links=nvlink_ends.count(None),
         pcie_levels=_pcie_levels(handle, others),
         failed_calls=tuple(failed_calls),
+        reserved_mib=ceil(parts.reserved / 2**20) if parts else 0,
     )
 
 

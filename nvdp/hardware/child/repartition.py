@@ -20,6 +20,9 @@ from nvdp.planning.mig import placement
 # Another client of the driver blocks a change of mode, but may be as brief as nvidia-smi or nvidia-ctk.
 _MODE_TRIES = 10
 _MODE_RETRY_SECONDS = 0.5
+_UNLISTED = Repartitioned(
+    "refused", "the driver lists no processes, so the GPU may be in use; upgrade the driver"
+)
 
 
 class Instance(NamedTuple):
@@ -44,8 +47,8 @@ class _LayoutChange:
 
     def run(self) -> Repartitioned:
         try:
-            if self._is_busy():
-                return IN_USE_ON_HOST
+            if in_use := self._why_not_idle():
+                return in_use
             before = list(self._instances()) if self._is_mig_on() else None
         except nvml.Failure as failure:
             return _failed(failure, "nothing was changed")
@@ -124,10 +127,14 @@ class _LayoutChange:
                 instances[Instance(info.id, place.start, place.size, compute_profile_ids)] = handle
         return instances
 
-    def _is_busy(self) -> bool:
+    def _why_not_idle(self) -> Repartitioned | None:
         gpu = self._handle()
-        mig_devices = queries.mig_handles(gpu).values() if self._is_mig_on() else ()
-        return any(map(queries.process_ids, (gpu, *mig_devices)))
+        # In MIG mode only the slices run work.
+        devices = queries.mig_handles(gpu).values() if self._is_mig_on() else (gpu,)
+        listings = list(map(queries.process_ids, devices))
+        if any(listings) or queries.process_ids(gpu):
+            return IN_USE_ON_HOST
+        return _UNLISTED if None in listings else None
 
     def _is_mig_on(self) -> bool:
         enabled, _ = queries.mig_mode(self._handle())

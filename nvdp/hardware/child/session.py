@@ -178,8 +178,8 @@ def _read_checks(gpu: _Gpu) -> None:
         gpu.checks = check_queries.slow_reading(gpu.handle)
     gpu.poll_count += 1
     if gpu.checks.fabric_state != check_queries.NO_FABRIC:
-        state, status, gpu.clique = check_queries.fabric(gpu.handle)
-        gpu.checks = gpu.checks._replace(fabric_state=state, fabric_status=status)
+        state, status, gpu.clique, mask = check_queries.fabric(gpu.handle)
+        gpu.checks = gpu.checks._replace(fabric_state=state, fabric_status=status, fabric_health=mask)
 
 
 def _read_mig(handle: nvml.Handle, previous: Mig | None) -> tuple[Mig | None, dict[str, nvml.Handle]]:

@@ -42,6 +42,7 @@ def as_gpu(state: GpuState, index: int) -> Gpu:
         product=one_line(description.product or "").strip() or "unknown",
         pci=pci,
         memory_mib=description.memory_mib,
+        reserved_mib=description.reserved_mib,
         compute=description.compute,
         numa=_numa_nodes(description.numa_nodes or (), pci),
         nodes=nodes,

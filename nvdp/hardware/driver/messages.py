@@ -71,6 +71,7 @@ class Description(NamedTuple):
     nvswitch_links: int
     pcie_levels: dict[str, int]  # NVML's topology level to each GPU that was described earlier, by UUID
     failed_calls: tuple[str, ...]
+    reserved_mib: int = 0
 
 
 class InstanceProfile(NamedTuple):

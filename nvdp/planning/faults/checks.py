@@ -27,8 +27,9 @@ GPU_MISSING = ReasonType(
 FABRIC_NOT_READY = ReasonType(
     "FabricNotReady",
     "{gpu}: {problem}",
-    "CUDA fails with error 802 on a GPU that has not joined its fabric. Check that nvidia-fabricmanager "
-    "runs and has the driver's version, and read its log.",
+    "CUDA fails with error 802 on a GPU that has not joined its fabric, and jobs that span GPUs fail or "
+    "slow down on a degraded one. Check that nvidia-fabricmanager runs and has the driver's version, and "
+    "read its log and `nvidia-smi -q`.",
 )
 NVLINK_DOWN = ReasonType(
     "NvlinkDown",
@@ -45,9 +46,11 @@ PCIE_LINK_NARROW = ReasonType(
 
 LASTING_SECONDS = 60.0  # links train and GPUs join their fabric for a while after a boot or a reset
 
-# NVML's fabric states, and the statuses that are no error. A GPU with no fabric may give the second.
+# NVML's fabric states. A GPU with no fabric has none of them.
 _NOT_STARTED, _IN_PROGRESS, _COMPLETED = 1, 2, 3
-_SUCCESS, _NOT_SUPPORTED = 0, 3
+_SUCCESS, _NOT_SUPPORTED = 0, 3  # its statuses
+# The health mask has two bits for each of these, where 1 is true and 2 is false, and then four for the setup.
+_FABRIC_FLAWS = ("low bandwidth", "a route in recovery", "a bad route", "an access timeout")
 
 
 @dataclass(frozen=True)
@@ -180,12 +183,20 @@ def _row_remapping(own: _Observed, _: list[_Observed]) -> str | None:
 
 
 def _fabric(own: _Observed, _: list[_Observed]) -> str | None:
-    state, status = own.reading.fabric_state, own.reading.fabric_status
+    state, status, mask = own.reading.fabric_state, own.reading.fabric_status, own.reading.fabric_health
+    if own.gpu.mig:  # the driver then stops joining the fabric, and slices work without it
+        return ""
     if state in (_NOT_STARTED, _IN_PROGRESS):
         return "it has not joined the NVLink fabric"
-    if state == _COMPLETED and status not in (_SUCCESS, _NOT_SUPPORTED):
+    if state != _COMPLETED:
+        return None if state is None else ""
+    if status == _NOT_SUPPORTED:
+        return "the driver has left it out of the NVLink fabric, as it does a degraded GPU"
+    if status != _SUCCESS:
         return f"it failed to join the NVLink fabric, with NVML error {status}"
-    return None if state is None else ""
+    flaws = [flaw for place, flaw in enumerate(_FABRIC_FLAWS) if mask >> 2 * place & 3 == 1]
+    flaws += ["a wrong configuration"] if mask >> 8 & 15 > 1 else []
+    return f"its NVLink fabric is degraded by {' and '.join(flaws)}" if flaws else ""
 
 
 def _nvlinks(own: _Observed, twins: list[_Observed]) -> str | None:
@@ -209,6 +220,8 @@ def _nvlinks(own: _Observed, twins: list[_Observed]) -> str | None:
 
 def _pcie_width(own: _Observed, twins: list[_Observed]) -> str | None:
     width = own.reading.pcie_width
+    if own.reading.is_virtual:  # a host may give a guest fewer lanes, or make the number up
+        return ""
     if not width:
         return None
     of_twins = max((twin.best(Check.PCIE_WIDTH) for twin in twins), default=0)

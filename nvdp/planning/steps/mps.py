@@ -8,8 +8,8 @@ from collections import defaultdict
 from nvdp.config.settings import Settings, SharingRule
 from nvdp.model import MpsDaemon, Offer, Sharing, State
 from nvdp.planning.facts import Facts, Mps
-from nvdp.planning.steps.draft import Draft
-from nvdp.planning.steps.sharing import is_mps
+from nvdp.planning.steps.draft import Draft, left_out
+from nvdp.planning.steps.sharing import MOST_MPS_CLIENTS, is_mps
 from nvdp.support.reasons import Reason, ReasonType
 
 MPS_ON_A_SLICE = ReasonType(
@@ -20,7 +20,13 @@ MPS_ON_A_SLICE = ReasonType(
 TOO_MANY_REPLICAS = ReasonType(
     "MpsTooManyReplicas",
     "{where}: MPS allows {unit} at most {most} replicas; use fewer",
-    "MPS serves 48 clients on a GPU of compute capability 7.0 or later, and 16 on an older one.",
+    "MPS serves 48 clients on a GPU.",
+)
+BEFORE_VOLTA = ReasonType(
+    "MpsBeforeVolta",
+    "{where}: {unit} is not offered, because MPS cannot limit a card before Volta; share it by timeSlicing",
+    "Below compute capability 7.0, MPS holds a client to no share of memory or threads. Narrow the rule with "
+    "`devices`, and offer this card whole or by time-slicing. The node's other cards are served.",
 )
 MIXED_REPLICAS = ReasonType(
     "MpsMixedReplicas",
@@ -47,6 +53,21 @@ MPS_NOT_ANSWERING = ReasonType(
     "its MPS daemon does not answer: {problem}",
     "MPS replicas are offered only while their control daemon answers. Read the log of the MPS pod.",
 )
+SERVER_FAULT = ReasonType(
+    "MpsServerFault",
+    "the MPS server of {resource} has a fault, and takes no client until those that it hit have ended",
+    "One client's fatal error fails every client on its GPU, and new ones would get CUDA error 807. Restart "
+    "the pods of this resource whose CUDA calls fail. The replicas then return, and the GPU needs no reset.",
+)
+CLIENT_WAITS = ReasonType(
+    "MpsClientWaits",
+    "a process of user {users} hangs until the other clients of {resource} end, because this MPS serves "
+    "one user ID at a time; give the pods one runAsUser, or use driver 555 or later",
+    "The replicas are withheld meanwhile, since further pods would hang too. With driver 555 or later, nvdp "
+    "starts MPS for all users at once. An MPS pod from before that, or from nvdp 0.2.0, must be restarted.",
+)
+
+_VOLTA = (7, 0)
 
 
 def check_rules(draft: Draft, rules: dict[str, SharingRule], settings: Settings) -> None:
@@ -59,12 +80,16 @@ def check_rules(draft: Draft, rules: dict[str, SharingRule], settings: Settings)
         if offer.sharing is Sharing.NONE or unit.gpu is None:
             continue
         where = rules[unit.uuid].where
+        if is_mps(offer) and () < unit.gpu.compute < _VOLTA:
+            draft.warn(reason := BEFORE_VOLTA(where=where, unit=str(unit)))
+            draft.offers[position] = left_out(unit, reason)
+            continue
         first = offer if unit.parent in draft.outgoing else first_shared.setdefault(offer.resource, offer)
         alike = _share(offer) == _share(first)
         if is_mps(offer) and unit.slice:
             draft.refuse(position, MPS_ON_A_SLICE(where=where, unit=str(unit)))
-        elif is_mps(offer) and offer.replicas > unit.most_mps_clients:
-            draft.refuse(position, TOO_MANY_REPLICAS(where=where, unit=str(unit), most=unit.most_mps_clients))
+        elif is_mps(offer) and offer.replicas > MOST_MPS_CLIENTS:
+            draft.refuse(position, TOO_MANY_REPLICAS(where=where, unit=str(unit), most=MOST_MPS_CLIENTS))
         elif (is_mps(offer) or is_mps(first)) and not alike:
             draft.refuse(position, MIXED_REPLICAS(where=where, resource=offer.resource))
 
@@ -102,7 +127,7 @@ def _order(offers: list[Offer], gpus: dict[str, int]) -> MpsDaemon:
     """`gpus` has the memory to keep for a GPU that has no offer. No limit depends on which GPUs are ready."""
     replicas = min(offer.replicas for offer in offers)
     memory = gpus | {
-        offer.unit.uuid: offer.replica_mib * replicas if offer.replica_mib else offer.unit.memory_mib or 0
+        offer.unit.uuid: offer.replica_mib * replicas if offer.replica_mib else offer.unit.usable_mib or 0
         for offer in offers
     }
     return MpsDaemon(tuple(gpus), tuple(memory[uuid] for uuid in gpus), replicas, offers[0].threads)
@@ -139,3 +164,15 @@ def require_daemons(draft: Draft, orders: dict[str, MpsDaemon], facts: Facts) ->
 
     draft.withhold(State.WAITING, in_another_daemon)
     draft.withhold(State.UNAVAILABLE, unanswered)
+
+
+def withhold_blocked(draft: Draft, facts: Facts) -> None:
+    """Withholds the replicas of each daemon that answers, but would fail or stall a new client."""
+    report = facts.mps or Mps()
+    blocked = {name: CLIENT_WAITS(resource=name, users=list(users)) for name, users in report.waiting.items()}
+    blocked |= {name: SERVER_FAULT(resource=name) for name in report.faulty}
+    for reason in blocked.values():
+        draft.warn(reason)
+    draft.withhold(
+        State.UNAVAILABLE, lambda offer: blocked.get(offer.resource or "") if is_mps(offer) else None
+    )

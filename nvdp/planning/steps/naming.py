@@ -9,7 +9,7 @@ from collections.abc import Collection
 from nvdp.config import names
 from nvdp.config.name_table import DEFAULT_MIG_NAMES
 from nvdp.config.settings import NamingRule, Settings
-from nvdp.model import Gpu, Node, Offer, Unit
+from nvdp.model import Gpu, Node, Offer, State, Unit
 from nvdp.planning.steps.draft import Draft, left_out
 from nvdp.support.errors import quoted
 from nvdp.support.reasons import Reason, ReasonType
@@ -29,11 +29,11 @@ NO_SLICES_YET = ReasonType(
     "it has no slices yet",
     "The GPU is on its way to the MIG layout of the config. Its slices are offered once they exist.",
 )
-MIG_GPU_OFFERED_WHOLE = ReasonType(
+IN_MIG_MODE = ReasonType(
     "MigGpuOfferedWhole",
-    "{gpu} is in MIG mode but is offered whole; set migStrategy to offer its slices",
-    "Under `migStrategy: none` a pod gets the whole GPU, which runs no work in MIG mode. "
-    "Set the strategy to `single` or `mixed`, or turn MIG off.",
+    "it is in MIG mode, where CUDA cannot use it whole; set migStrategy to single or mixed, or turn MIG off",
+    "`migStrategy: none` would offer the whole GPU, which runs no work in MIG mode, so it is withheld. The "
+    "other strategies offer its slices, and the layout `none` under `partitioning.mig` turns MIG off.",
 )
 UNEQUAL_SLICES = ReasonType(
     "UnequalSlices",
@@ -73,17 +73,20 @@ def name_units(
     for offer in offers_of(node, settings):
         unit = offer.unit
         if not unit.runs_work and not is_ignored(unit, settings):
-            if offer.resource:
-                draft.warn(MIG_GPU_OFFERED_WHOLE(gpu=str(unit)))
-            elif unit.parent in withdrawn:
+            if unit.parent not in withdrawn:
+                _warn_not_offered(draft, unit, IN_MIG_MODE() if offer.resource else NO_SLICES())
+            elif not offer.resource:
                 offer = left_out(unit, NO_SLICES_YET())
-            else:
-                _warn_not_offered(draft, unit, NO_SLICES())
         draft.offers.append(offer)
     _warn_of_gathered_models(draft, settings)
     if settings.flags.mig_strategy == "single":
         staying = [offer for offer in draft.offers if offer.unit.parent not in withdrawn]
         _keep_single_uniform(draft, settings, staying, expected)
+
+
+def withhold_cut_gpus(draft: Draft) -> None:
+    """Such a GPU keeps its name, so that it moves no rule's count and no alias."""
+    draft.withhold(State.UNAVAILABLE, lambda offer: None if offer.unit.runs_work else IN_MIG_MODE())
 
 
 def refuse_names_of_aliases(draft: Draft, settings: Settings) -> None:

@@ -77,6 +77,10 @@ PROFILES_ASSUMED = ReasonType(
 PRIVILEGE = (
     "nvdp lacks the privilege to configure MIG; run it as root with SYS_ADMIN (chart: partitioning.enabled)"
 )
+_NO_HOST_PID = (
+    "nvdp cannot see whether a process of the host uses it; give nvdp's pod hostPID "
+    "(chart: partitioning.enabled)"
+)
 _BUSY_RETRY_SECONDS = 2.0
 _FAILED_RETRY_SECONDS = 30.0
 _LONGEST_RETRY_SECONDS = 1800.0
@@ -134,6 +138,9 @@ def _assess_gpu(
         repartitioning.withdrawn[gpu.uuid] = reason
         repartitioning.resets_needed.append(gpu)
         draft.warn(Reason(f"{gpu}: {reason}; nvdp does neither", reason.code, reason.facts))
+        return
+    if not facts.sees_host_processes:
+        draft.warn(LAYOUT_REFUSED(where=rule.where, gpu=str(gpu), problem=_NO_HOST_PID))
         return
     failure = facts.mig_failures.get(gpu.uuid)
     if failure and failure.layout != str(layout):

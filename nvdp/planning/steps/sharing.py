@@ -44,6 +44,7 @@ TOO_SMALL_TO_SHARE = ReasonType(
     "give the rule a `rename` if the replicas' name should mean one size.",
 )
 
+MOST_MPS_CLIENTS = 48
 _MOST_GUESSES = 10  # each compares one name with every other
 
 
@@ -110,15 +111,15 @@ def _takers(settings: Settings, offers: list[Offer], draft: Draft) -> dict[str, 
 def _replicas(unit: Unit, rule: SharingRule) -> int:
     if rule.memory_bytes is None:
         return rule.replicas or 1
-    fitting = ((unit.memory_mib or 0) << 20) // rule.memory_bytes
-    return min(fitting, unit.most_mps_clients) if rule.strategy is Sharing.MPS else fitting
+    fitting = ((unit.usable_mib or 0) << 20) // rule.memory_bytes
+    return min(fitting, MOST_MPS_CLIENTS) if rule.strategy is Sharing.MPS else fitting
 
 
 def _is_large_enough(unit: Unit, rule: SharingRule, draft: Draft) -> bool:
     if _replicas(unit, rule):
         return True
     why = (
-        f"which has only {unit.memory_mib} MiB"
+        f"which has only {unit.usable_mib} MiB for processes"
         if unit.memory_mib
         else "whose memory the driver does not give"
     )

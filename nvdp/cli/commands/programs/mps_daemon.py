@@ -32,11 +32,12 @@ def _size(field: Field) -> str:
     "--shm-size",
     "mount a tmpfs of this size for the clients' /dev/shm, such as 8Gi or 50% (of the node's memory)",
     _size,
+    "50%",
     variables="MPS_SHM_SIZE",
 )
 @options.config
 @options.log
-def command(shm_size: str | None, config: options.ConfigOptions, log_format: str, log_level: str) -> None:
+def command(shm_size: str, config: options.ConfigOptions, log_format: str, log_level: str) -> None:
     logs.set_up(log_format, log_level)
     flags = _read_flags(config)
     root = shared_files.root(flags)
