@@ -242,9 +242,9 @@ def _real_resources(offers: list[Offer], outdated: list[handover.Held], facts: F
             by_name[offer.resource].append(offer)
     rechecked = [held for held in outdated if held.claim.key in facts.holders.readmitting]
     readmitted = handover.readmitted(rechecked, facts.faults.keys())
-    # A cordon keeps new pods away, and must not make a restarted kubelet fail the ones that are there.
+    # These keep new pods away, and must not make a restarted kubelet fail the ones that are there.
     for offer in offers:
-        if offer.state is State.CORDONED:
+        if offer.state is State.CORDONED or offer.reason.code in mps.BLOCKED_CODES:
             for claim in offer.holders:
                 if claim.key in facts.holders.readmitting and offer.has(claim.device_id):
                     device = Device(claim.device_id, True, offer.unit.numa)

@@ -2,14 +2,16 @@
 
 import errno
 import json
+from dataclasses import replace
 
 import pytest
 
-from nvdp.daemon import daemon
+from nvdp.model import Event
 from nvdp.support import state_file
 from tests.support import skipping_time
-from tests.support.configs import partitioned, shared
+from tests.support.configs import cut, partitioned, shared
 from tests.support.gpu_node import A100, NO_DRIVER, RESET_REQUIRED, T4, UNOPENABLE, uuid
+from tests.support.reconciled import Reconciled
 from tests.support.served import free_address
 from tests.support.waiting import eventually
 
@@ -20,16 +22,23 @@ def clock(monkeypatch):
     return skipping_time.for_served(monkeypatch)
 
 
-def test_fault_outlives_a_restart_but_not_a_reboot(served, gpus, monkeypatch):
-    served.start(shared(gpu=3)).expect(gpu=6)
-    gpus.xid(0, 13)
-    gpus.xid(1, 79)
-    served.expect(gpu=3).stop()
-    served.start().expect(gpu=3)
-    eventually(lambda: served.reason(1), "XID 79")
-    served.stop()
-    monkeypatch.setattr(daemon, "boot_id", lambda: "another boot")
-    served.start().expect(gpu=6)
+def raise_xid(node, gpu, xid, gpu_instance=None):
+    node.driver.raise_event(Event(node.driver.node.gpus[gpu].uuid, xid, gpu_instance))
+    return node.run()
+
+
+def reasons(node):
+    return [device["reason"] for device in node.status()["devices"]]
+
+
+def test_fault_outlives_a_restart_but_not_a_reboot(tmp_path):
+    config = shared(gpu=3)
+    node = Reconciled(tmp_path).start(config)
+    raise_xid(node, 0, 13)
+    assert raise_xid(node, 1, 79).offered() == {"gpu": 3}
+    assert (node.start(config).offered(), reasons(node)) == ({"gpu": 3}, ["", "XID 79"])
+    node.boot = "another boot"
+    assert node.start(config).offered() == {"gpu": 6}
 
 
 def test_withdrawn_gpu_returns_after_its_reset(served, gpus, clock):
@@ -138,22 +147,19 @@ def test_corrupt_state_costs_a_warning(served, text):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
-def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(
-    served, gpus, caplog, monkeypatch, code
-):
+def test_unwritable_state_costs_one_warning_a_file_and_is_written_later(tmp_path, caplog, monkeypatch, code):
     def refuse(*_, **__):
         raise OSError(code, "no room")
 
+    node = Reconciled(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(state_file, "replace_file", refuse)
-        served.start({}).expect(gpu=2)
-        gpus.xid(0, 79)
-        served.expect(gpu=1)
-        eventually(lambda: caplog.text.count("cannot write"), 6)
-        gpus.xid(1, 79)  # so that the files are tried again
-        served.expect()
-        assert caplog.text.count("cannot write") == 6
-    eventually((served.state / "health.json").exists)
+        assert raise_xid(node.start({}), 0, 79).offered() == {"gpu": 1}
+        assert caplog.text.count("cannot write") == 5
+        assert raise_xid(node, 1, 79).offered() == {}
+        assert caplog.text.count("cannot write") == 5
+    node.run(60)
+    assert (node.options.state_dir / "health.json").exists()
 
 
 def test_state_folder_that_cannot_be_made_costs_a_warning(served, caplog):
@@ -162,13 +168,13 @@ def test_state_folder_that_cannot_be_made_costs_a_warning(served, caplog):
     assert "`nvdp status` will not work" in caplog.text
 
 
-def test_new_layout_keeps_a_slices_fault_also_across_a_restart(served, gpus, command):
-    gpus.plug(A100)
-    served.start(partitioned(7, "single")).expect(gpu=7)
-    gpus.xid(0, 48, instance=2)
-    served.expect(gpu=6).stop()
-    served.start(partitioned(2, "single"))
-    eventually(lambda: [device["reason"] for device in served.status()["devices"]], ["XID 48"] * 2)
-    served.expect()
-    assert command("health", "clear", "0", "--state-dir", served.state)[1] == f"{uuid(0)}: cleared XID 48\n"
-    served.expect(gpu=2)
+def test_new_layout_keeps_a_slices_fault_also_across_a_restart(tmp_path):
+    seven = cut("8xa100", {"1g.5gb": 7})
+    node = Reconciled(tmp_path, replace(seven, gpus=seven.gpus[:1])).start(partitioned(7, "single"))
+    (gpu,) = node.driver.node.gpus
+    assert raise_xid(node, 0, 48, gpu.slices[2].gpu_instance).offered() == {"gpu": 6}
+    node.start(partitioned(2, "single")).driver.finish_change()
+    assert (node.run().offered(), reasons(node)) == ({}, ["XID 48"] * 2)
+    assert node.parts.health.clear({gpu.uuid}) == {gpu.uuid: "XID 48"}
+    node.driver.poll_now()
+    assert node.run().offered() == {"gpu": 2}

@@ -94,12 +94,11 @@ def test_spec_on_the_node_serves_the_gpus_that_it_resolves(served, gpus, no_tool
 @pytest.mark.parametrize(
     "files", [[{"driver": "550.54.15"}], [{}, {}]], ids=["older driver", "defined twice"]
 )
-def test_spec_that_would_not_start_a_pod_offers_nothing(served, gpus, no_toolkit, files):
+def test_spec_that_would_not_start_a_pod_offers_nothing(gpus, cdi, no_toolkit, files):
     for number, fields in enumerate(files):
         gpus.write(f"etc/cdi/{number}.yaml", node_spec(**fields, **{uuid(0): "/dev/nvidia1"}))
-    served.start(config(gpus))
-    eventually(lambda: "no current CDI spec" in served.reason())
-    assert served.offered() == {}
+    resolved = cdi.resolve(cdi_flags(gpus), seen(replace(two_gpus(), driver="570.124.06")))
+    assert (resolved.names, "no current CDI spec" in resolved.problem) == ({}, True)
 
 
 def two_gpus():

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from nvdp.hardware import catalog
-from nvdp.model import Gpu, Node
+from nvdp.model import Claim, Gpu, Node
 from nvdp.planning.allocation import allocate
-from nvdp.planning.facts import Facts, Mps
+from nvdp.planning.facts import Facts, Holders, Mps
 from nvdp.planning.plan import kept, plan
 from nvdp.support.errors import InputError
 from tests.support.configs import by_memory, codes_of, cut, offered, plan_of, settings_of, shared
@@ -40,6 +40,10 @@ def test_daemon_that_takes_no_client_keeps_running_and_loses_its_replicas_behind
     assert (offered(result), result.mps_daemons, codes_of(result)) == ({}, sound.mps_daemons, [code])
     assert {offer.reason.code for offer in result.offers} == {code}
     assert (offered(kept(sound, facts)), offered(kept(result, facts))) == ({"gpu": 4}, {})
+
+    claim = Claim(GPU, f"{NODE.gpus[0].uuid}::1", "team/first", mps=True)
+    restarted = plan(facts._replace(holders=Holders((claim,), readmitting=frozenset({claim.key}))))
+    assert [device.id for device in restarted.resources[GPU].devices() if device.healthy] == [claim.device_id]
 
 
 def test_one_replica_starts_no_daemon_and_is_warned_about():

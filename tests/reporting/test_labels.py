@@ -10,7 +10,7 @@ from nvdp.reporting import labels
 from nvdp.support.files import identity
 from tests.support.configs import cut, named, plan_of, settings_of, shared, short
 from tests.support.faults import xid_fault
-from tests.support.waiting import eventually
+from tests.support.reconciled import Reconciled
 
 
 def labels_of(config, node="workstation", **facts):
@@ -67,14 +67,15 @@ def test_any_text_from_the_driver_gives_valid_labels(text):
         )
 
 
-def test_file_follows_the_plan_and_is_written_only_on_change(served):
-    path = served.folder / "features.d/nvdp"
-    served.start({}, labels_file=path).expect(gpu=2).stop()
+def test_file_follows_the_plan_and_is_written_only_on_change(tmp_path):
+    path = tmp_path / "features.d/nvdp"
+    node = Reconciled(tmp_path, labels_file=path).start({})
     written = identity(path)
-    served.start().expect(gpu=2).stop()
+    node.start({})
+    assert written
     assert identity(path) == written
-    served.start(shared(gpu=3))
-    eventually(lambda: "nvidia.com/gpu.replicas=3\n" in path.read_text())
+    node.edit(shared(gpu=3))
+    assert "nvidia.com/gpu.replicas=3\n" in path.read_text()
     assert [file.name for file in path.parent.iterdir()] == ["nvdp"]
 
 

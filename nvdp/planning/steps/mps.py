@@ -66,6 +66,7 @@ CLIENT_WAITS = ReasonType(
     "The replicas are withheld meanwhile, since further pods would hang too. With driver 555 or later, nvdp "
     "starts MPS for all users at once. An MPS pod from before that, or from nvdp 0.2.0, must be restarted.",
 )
+BLOCKED_CODES = (SERVER_FAULT.code, CLIENT_WAITS.code)
 
 _VOLTA = (7, 0)
 

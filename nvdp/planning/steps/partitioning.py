@@ -226,7 +226,7 @@ def rule_for(gpu: Gpu, settings: Settings) -> PartitionRule | None:
     matches = [(rule, match) for rule in settings.partitions if (match := _match(rule.key, gpu))]
     if not matches or is_ignored(Unit.whole(gpu), settings):
         return None
-    # "*" ranks as any other pattern, as it always has, but it says less than a bare model.
+    # "*" ranks as any other pattern, but it says less than a bare model.
     if any(match is _Match.MODEL for _, match in matches):
         matches = [(rule, match) for rule, match in matches if rule.key.strip("*")]
     rule, _ = max(matches, key=lambda matched: matched[1])
