@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests import PROJECT
-from tests.e2e.charts import STOCK_NAMESPACE
+from tests.e2e.charts import ONE_CONTROLLER, STOCK_NAMESPACE
 from tests.e2e.rig import (
     ON_OLD_KUBELET,
     SOCKETS,
@@ -80,6 +80,6 @@ def stock_release(fleet):
         kubectl("label", "node", node.name, *(f"nvidia.com/gpu.{k}={v}" for k, v in labels.items()))
     kubectl("label", "nodes", "--all", "nvidia.com/gpu.replicas=1")
     stand_in = {"podAnnotations": {"program": str(PROJECT / "tests/support/plain_plugin.py")}}
-    chart, values = PROJECT / "tests/e2e/stock_chart", json.dumps(VALUES | stand_in)
+    chart, values = PROJECT / "tests/e2e/stock_chart", json.dumps(VALUES | ONE_CONTROLLER | stand_in)
     run("helm", "install", "nvdp", chart, "-n", namespace(STOCK_NAMESPACE), "-f", "-", stdin=values)
     eventually(fleet.allocatable, PLAIN_OFFER, 90)

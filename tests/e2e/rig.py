@@ -65,16 +65,16 @@ def _api():
     )
 
 
-def _read(path):
-    """For what tests poll, since each run of kubectl costs about 50 ms of CPU."""
-    answer = _api().get(path)
+def ask(path, body=None):
+    """Reads, or posts `body`. For what tests repeat, since each run of kubectl costs about 50 ms of CPU."""
+    answer = _api().post(path, json=body) if body else _api().get(path)
     if answer.is_error:
-        raise Refused(answer.text)
+        raise Refused(answer.json()["message"])
     return answer.json()
 
 
 def allocatable(node="node-1"):
-    counts = _read(f"nodes/{node}")["status"]["allocatable"]
+    counts = ask(f"nodes/{node}")["status"]["allocatable"]
     return short({name: parse_amount(n) for name, n in counts.items() if name.startswith("nvidia.com/")})
 
 
@@ -187,7 +187,7 @@ class Pod:
         kubectl("create", "-n", namespace, "-f", "-", stdin=json.dumps(pod))
 
     def status(self):
-        return _read(self._path)["status"]
+        return ask(self._path)["status"]
 
     def phase(self):
         return self.status()["phase"]

@@ -1,19 +1,23 @@
 """What the token of nvdp's pod can and cannot change, on the real API server."""
 
 import json
+from functools import partial
 
 import pytest
 
 from tests.e2e.charts import FULL_NAME, helm, installed, kubeconfig_with, rendered, with_config
-from tests.e2e.rig import Pod, Refused, kubectl, namespace
+from tests.e2e.rig import Pod, Refused, get, kubectl, namespace
 from tests.support.configs import named
 from tests.support.plugin import nvdp
 from tests.support.waiting import eventually
 
 # No node has this label, so the DaemonSet starts no pod, and a plain pod holds the token.
-NO_PODS = {"nodeSelector": {"example.com/none": "true"}}
-FENCE = {"fence": {"enabled": True}}
-STATUS = {"status": {"enabled": True}}
+NO_PODS = {
+    "nodeSelector": {"example.com/none": "true"},
+    "controller": {"enabled": False},
+    "preflight": {"enabled": False},
+}
+OFF = {"enabled": False}
 OWN_DOMAIN = with_config(named(**{"example.com/{model}": "*"}))
 
 
@@ -40,7 +44,7 @@ def as_nvdp(tmp_path_factory):
     other = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-2"}}
     kubectl("create", "-f", "-", stdin=json.dumps(other))
     kubectl("annotate", "node/node-1", "example.com/kept=yes")
-    with installed(NO_PODS | FENCE | STATUS | OWN_DOMAIN):
+    with installed(NO_PODS | OWN_DOMAIN):
         pod = Pod("holder", {}, "kube-system", serviceAccountName=FULL_NAME, nodeName="node-1")
         bound = ["--bound-object-kind=Pod", "--bound-object-name=holder"]
         token = kubectl("-n", "kube-system", "create", "token", FULL_NAME, *bound)
@@ -66,11 +70,14 @@ def patch_refusal(as_nvdp, patch, node="node-1"):
     return as_nvdp("patch", "-f", "-", "--subresource=status", "-p", json.dumps(patch), stdin=named_node)
 
 
-def event_refusal(as_nvdp, kind, name, host="node-1", component="nvdp"):
+def event_refusal(as_nvdp, kind, name, uid=None, **fields):
     event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "nvdp.1"}, "reason": "Test"}
-    event["involvedObject"] = {"kind": kind, "name": name, "namespace": "" if kind == "Node" else "default"}
-    event["source"] = {"component": component, "host": host}
-    return as_nvdp("create", "--validate=false", "-f", "-", stdin=json.dumps(event))
+    event["involvedObject"] = {"kind": kind, "name": name, "uid": uid or name}
+    if kind == "Pod":
+        event["involvedObject"]["namespace"] = "default"
+        event["metadata"]["labels"] = {"nvdp.local/about": "pod"}
+    event["source"] = {"component": "nvdp", "host": "node-1"}
+    return as_nvdp("create", "--validate=false", "-f", "-", stdin=json.dumps(event | fields))
 
 
 def can(*action, user=f"system:serviceaccount:kube-system:{FULL_NAME}"):
@@ -122,18 +129,31 @@ def test_token_can_change_nothing_else_on_its_node(as_nvdp, patch, words):
     assert words in patch_refusal(as_nvdp, patch)
 
 
-def test_token_can_write_only_its_own_events(as_nvdp):
-    assert event_refusal(as_nvdp, "Node", "node-1") == ""
-    assert event_refusal(as_nvdp, "Pod", "a") == ""
-    assert "only Events of its own" in event_refusal(as_nvdp, "Node", "node-2")
-    assert "only Events of its own" in event_refusal(as_nvdp, "Pod", "a", host="node-2")
-    assert "only Events of its own" in event_refusal(as_nvdp, "Pod", "a", component="kubelet")
+def test_token_can_write_events_only_about_its_own_node_and_that_nodes_pods(as_nvdp):
+    said = partial(event_refusal, as_nvdp)
+    Pod("here", {}, nodeName="node-1")
+    Pod("there", {}, nodeName="node-2")
+    eventually(lambda: "only about the pods of the node" in said("Pod", "there"))
+    assert "only about the pods of the node" in said("Pod", "a", get("pod/there")["metadata"]["uid"])
+    assert (said("Node", "node-1"), said("Pod", "here")) == ("", "")
+    for refused in (
+        said("Node", "node-2"),
+        said("Node", "node-1", "node-2"),
+        said("Node", "node-1", related={"kind": "Node", "name": "node-2"}),
+        said("Node", "node-1", reportingInstance="node-2"),
+        said("Pod", "there", metadata={"name": "no-label"}),
+        said("Pod", "here", source={"component": "nvdp", "host": "node-2"}),
+        said("Pod", "here", source={"component": "kubelet", "host": "node-1"}),
+    ):
+        assert "only Events of its own" in refused
+    kubectl("delete", "pod/here", "pod/there", "--force")
 
 
 def test_token_has_no_other_rights(as_nvdp):
     assert "cannot patch" in as_nvdp("label", "node/node-1", "tier=gold")
     assert can("list", "pods", "-A")
     assert not any(can(*action.split()) for action in ("list nodes", "get secrets", "delete pods"))
+    assert not can("create", "pods", "--subresource=eviction")
 
 
 def test_viewer_runs_every_cluster_command_as_an_administrator_does_and_writes_nothing(as_nvdp, tmp_path):
@@ -161,21 +181,21 @@ def test_viewer_runs_every_cluster_command_as_an_administrator_does_and_writes_n
 
 def test_each_switch_brings_only_its_own_fields_and_a_retired_name_can_still_be_fenced(as_nvdp):
     try:
-        helm("upgrade", NO_PODS | STATUS)
+        helm("upgrade", NO_PODS | {"fence": OFF})
         eventually(lambda: "needs fence.enabled=true" in patch_refusal(as_nvdp, counts("nvidia.com/gpu")))
-        helm("upgrade", NO_PODS | FENCE)
+        helm("upgrade", NO_PODS | {"status": OFF})
         eventually(lambda: patch_refusal(as_nvdp, counts("example.com/a100")), "")
         assert "needs status.enabled=true" in patch_refusal(as_nvdp, condition("GPUsHealthy"))
         assert "needs status.enabled=true" in patch_refusal(as_nvdp, annotation("nvdp.local/status"))
         assert "cannot create" in event_refusal(as_nvdp, "Node", "node-1")
     finally:
-        helm("upgrade", NO_PODS | FENCE | STATUS | OWN_DOMAIN)
+        helm("upgrade", NO_PODS | OWN_DOMAIN)
 
 
 def test_under_helm_template_a_retired_name_can_be_fenced_only_if_it_is_listed(as_nvdp):
     def replace_policy(values):
-        manifests = rendered(NO_PODS | FENCE | STATUS | values)
-        (policy,) = [manifest for manifest in manifests if manifest["kind"] == "ValidatingAdmissionPolicy"]
+        manifests = rendered(NO_PODS | values)
+        policy = next(each for each in manifests if each["metadata"]["name"] == f"{FULL_NAME}-own-node")
         kubectl("replace", "-f", "-", stdin=json.dumps(policy))
 
     retired = counts("example.com/a100")

@@ -10,7 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tests.e2e import image
-from tests.e2e.charts import CHART, FULL_NAME, helm, values_with_driver_at
+from tests.e2e.charts import (
+    CHART,
+    FULL_NAME,
+    ONE_CONTROLLER,
+    await_controller,
+    controller_logs,
+    helm,
+    values_with_driver_at,
+)
 from tests.e2e.rig import SOCKETS, allocatable, cluster_file, get, kubectl, run
 from tests.support.gpu_node import A100, RTX3090, RTX4090, T4, GpuNode, uuid
 
@@ -97,9 +105,13 @@ class GpuFleet:
         kubectl("label", "nodes", "--all", "nvidia.com/gpu.present=true")
 
     def install(self, values, *flags, chart=CHART):
-        """Installs or upgrades the chart, and returns when it has rolled out."""
+        """Installs or upgrades the chart, and returns when the daemons and the controller have rolled out."""
+        if chart == CHART:  # a released chart may refuse the key
+            values = values | {"controller": ONE_CONTROLLER["controller"] | values.get("controller", {})}
         helm("upgrade", VALUES | values, "--install", *flags, chart=chart)
         kubectl("-n", "kube-system", "rollout", "status", f"daemonset/{FULL_NAME}", "--timeout=5m")
+        if get("-n", "kube-system", "deployments")["items"]:
+            await_controller()
 
     def allocatable(self):
         return {node.name: node.allocatable() for node in self.nodes}
@@ -122,4 +134,4 @@ class GpuFleet:
     def plugin_logs(self):
         """From the nodes' disks, so a node that is off has its log too."""
         logs = cluster_file("").glob("node-*/disk/var/log/pods/*/nvdp/*.log")
-        return "".join(f"{log}:\n{log.read_text()}" for log in sorted(logs))
+        return "".join(f"{log}:\n{log.read_text()}" for log in sorted(logs)) + controller_logs()

@@ -1,23 +1,7 @@
-# What a fleet should have. It needs Kubernetes 1.30 or later, and docs/migration.md turns it on step by step.
+# What a fleet adds to the defaults: the controller may remove pods, so that workloads recover unaided.
+recovery:
+  evict: true  # a pod leaves a faulty GPU
+  deleteRejected: true  # a pod that the kubelet has rejected is replaced
 
-# Each node also offers its GPUs under their model's name, such as nvidia.com/gpu-a100.
+# Unlike the default alias, this one stays beside a config's own names and aliases.
 aliases: ["gpu-{model}"]
-
-admission:
-  # A pod may ask for the model's name alone, and gets nvidia.com/gpu added.
-  aliases:
-    enabled: true
-  # A namespace whose quota came from `nvdp quota` may ask only for what that quota lists.
-  # With --assign, a pod that names no model is given one of them.
-  closedQuotas:
-    enabled: true
-
-# A planned change fails no pod.
-fence:
-  enabled: true
-# kubectl and `nvdp status --cluster` show every GPU's state.
-status:
-  enabled: true
-# A bad config fails `helm install` or `helm upgrade` before anything changes.
-preflight:
-  enabled: true

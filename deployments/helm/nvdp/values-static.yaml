@@ -9,3 +9,10 @@ config:
   map:
     config.yaml: |
       version: v1
+# The config is edited in the manifest, and may come to give real names such as gpu-a100. This way the daemon has
+# the default alias, and the policies do not count on it.
+extraEnv:
+- {name: DEFAULT_ALIAS, value: "gpu-{model}"}
+# Only Helm and Argo CD wait for a hook.
+preflight:
+  enabled: false

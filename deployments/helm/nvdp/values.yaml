@@ -57,7 +57,7 @@ tolerations:
 devicePlugin:
   enabled: true
   enableHostNetwork: false
-  enableHostPID: false  # nvdp's own: lets it see that a force-deleted pod's processes still use a GPU
+  enableHostPID: true  # nvdp's own: lets it see the processes on a GPU; partitioning always has it
 
 gfd:
   enabled: false  # write node labels for a Node Feature Discovery that you install yourself
@@ -75,37 +75,49 @@ cdi:
   nvidiaHookPath: null
   featureFlags: null
 
-# The rest is nvdp's own.
+# The rest is nvdp's own. A switch that is null is on, unless the cluster or your other values cannot serve it,
+# and then Helm's notes say why. values-minimal.yaml turns them all off.
 
-aliases: []  # names beside nvidia.com/gpu, such as "gpu-{model}", or NAME=BASE; they add to each config's
+defaultAlias: "gpu-{model}"  # a name beside nvidia.com/gpu, unless a value or a config gives names or aliases
+aliases: []  # further names beside nvidia.com/gpu, or NAME=BASE; they add to each config's
 defaultGpuName: null  # a name in place of nvidia.com/gpu, such as "gpu-{model}"
+mixedAliases:  # aliases also on a node with two models; needs the fence
+  enabled: null  # null: unless that would hide NUMA nodes that differ
+memoryLimits: null  # whether the driver holds a share to its size: auto, on or off
 
 fence:  # stops the scheduler before a planned change, so that no pod fails
-  enabled: false
+  enabled: null
   timeoutSeconds: 15  # then the change goes ahead; the pod's grace period is 15 s longer
-mixedAliases:  # aliases also on a node with two models; needs fence.enabled
-  enabled: false
-status:  # Node conditions, Events, and the annotation that `nvdp status --cluster` reads
-  enabled: false
-recovery:
-  evict: false  # evicts the pods of a faulty GPU, within their disruption budgets; quickest with the fence
+status:  # Node conditions, Events, and the annotation that the controller and the cluster commands read
+  enabled: null
+remoteCommands:  # lets `nvdp cordon --on NODE` and the like reach the daemon with no exec
+  enabled: null
+preflight:  # a hook that checks every config before Helm changes anything
+  enabled: null
+  nodeSelector: {}  # it needs no GPU
+
+controller:  # gives pods their models, and does the recovery; a cluster needs only one release with it
+  enabled: true
+  replicas: 2
+  hostNetwork: false  # for an API server that cannot reach pods; each replica then needs its own node
+  nodeSelector: {}  # it needs no GPU
+  tolerations: null  # null: those of `tolerations` that have a key
+  resources: {}  # empty: requests of 50m CPU and 128Mi
+recovery:  # either kind of eviction turns the status on
+  evict: false  # evicts the pods of a faulty GPU, within their disruption budgets
   graceSeconds: 5  # how long the fault must last first
   deleteRejected: false  # deletes the GPU pods that the kubelet has rejected, as it does after a reboot
-remoteCommands:  # lets `nvdp cordon --on NODE` and the like reach the daemon with no exec
-  enabled: false
-preflight:  # a hook that checks every config before Helm changes anything
-  enabled: false
-  nodeSelector: {}  # it needs no GPU
-viewerRole:  # a ClusterRole for people who run the cluster commands
-  enabled: null  # null: with status.enabled
+  evictOverShare: false  # evicts a pod that goes on using more memory than its share
+viewerRole:  # roles for people who run the cluster commands
+  enabled: null
 
 logFormat: text
-extraEnv: []  # an entry replaces the chart's variable of the same name
+extraEnv: []  # for the plugin; an entry replaces the chart's variable of the same name
 extraVolumes: []
 extraVolumeMounts: []
 podLabels: {}
 serviceAccount:
-  name: ""  # an account of yours, which gets the rights that the switches need
+  name: ""  # an account of yours for the plugin, which gets the rights that the switches need
   create: null  # null: if one is needed and no name is given
   annotations: {}
 
@@ -142,18 +154,18 @@ resourceNames: []  # further real names, such as those in the ConfigMap of confi
 networkResources: []  # further network devices under nvidia.com, which the policies leave alone; * works
 
 admission:
-  aliases:  # adds the base to a container that names only aliases, and refuses unequal counts
-    enabled: false
+  aliases:  # refuses a container whose alias and base differ in count
+    enabled: null
     names: []  # besides those of `aliases` and config.map: "gpu-{model}", or {name: NAME, of: BASE}
-    addBase: null  # null: if the API server has MutatingAdmissionPolicy, which `helm template` cannot see
+    addBase: null  # the controller adds the base to a container that names only aliases
   closedQuotas:  # a quota from `nvdp quota` refuses the names that it does not list
-    enabled: false
-    assign: null  # for `nvdp quota --assign`; null: if the API server has MutatingAdmissionPolicy, or addBase is true
-  ownNode:  # holds every right to write to the pod's own Node and that node's GPU pods
+    enabled: null
+    assign: null  # the controller gives a pod a model under `nvdp quota --assign`
+  ownNode:  # holds the plugin's rights to write to its own Node and that node's pods
     enabled: true
-  defaultModel:  # needs MutatingAdmissionPolicy
+  defaultModel:  # the controller gives a pod the model that its namespace's label names
     enabled: false
     namespaceLabel: nvidia.com/default-gpu
   denyDeviceVariables:
     enabled: false
-    exemptNamespaces: [kube-system, gpu-operator]  # and the release's own
+    exemptNamespaces: [kube-system, gpu-operator]  # and the release's own; closed quotas exempt them too

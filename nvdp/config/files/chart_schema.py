@@ -1,14 +1,14 @@
 """This module declares the values that nvdp's chart takes, and what to set in place of others.
 
-`make reference` writes the chart's values.schema.json and known-values.json from it, and `nvdp plan` checks
-values against it, so the two refuse the same. The chart's templates refuse an unknown key, because a schema's
-error cannot say what to do.
+`make reference` writes the chart's values.schema.json and known-values.json from it, and `nvdp plan` knows
+the chart's keys by it. The chart's templates refuse an unknown key, because a schema's error cannot say what
+to do.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-Schema = dict[str, Any]  # JSON Schema, with only the keywords that chart_refusals.py follows
+Schema = dict[str, Any]  # JSON Schema
 
 
 def _section(**properties: Schema) -> Schema:
@@ -37,7 +37,7 @@ _MAP = _ANY_TYPE | {"maxItems": 0}
 _LIST = _ANY_TYPE | {"maxProperties": 0}
 _BOOLEAN = {"type": ["boolean"]}
 _BOOLEAN_OR_NULL = _or_null(_BOOLEAN)
-_SWITCH = _section(enabled=_BOOLEAN)
+_SWITCH = _section(enabled=_BOOLEAN_OR_NULL)
 _TEXT_OR_NULL = _or_null(_text())
 _PATH = _text("^/")
 _PATH_OR_NULL = _or_null(_text("^(/|$)"))
@@ -120,27 +120,39 @@ VALUES = _section(
     ),
     admission=_section(
         aliases=_section(
-            enabled=_BOOLEAN,
+            enabled=_BOOLEAN_OR_NULL,
             addBase=_BOOLEAN_OR_NULL,
             names=_LIST | {"items": _ALIAS | _ALIAS_WITH_BASE | {"type": ["string", "object"]}},
         ),
-        closedQuotas=_section(enabled=_BOOLEAN, assign=_BOOLEAN_OR_NULL),
+        closedQuotas=_section(enabled=_BOOLEAN_OR_NULL, assign=_BOOLEAN_OR_NULL),
         ownNode=_SWITCH,
         defaultModel=_section(enabled=_BOOLEAN, namespaceLabel=_text("^[A-Za-z0-9./_-]+$")),
         denyDeviceVariables=_section(
             enabled=_BOOLEAN, exemptNamespaces={"type": ["array"], "items": _text()}
         ),
     ),
+    defaultAlias=_or_null(_text(f"^({_TEMPLATE})?$")),
+    memoryLimits={"enum": ["auto", "on", "off", True, False, "", None]},
     aliases=_LIST | {"items": _ALIAS},
     resourceNames=_LIST | {"items": _NAME},
     networkResources=_LIST | {"items": _text(".")},
-    fence=_section(enabled=_BOOLEAN, timeoutSeconds=_integer(1, 600)),
+    fence=_section(enabled=_BOOLEAN_OR_NULL, timeoutSeconds=_integer(1, 600)),
     mixedAliases=_SWITCH,
     status=_SWITCH,
-    recovery=_section(evict=_BOOLEAN, graceSeconds=_integer(0, 86400), deleteRejected=_BOOLEAN),
+    controller=_section(
+        enabled=_BOOLEAN_OR_NULL,
+        replicas=_integer(1, 100),
+        hostNetwork=_BOOLEAN,
+        nodeSelector=_MAP,
+        tolerations=_LIST,
+        resources=_MAP,
+    ),
+    recovery=_section(
+        evict=_BOOLEAN, graceSeconds=_integer(0, 86400), deleteRejected=_BOOLEAN, evictOverShare=_BOOLEAN
+    ),
     remoteCommands=_SWITCH,
-    preflight=_section(enabled=_BOOLEAN, nodeSelector=_MAP),
-    viewerRole=_section(enabled=_BOOLEAN_OR_NULL),
+    preflight=_section(enabled=_BOOLEAN_OR_NULL, nodeSelector=_MAP),
+    viewerRole=_SWITCH,
     extraVolumes=_LIST,
     extraVolumeMounts=_LIST,
     serviceAccount=_section(name=_TEXT_OR_NULL, create=_BOOLEAN_OR_NULL, annotations=_MAP),
@@ -168,32 +180,48 @@ _CONFIG_KEYS = (
     *("imex.channelIDs", "imex.required", "imex.domains"),
     *("config.version", "config.flags", "config.sharing", "config.resources"),
 )
-_OF_EVERY_POD = (
-    *("nodeSelector", "affinity", "tolerations", "priorityClassName", "runtimeClassName", "image"),
-    *("resources", "podAnnotations"),
-)
+# What other charts call the values of a pod, at their top level or under the pod's name.
+_OTHER_SPELLINGS = {
+    "use extraEnv": ("env", "envs", "envVars", "extraEnvs", "extraEnvVars", "environment", "envFrom"),
+    "use extraVolumes": ("volumes",),
+    "use extraVolumeMounts": ("volumeMounts",),
+    "use serviceAccount.name": ("serviceAccountName",),
+    "use podLabels": ("labels", "extraLabels", "commonLabels"),
+    "use podAnnotations": ("annotations",),
+    "use image.repository": ("repository", "registry"),
+    "use image.tag": ("tag",),
+    "use image.pullPolicy": ("imagePullPolicy", "pullPolicy"),
+    "use imagePullSecrets": ("pullSecrets",),
+    "use securityContext": ("containerSecurityContext",),
+    "use devicePlugin.enableHostNetwork": ("hostNetwork",),
+    "use devicePlugin.enableHostPID": ("hostPID",),
+    "use compatWithCPUManager": ("passDeviceSpecs",),
+    "use nvidiaDriverRoot": ("driverRoot",),
+    "use config.name for a ConfigMap of yours, or config.map for configs": (
+        *("configMap", "configMapName", "existingConfigMap", "configFile"),
+    ),
+    "set the chart's own value for each flag, such as migStrategy or failOnInitError, "
+    "or give the flag's variable in extraEnv": ("args", "extraArgs"),
+}
 # Keys that people bring from other charts, or from the config file. One that is false asks for nothing.
 FOREIGN = {
-    **dict.fromkeys(_CONFIG_KEYS, "it is a key of the config file, so move it into config.map.default"),
-    **dict.fromkeys(
-        ("args", "extraArgs"),
-        "set the chart's own value for each flag, such as migStrategy or failOnInitError, "
-        "or give the flag's variable in extraEnv",
-    ),
     **{
-        f"{pod}.{key}": f"set {key} at the top level"
-        for pod in ("devicePlugin", "mps")
-        for key in _OF_EVERY_POD
+        f"{place}{key}": fix
+        for fix, keys in _OTHER_SPELLINGS.items()
+        for key in keys
+        for place in ("", "devicePlugin.")
     },
-    "env": "use extraEnv",
-    "volumes": "use extraVolumes",
-    "volumeMounts": "use extraVolumeMounts",
-    "serviceAccountName": "use serviceAccount.name",
-    "passDeviceSpecs": "use compatWithCPUManager",
+    **dict.fromkeys(_CONFIG_KEYS, "it is a key of the config file, so move it into config.map.default"),
+    **dict.fromkeys(("config.data", "config.files"), "use config.map"),
+    **dict.fromkeys(
+        ("config.configMap", "config.existingConfigMap", "config.configMapName"), "use config.name"
+    ),
+    "devicePlugin.config": "set config.name or config.map at the top level",
+    "devicePlugin.version": "use image.tag",
+    "image.registry": "put it before the name in image.repository",
+    "image.pullSecrets": "use imagePullSecrets",
     "mig": "that is the GPU Operator's value, so set migStrategy",
     "legacyDaemonsetAPI": "Kubernetes 1.16 removed that API, so set legacyDaemonsetAPI=false",
-    "config.data": "use config.map",
-    "config.files": "use config.map",
     "timeSlicing": "it belongs in a config under config.map, below sharing",
 }
 

@@ -47,8 +47,8 @@
 {{- if .Values.devicePlugin.enabled }}
 {{- $v := .Values }}
 {{- $needs := include "nvdp.needs" . | fromJson }}
+{{- $on := include "nvdp.switches" . | fromJson }}
 {{- $fenceSeconds := ($v.fence).timeoutSeconds | default 15 | int }}
-{{- $graceSeconds := ($v.recovery).graceSeconds }}
 {{- $update := $v.updateStrategy | default dict }}
 
 {{- /* nvdp makes the device nodes of IMEX channels, and of the MIG slices that it cuts. */}}
@@ -59,23 +59,20 @@
 
 {{- $env := merge (include "nvdp.settings" . | fromJson) (dict
   "CONFIG_FILE" (and $needs.configMap "/config")
-  "DELETE_REJECTED_PODS" (ternary "true" "" $needs.deleteRejected)
   "DEV_ROOT_CTR_PATH" (empty $mountsDev | ternary "" "/host")
   "DRIVER_READY_FILE" (ternary "/validations/driver-ready" "" $needs.hostRoot)
-  "EVICT_GRACE_SECONDS" (ternary (toString (int $graceSeconds)) "" (and $needs.evict (not (kindIs "invalid" $graceSeconds))))
-  "EVICT_ON_FAULT" (ternary "true" "" $needs.evict)
-  "FENCE_TIMEOUT" (ternary $fenceSeconds "" $needs.fence)
+  "FENCE_TIMEOUT" (ternary $fenceSeconds "" $on.fence)
   "LABELS_FILE" (ternary "/features.d/nvdp" "" $v.gfd.enabled)
   "LOG_FORMAT" $v.logFormat
   "METRICS_ADDRESS" (printf ":%d" (int $v.metrics.port))
   "NODE_NAME" (ternary (dict "fieldRef" (dict "fieldPath" "spec.nodeName")) "" $needs.api)
-  "NVDP_FENCE" (ternary "true" "" $needs.fence)
+  "NVDP_FENCE" (ternary "true" "" $on.fence)
   "NVIDIA_DRIVER_CAPABILITIES" "compute,utility"
   "NVIDIA_MIG_CONFIG_DEVICES" (ternary "all" "" $needs.partitioning)
   "NVIDIA_MIG_MONITOR_DEVICES" (ternary "all" "" $needs.mig)
   "NVIDIA_VISIBLE_DEVICES" "all"
-  "PUBLISH_STATUS" (ternary "true" "" $needs.status)
-  "REMOTE_COMMANDS" (ternary "true" "" $needs.remote)) }}
+  "PUBLISH_STATUS" (ternary "true" "" $on.status)
+  "REMOTE_COMMANDS" (ternary "true" "" $on.remote)) }}
 
 {{- $labels := merge dict (include "nvdp.selector" . | fromYaml) (include "nvdp.identity" . | fromYaml) ($v.podLabels | default dict) }}
 {{- if $v.gpuOperator.enabled }}
@@ -83,9 +80,9 @@
   {{- $labels = merge $labels (dict "app" "nvidia-device-plugin-daemonset") }}
 {{- end }}
 
-{{- /* `helm template` prints no notes, so the warning is in the manifest too. */}}
-{{- with include "nvdp.nfdWarning" . }}
-# {{ replace "\n" "\n# " . }}
+{{- /* `helm template` prints no notes, so they are in the manifest too. */}}
+{{- with include "nvdp.notes" . }}
+# {{ replace "\n\n" "\n" . | replace "\n" "\n# " }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -119,12 +116,12 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
-      {{- if $v.devicePlugin.enableHostPID }}
+      {{- if or $v.devicePlugin.enableHostPID $needs.partitioning }}
       hostPID: true  # the driver lists only the processes of its caller's PID namespace
       {{- end }}
       automountServiceAccountToken: {{ $needs.api }}
       {{- include "nvdp.runAs" (include "nvdp.serviceAccount" . | fromJson).name | nindent 6 }}
-      {{- if $needs.fence }}
+      {{- if $on.fence }}
       terminationGracePeriodSeconds: {{ add $fenceSeconds 15 }}  # the fence's time limit, and time to stop
       {{- end }}
       {{- if $v.gpuOperator.enabled }}

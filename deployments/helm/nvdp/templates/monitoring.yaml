@@ -1,5 +1,23 @@
 {{- with .Values.metrics.podMonitor }}
-{{- if .enabled -}}
+{{- if .enabled }}
+{{- if (include "nvdp.switches" $ | fromJson).controller }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "nvdp.controllerName" $ | quote }}
+  namespace: {{ include "nvdp.namespace" $ | quote }}
+  labels:
+    {{- merge (include "nvdp.identity" $ | fromYaml) (.labels | default dict) | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "nvdp.controllerLabels" $ | nindent 6 }}
+  podMetricsEndpoints:
+  - port: metrics
+    interval: {{ .interval | quote }}
+    honorLabels: true
+{{- end }}
+---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

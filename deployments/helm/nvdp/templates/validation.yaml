@@ -11,7 +11,7 @@
 {{- $problems := list }}
 {{- range $path, $fix := $known.foreign }}
   {{- $value := $v.AsMap }}
-  {{- range splitList "." $path }}{{ $value = and $value (get $value .) }}{{ end }}
+  {{- range splitList "." $path }}{{ $value = and (kindIs "map" $value) (get $value .) }}{{ end }}
   {{- if $value }}{{ $problems = append $problems (printf "the value `%s` has no effect: %s" $path $fix) }}{{ end }}
 {{- end }}
 {{- range $section, $keys := $known.sections }}
@@ -21,7 +21,12 @@
     {{- $path := printf "%s.%s" $section $key | trimPrefix "." }}
     {{- if not (or (has $key $keys) (hasKey $known.foreign $path) (has (toJson $value) (list "null" "{}" "[]" `""`))) }}
       {{- $others := empty $section | ternary "`helm show values` lists the chart's" (print "the keys there are " (join ", " $keys)) }}
-      {{- $problems = append $problems (printf "the value `%s` has no effect: correct or remove it; %s" $path $others) }}
+      {{- $fix := print "correct or remove it; " $others }}
+      {{- if and (has $section (list "devicePlugin" "mps")) (has $key (get $known.sections "")) }}
+        {{- $fix = printf "set %s at the top level" $key }}
+      {{- end }}
+      {{- range $keys }}{{ if eq (lower .) (lower $key) }}{{ $fix = print "write " . }}{{ end }}{{ end }}
+      {{- $problems = append $problems (printf "the value `%s` has no effect: %s" $path $fix) }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -57,16 +62,32 @@
   {{- fail "admission.aliases.enabled needs the aliases' names, and the chart cannot read the ConfigMap of config.name: list them in admission.aliases.names" }}
 {{- end }}
 
+{{- if and $names.twoBases (or ($v.admission.aliases).enabled $v.admission.defaultModel.enabled) }}
+  {{- fail (printf "%s, so the controller cannot tell which to add to a pod: rename one" $names.twoBases) }}
+{{- end }}
+
 {{- $needs := include "nvdp.needs" . | fromJson }}
+{{- $on := include "nvdp.switches" . | fromJson }}
+{{- range $key, $isUnmet := dict
+  "admission.aliases.addBase" (and $on.aliases ($v.admission.aliases).addBase (not $on.webhook))
+  "admission.closedQuotas.assign" (and $on.closedQuotas ($v.admission.closedQuotas).assign (not $on.webhook))
+  "admission.defaultModel.enabled" (and $v.admission.defaultModel.enabled (not $on.webhook))
+  "recovery.evict" (and $on.evict (not $on.controller))
+  "recovery.deleteRejected" (and $on.deleteRejected (not $on.controller))
+  "recovery.evictOverShare" (and $on.evictOverShare (not $on.controller)) }}
+  {{- if $isUnmet }}
+    {{- fail (printf "%s is the controller's work: set controller.enabled=true, whose webhook needs Kubernetes 1.28, or turn that value off" $key) }}
+  {{- end }}
+{{- end }}
 {{- if and $needs.api $v.devicePlugin.enabled (eq (include "nvdp.serviceAccount" . | fromJson).name "default") }}
   {{- fail "these values need rights on the API server, which the namespace's default account must not get: set serviceAccount.name, or serviceAccount.create=true" }}
 {{- end }}
-{{- if and ($v.mixedAliases).enabled (not $needs.fence) }}
+{{- if and ($v.mixedAliases).enabled (not $on.fence) }}
   {{- fail "mixedAliases.enabled needs the fence, which keeps the scheduler from a card that is being taken: set fence.enabled=true" }}
 {{- end }}
 {{- if semverCompare "<1.30-0" .Capabilities.KubeVersion.Version }}
   {{- $seen := printf "Helm sees %s; `helm template` takes yours from --kube-version" .Capabilities.KubeVersion.Version }}
-  {{- if and $needs.writes (ne (toString ($v.admission.ownNode).enabled) "false") }}
+  {{- if $on.ownNode }}
     {{- fail (printf "holding nvdp's rights to its own Node needs Kubernetes 1.30 (%s): to grant them on every Node, set admission.ownNode.enabled=false" $seen) }}
   {{- end }}
   {{- if or ($v.admission.aliases).enabled ($v.admission.closedQuotas).enabled }}

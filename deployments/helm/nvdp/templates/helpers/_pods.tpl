@@ -1,9 +1,15 @@
-{{/* The parts that the plugin's pod, the MPS pod and the preflight's pod share. */}}
+{{/* The parts that the release's pods share. */}}
 
 {{- define "nvdp.image" -}}
 image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows why it ended
+{{- end }}
+
+{{/* As JSON. With none given, they are those of the account that a pod would have if the chart made none. */}}
+{{- define "nvdp.pullSecrets" -}}
+{{- $account := (.Values.serviceAccount).name | default "default" }}
+{{- .Values.imagePullSecrets | default (lookup "v1" "ServiceAccount" (include "nvdp.namespace" .) $account).imagePullSecrets | default list | toJson }}
 {{- end }}
 
 {{/* Where a DaemonSet's pods go. Takes the root and extra node labels. */}}
@@ -15,7 +21,8 @@ terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows 
   {{- $_ := set $selector "nvidia.com/gpu.deploy.device-plugin" "true" }}
 {{- end }}
 {{- $fields := dict "nodeSelector" $selector "securityContext" $v.podSecurityContext "runtimeClassName" (include "nvdp.runtimeClass" .root) }}
-{{- range $key := list "affinity" "tolerations" "priorityClassName" "imagePullSecrets" }}
+{{- $_ := set $fields "imagePullSecrets" (include "nvdp.pullSecrets" .root | fromJsonArray) }}
+{{- range $key := list "affinity" "tolerations" "priorityClassName" }}
   {{- $_ := set $fields $key (get $v $key) }}
 {{- end }}
 {{- $given := dict "enableServiceLinks" false }}
@@ -35,8 +42,13 @@ serviceAccount: {{ quote . }}
 {{/* The variables that override a config, as JSON. The preflight gets them too, to check what will run. */}}
 {{- define "nvdp.settings" -}}
 {{- $v := .Values }}
+{{- $mixedAliases := ($v.mixedAliases).enabled }}
+{{- if kindIs "invalid" $mixedAliases }}{{ $mixedAliases = ternary "auto" "" (include "nvdp.switches" . | fromJson).fence }}{{ end }}
+{{- /* YAML reads a bare on or off as a boolean. */}}
+{{- $memoryLimits := get (dict "true" "on" "false" "off") (toString $v.memoryLimits) | default $v.memoryLimits }}
 {{- dict
   "CDI_FEATURE_FLAGS" $v.cdi.featureFlags
+  "DEFAULT_ALIAS" $v.defaultAlias
   "DEFAULT_CONFIG" $v.config.default
   "DEFAULT_GPU_NAME" $v.defaultGpuName
   "DEVICE_DISCOVERY_STRATEGY" $v.deviceDiscoveryStrategy
@@ -47,8 +59,9 @@ serviceAccount: {{ quote . }}
   "GDRCOPY_ENABLED" $v.gdrcopyEnabled
   "GDS_ENABLED" $v.gdsEnabled
   "GFD_NO_TIMESTAMP" (kindIs "bool" $v.gfd.noTimestamp | ternary $v.gfd.noTimestamp $v.noTimestamp)
+  "MEMORY_LIMITS" $memoryLimits
   "MIG_STRATEGY" $v.migStrategy
-  "MIXED_ALIASES" (($v.mixedAliases).enabled | default nil)
+  "MIXED_ALIASES" ($mixedAliases | default nil)
   "MOFED_ENABLED" $v.mofedEnabled
   "MPS_ROOT" $v.mps.root
   "NVDP_ALIAS" $v.aliases
@@ -101,6 +114,18 @@ capabilities:
   add: {{ toJson . }}
   {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* For a container that needs nothing of its node. It meets the restricted Pod Security Standard. */}}
+{{- define "nvdp.noPrivilege" -}}
+{{ if not (include "nvdp.onOpenShift" .) }}{{/* which picks the user itself, and refuses any other */ -}}
+runAsUser: 65534
+{{ end -}}
+runAsNonRoot: true
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
 {{/* A pod that starts before the Operator's toolkit is ready runs under plain runc, with no driver. */}}

@@ -1,4 +1,4 @@
-{{/* The release's resource names, for the admission policies. A name here has its domain, and may have
+{{/* The release's resource names, for the policies and the controller. A name here has its domain, and may have
 placeholders such as {model}. This is the table of nvdp/config/name_table.py, and a test holds it to that. */}}
 
 {{- define "nvdp.withDomain" -}}
@@ -54,37 +54,57 @@ never ".shared", so neither takes in a replica's name. */}}
 {{- toJson $names }}
 {{- end }}
 
-{{/* As JSON: `aliases` maps each alias to its base, `real` lists the names of real devices, and `models`
-lists those of them that are GPUs. Fails if one name is both an alias and real. */}}
+{{/* The default alias, if the daemon is sure to offer it: nvdp/config/default_alias.py has the rule. Of a config
+that the chart cannot see, gpu-a100 may be a real name, and then only the nodes can tell the controller.
+Takes the root, and the real names. */}}
+{{- define "nvdp.defaultAlias" -}}
+{{- $v := .root.Values }}
+{{- $alias := $v.defaultAlias | default "gpu" | include "nvdp.withDomain" }}
+{{- $isSure := and $v.defaultAlias $v.devicePlugin.enabled (not $v.config.name) }}
+{{- range $v.extraEnv | default list }}
+  {{- if has .name (list "CONFIG_FILE" "DEFAULT_ALIAS" "DEFAULT_GPU_NAME" "NVDP_ALIAS") }}{{ $isSure = false }}{{ end }}
+{{- end }}
+{{- $wholeGpus := list $v.defaultGpuName }}
+{{- range include "nvdp.configs" .root | fromJson }}
+  {{- $wholeGpus = concat $wholeGpus (get . "resources.gpus.name" | default list) (get . "resources.defaultgpuname" | default list) }}
+{{- end }}
+{{- range compact $wholeGpus }}
+  {{- if ne (include "nvdp.withDomain" .) "nvidia.com/gpu" }}{{ $isSure = false }}{{ end }}
+{{- end }}
+{{- range .real }}
+  {{- $couldBeAlias := regexMatch (include "nvdp.knownProductsPattern" $alias) (replace "{product}" "l4" .) }}
+  {{- if or $couldBeAlias (regexMatch (include "nvdp.knownProductsPattern" .) $alias) }}{{ $isSure = false }}{{ end }}
+{{- end }}
+{{- if $isSure }}{{ $alias }}{{ end }}
+{{- end }}
+
+{{/* As JSON: `aliases` maps each alias to its base, and `real` lists the names of real devices. `twoBases` says
+so if an alias has two. Fails if one name is both an alias and real. */}}
 {{- define "nvdp.names" -}}
 {{- $v := .Values }}
 {{- $configs := include "nvdp.configs" . | fromJson }}
 {{- $aliasEntries := dict "aliases" $v.aliases "admission.aliases.names" ($v.admission.aliases).names }}
-{{- $modelEntries := dict "defaultGpuName" (list $v.defaultGpuName) "resourceNames" $v.resourceNames }}
+{{- $realEntries := dict "defaultGpuName" (list $v.defaultGpuName) "resourceNames" $v.resourceNames }}
 {{- if and (not $configs) (eq (toString $v.migStrategy) "mixed") }}
-  {{- $_ := set $modelEntries "migStrategy" (list "mig-{profile}") }}
+  {{- $_ := set $realEntries "migStrategy" (list "mig-{profile}") }}
 {{- end }}
-{{- $channelEntries := dict }}
 {{- range $key, $paths := $configs }}
   {{- $source := print "config.map." $key }}
-  {{- $_ := set $modelEntries $source (include "nvdp.gpuNames" (dict "values" $v "paths" $paths) | fromJsonArray) }}
+  {{- $gpuNames := include "nvdp.gpuNames" (dict "values" $v "paths" $paths) | fromJsonArray }}
+  {{- $_ := set $realEntries $source (concat $gpuNames (get $paths "imex.domains.name" | default list)) }}
   {{- $_ := set $aliasEntries $source (get $paths "resources.aliases") }}
-  {{- $_ := set $channelEntries $source (get $paths "imex.domains.name") }}
 {{- end }}
 
 {{- /* Each real name, with where it comes from. */}}
 {{- $real := dict }}
-{{- range $source, $entries := $modelEntries }}
+{{- range $source, $entries := $realEntries }}
   {{- range $entries | default list | compact }}{{ $_ := set $real (include "nvdp.withDomain" .) $source }}{{ end }}
 {{- end }}
 {{- $_ := set $real "nvidia.com/gpu" "every config" }}
-{{- $models := keys $real }}
-{{- range $source, $entries := $channelEntries }}
-  {{- range $entries | default list }}{{ $_ := set $real (include "nvdp.withDomain" .) $source }}{{ end }}
-{{- end }}
 
 {{- $aliases := dict }}
 {{- $aliasSources := dict }}
+{{- $twoBases := "" }}
 {{- range $source, $entries := $aliasEntries }}
   {{- /* Text is NAME or NAME=BASE, or several of them with commas between. */}}
   {{- $rules := list }}
@@ -102,15 +122,13 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
     {{- $alias := required (printf "an alias in %s has no name: add one" $source) $entry.name | include "nvdp.withDomain" }}
     {{- $base := $entry.of | default "gpu" | include "nvdp.withDomain" }}
     {{- $earlier := get $aliases $alias | default $base }}
-    {{- if and (ne $earlier $base) (or ($v.admission.aliases).enabled $v.admission.defaultModel.enabled) }}
-      {{- fail (printf "%s is an alias of %s in %s and of %s in %s, so a policy cannot tell which to add to a pod: rename one"
-          $alias $earlier (get $aliasSources $alias) $base $source) }}
+    {{- if ne $earlier $base }}
+      {{- $twoBases = printf "%s is an alias of %s in %s and of %s in %s" $alias $earlier (get $aliasSources $alias) $base $source }}
     {{- end }}
     {{- $_ := set $aliases $alias $base }}
     {{- $_ := set $aliasSources $alias $source }}
     {{- if not (hasKey $real $base) }}
       {{- $_ := set $real $base (printf "%s, as the base of %s" $source $alias) }}
-      {{- $models = append $models $base }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -124,7 +142,10 @@ lists those of them that are GPUs. Fails if one name is both an alias and real. 
     {{- end }}
   {{- end }}
 {{- end }}
-{{- dict "aliases" $aliases "real" (keys $real | sortAlpha) "models" (sortAlpha $models) | toJson }}
+{{- with and (empty $aliases) (include "nvdp.defaultAlias" (dict "root" . "real" (keys $real))) }}
+  {{- $_ := set $aliases . "nvidia.com/gpu" }}
+{{- end }}
+{{- dict "aliases" $aliases "real" (keys $real | sortAlpha) "twoBases" $twoBases | toJson }}
 {{- end }}
 
 {{/* A regular expression for any of a list of names, or for their replicas' default names. */}}
@@ -147,93 +168,12 @@ none that starts with "gpu-", "gpu." or "mig-". */}}
 ^({{ join "|" $patterns }})$
 {{- end }}
 
-{{/* A CEL test of `name`: whether nvdp may offer it, today or later. Takes the root, and a list of further names. */}}
-{{- define "nvdp.cel.isOwnName" -}}
-{{- $names := include "nvdp.names" .root | fromJson }}
-{{- $known := concat $names.real (keys $names.aliases) (.further | default list) | uniq | sortAlpha }}
-{{- $spelledOut := $known }}
-{{- range $known }}{{ $spelledOut = append $spelledOut (print . ".shared") }}{{ end }}
-{{- $network := include "nvdp.networkPattern" .root | toJson -}}
-(name.matches({{ $network }})
-  ? name in {{ toJson $spelledOut }}
-  : name.startsWith('nvidia.com/') || name.matches({{ include "nvdp.anyOf" $known | toJson }}))
-{{- end }}
-
-{{/* The policy variables that `nvdp.cel.baseOf` reads. A name that is spelled out outranks a pattern, and
-a pattern with more fixed text outranks one with less. */}}
-{{- define "nvdp.cel.aliasVariables" -}}
-{{- $names := include "nvdp.names" . | fromJson }}
-{{- $bases := deepCopy $names.aliases }}
-{{- range $names.real }}{{ $_ := set $bases . "" }}{{ end }}
-{{- $spelledOut := dict }}
-{{- $byRank := dict }}
-{{- range $name, $base := $bases }}
-  {{- if contains "{" $name }}
-    {{- $rank := printf "%03d %t %s" (regexReplaceAll `\{[^{}]*\}` $name "" | len) (empty $base) $name }}
-    {{- $_ := set $byRank $rank (dict "pattern" (printf "^%s$" (include "nvdp.pattern" $name)) "base" $base) }}
-  {{- else }}
-    {{- $_ := set $spelledOut $name $base }}
-  {{- end }}
-{{- end }}
-{{- $patterns := list }}
-{{- range $byRank }}{{ $patterns = prepend $patterns . }}{{ end }}
-{{- $patterns = prepend $patterns (dict "pattern" (include "nvdp.networkPattern" .) "base" "") }}
-{{- $patterns = append $patterns (dict "pattern" "" "base" "") -}}
-- name: baseByName
-  expression: {{ toJson $spelledOut | quote }}
-- name: baseByPattern  # the first match counts, and the last entry matches every name
-  expression: {{ toJson $patterns | quote }}
-{{- end }}
-
-{{/* CEL for the base of the name that the given expression holds, or '' if that is no alias. */}}
-{{- define "nvdp.cel.baseOf" -}}
-({{ . }} in variables.baseByName ? variables.baseByName[{{ . }}] : variables.baseByPattern.filter(entry, {{ . }}.matches(entry.pattern))[0].base)
-{{- end }}
-
-{{/* The policy variable `asked`: for each container, its name and the extended resources that it asks for.
-A count of 0 asks for nothing. */}}
-{{- define "nvdp.cel.askedVariable" -}}
-- name: asked
-  expression: >-
-    (object.spec.containers + object.spec.?initContainers.orValue([])).map(c, {
-      'container': dyn(c.name),
-      'limits': dyn(c.?resources.?limits.orValue({})),
-      'names': dyn(c.?resources.?limits.orValue({}).filter(name, name.contains('/') && string(c.resources.limits[name]) != '0'))
-    })
-{{- end }}
-
-{{/* Keeps a policy away from pods that ask for no extended resource, so that it can never hold them up. */}}
-{{- define "nvdp.matchNewDevicePods" -}}
-matchConstraints:
-  resourceRules:
-  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
-matchConditions:
-- name: asks-for-a-device
-  expression: >-
-    (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-      c.?resources.?limits.orValue({}).exists(name, name.contains('/')))
-{{- end }}
-
-{{/* How `nvdp quota` and the other cluster commands learn the aliases, before any node offers them. */}}
-{{- define "nvdp.aliasAnnotation" -}}
+{{/* How the controller and the cluster commands learn the aliases, before any node offers them. */}}
+{{- define "nvdp.namesDocument" -}}
 {{- $names := include "nvdp.names" . | fromJson }}
 {{- $aliases := list }}
 {{- range $name, $base := $names.aliases }}{{ $aliases = append $aliases (dict "name" $name "of" $base) }}{{ end }}
-{{- $default := .Values.admission.defaultModel -}}
-nvdp.local/aliases: {{ dict "version" 1 "defaultModelLabel" (and $default.enabled $default.namespaceLabel | default "") "aliases" $aliases "notAliases" $names.real "networkResources" (include "nvdp.networkPattern" .) | toJson | quote }}
-{{- end }}
-
-{{/* The API version of MutatingAdmissionPolicy, or nothing if the API server has none. */}}
-{{- define "nvdp.mutatingApi" -}}
-{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" -}}
-admissionregistration.k8s.io/v1
-{{- else if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy" -}}
-admissionregistration.k8s.io/v1beta1
-{{- end }}
-{{- end }}
-
-{{/* The API version to write such a policy in. `helm template` sees no kinds, so there --kube-version decides. */}}
-{{- define "nvdp.mutatingApiToWrite" -}}
-{{- $byRelease := semverCompare ">=1.36-0" .Capabilities.KubeVersion.Version | ternary "v1" "v1beta1" }}
-{{- include "nvdp.mutatingApi" . | default (print "admissionregistration.k8s.io/" $byRelease) }}
+{{- $default := .Values.admission.defaultModel }}
+{{- dict "version" 1 "defaultModelLabel" (and $default.enabled $default.namespaceLabel | default "") "aliases" $aliases
+  "notAliases" $names.real "networkResources" (include "nvdp.networkPattern" .) | toJson }}
 {{- end }}

@@ -14,6 +14,11 @@ DaemonSet, and so is the way back. Two plugins on a node at once would fight. */
 {{ include "nvdp.fullname" . | trunc 59 | trimSuffix "-" }}-mps
 {{- end }}
 
+{{/* It also names a Service, so it has no dot and starts with a letter. */}}
+{{- define "nvdp.controllerName" -}}
+{{ regexReplaceAll "^[0-9]" (include "nvdp.fullname" .) "nvdp-${0}" | replace "." "-" | trunc 52 | trimSuffix "-" }}-controller
+{{- end }}
+
 {{/* The value `namespace` is that of the stock charts before 0.12. */}}
 {{- define "nvdp.namespace" -}}
 {{ coalesce .Values.namespaceOverride .Values.namespace .Release.Namespace }}
@@ -26,6 +31,13 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{- define "nvdp.selector" -}}
 {{ if .Values.selectorLabelsOverride }}{{ toYaml .Values.selectorLabelsOverride }}{{ else }}{{ include "nvdp.identity" . }}{{ end }}
+{{- end }}
+
+{{/* The name is not the daemon's, or the daemon's selector would match these pods. */}}
+{{- define "nvdp.controllerLabels" -}}
+app.kubernetes.io/name: nvdp-controller
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: controller
 {{- end }}
 
 {{/* Takes the root and a name. */}}
@@ -55,14 +67,4 @@ labels:
   {{- $_ := set $data $key (kindIs "string" $config | ternary $config (toYaml $config)) }}
 {{- end }}
 {{- toYaml $data }}
-{{- end }}
-
-{{/* With the stock chart, gfd.enabled also installs Node Feature Discovery unless nfd.enabled is false. */}}
-{{- define "nvdp.nfdWarning" -}}
-{{- if and .Values.gfd.enabled (not (hasKey (.Values.nfd | default dict) "enabled")) -}}
-WARNING: gfd.enabled does not install Node Feature Discovery, as it does with the stock chart.
-Without it no node gets nvdp's labels, and with the default affinity the DaemonSet has 0 pods.
-Install Node Feature Discovery from its own chart, or label each GPU node nvidia.com/gpu.present=true.
-Then set nfd.enabled=false to end this warning.
-{{- end }}
 {{- end }}

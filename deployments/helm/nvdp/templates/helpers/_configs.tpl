@@ -75,12 +75,6 @@ so it may need MIG, as the stock chart also assumes. */}}
 
 {{- $configCount := len ($v.config.map | default dict) }}
 {{- $_ := set $needs "label" (or $external (gt $configCount 1) (and (eq $configCount 1) (has "empty" $v.config.fallbackStrategies))) }}
-{{- $_ := set $needs "fence" (($v.fence).enabled | default false) }}
-{{- $_ := set $needs "status" (($v.status).enabled | default false) }}
-{{- $_ := set $needs "evict" (($v.recovery).evict | default false) }}
-{{- $_ := set $needs "deleteRejected" (($v.recovery).deleteRejected | default false) }}
-{{- $_ := set $needs "remote" (($v.remoteCommands).enabled | default false) }}
-{{- $_ := set $needs "writes" (or $needs.fence $needs.status $needs.evict $needs.deleteRejected $needs.remote) }}
-{{- $_ := set $needs "api" (or $needs.label $needs.writes) }}
+{{- $_ := set $needs "api" (or $needs.label (include "nvdp.switches" . | fromJson).writes) }}
 {{- toJson $needs }}
 {{- end }}

@@ -1,0 +1,19 @@
+# Only the plugin, as the stock chart and nvdp 0.2.0 install it: one pod with no API access, and no model names.
+defaultAlias: ""
+devicePlugin:
+  enableHostPID: false
+controller:
+  enabled: false
+admission:
+  aliases:
+    enabled: false
+  closedQuotas:
+    enabled: false
+fence:
+  enabled: false
+status:
+  enabled: false
+remoteCommands:
+  enabled: false
+preflight:
+  enabled: false
