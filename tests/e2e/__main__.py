@@ -1,6 +1,7 @@
 """Runs the cluster tests: several private clusters side by side.
 
 Each file gets a cluster of one node, and each test that uses the `fleet` fixture a cluster of three.
+Those in `rendering` get none. A file's API_SERVER_FLAGS, if it has that, go to its API server.
 Most of these tests wait, so three clusters fit on two cores. Arguments choose tests as they do for pytest,
 and CLUSTERS sets how many clusters run at once.
 """
@@ -20,6 +21,7 @@ import pytest
 from tests import PROJECT
 
 ALSO_ON_OLD_KUBELET = ("tests/e2e/test_handover.py",)
+NEED_NO_CLUSTER = "tests/e2e/rendering/"
 OLD_KUBELET = PROJECT / ".tools/kubelet-1.31/bin/kubelet"
 JOB_SECONDS = 900
 FLAGS = ("-q", "-p", "no:cacheprovider")
@@ -30,6 +32,7 @@ class Job(NamedTuple):
     tests: list[str]
     kubelet: str = "kubelet"
     nodes: int = 1
+    api_server_flags: str = ""
 
 
 class Result(NamedTuple):
@@ -46,6 +49,10 @@ class Collector:
         self.tests = session.items
 
 
+def flags_of(test):
+    return getattr(test.module, "API_SERVER_FLAGS", "")
+
+
 def collect(arguments):
     """The jobs, with those that are likely to take longest first, so that none is left to run alone."""
     collector = Collector()
@@ -57,7 +64,7 @@ def collect(arguments):
     tests_by_file = defaultdict(list)
     for test in collector.tests:
         if "fleet" in test.fixturenames:
-            jobs.append(Job(test.nodeid, [test.nodeid], nodes=3))
+            jobs.append(Job(test.nodeid, [test.nodeid], nodes=3, api_server_flags=flags_of(test)))
         else:
             tests_by_file[test.nodeid.partition("::")[0]].append(test)
 
@@ -67,7 +74,8 @@ def collect(arguments):
 
     for file in sorted(tests_by_file, key=likely_length, reverse=True):
         tests = [test.nodeid for test in tests_by_file[file]]
-        jobs.append(Job(file, tests))
+        nodes = 0 if file.startswith(NEED_NO_CLUSTER) else 1
+        jobs.append(Job(file, tests, nodes=nodes, api_server_flags=flags_of(tests_by_file[file][0])))
         if file in ALSO_ON_OLD_KUBELET:
             jobs.append(Job(f"{file} on kubelet 1.31", tests, str(OLD_KUBELET)))
     return jobs
@@ -77,9 +85,11 @@ def run(job):
     started = time.monotonic()
     # An interrupt makes pytest say which test was stuck.
     limit = ("timeout", "--signal=INT", "--kill-after=30", str(JOB_SECONDS))
+    cluster = [PROJECT / "scripts/cluster"] if job.nodes else []
     process = subprocess.run(
-        [PROJECT / "scripts/cluster", *limit, sys.executable, "-m", "pytest", *FLAGS, *job.tests],
-        env=os.environ | {"KUBELET": job.kubelet, "NODES": str(job.nodes)},
+        [*cluster, *limit, sys.executable, "-m", "pytest", *FLAGS, *job.tests],
+        env=os.environ
+        | {"KUBELET": job.kubelet, "NODES": str(job.nodes), "API_SERVER_FLAGS": job.api_server_flags},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import PROJECT
-from tests.e2e.charts import helm, values_for
+from tests.e2e.charts import FULL_NAME, MINIMAL_VALUES, helm, values_for
 from tests.e2e.rig import (
     SOCKETS,
     Pod,
@@ -58,11 +58,11 @@ def replaced(before):
     return plugin_pods()
 
 
-def test_chart_serves_follows_edits_and_labels_and_upgrades_around_a_running_pod(values):
+def test_minimal_chart_serves_follows_edits_and_labels_and_upgrades_around_a_running_pod(values):
     by_model = named(rtx4090="*4090")
     configs = {"default": text_of(by_model), "shared": text_of(by_model | shared(gpu=5))}
     values |= {"config": {"map": configs}, "gfd": {"enabled": True}}
-    helm("install", values)
+    helm("install", values, *MINIMAL_VALUES)
     eventually(allocatable, {"gpu": 1, "rtx4090": 1}, 60)
     first = replaced({})
     pod = Pod("a", {"rtx4090": 1}).running()
@@ -91,7 +91,7 @@ def test_chart_serves_follows_edits_and_labels_and_upgrades_around_a_running_pod
     )
     assert (allocatable(), plugin_pods()) == ({"gpu": 5, "rtx4090": 1}, first)
 
-    helm("upgrade", values | {"logFormat": "json"}, "--force-conflicts")
+    helm("upgrade", values | {"logFormat": "json"}, *MINIMAL_VALUES, "--force-conflicts")
     second = replaced(first)
     eventually(allocatable, {"gpu": 5, "rtx4090": 1})
     run("helm", "rollback", "gpus", "-n", "kube-system")
@@ -118,7 +118,7 @@ def test_chart_runs_the_mps_daemon_that_its_config_needs(node, values):
     env = {"PATH": "/opt/nvdp/bin:/driver-root", "FAKE_NVML_STATE": "/mps/nvml.state"}
     values["extraEnv"] = [{"name": name, "value": value} for name, value in env.items()]
     values["mps"] = {"root": str(node.root / "mps")}
-    helm("install", values | {"config": {"map": {"only": text_of(shared("mps", gpu=2))}}})
+    helm("install", values | {"config": {"map": {"only": text_of(shared("mps", gpu=2))}}}, *MINIMAL_VALUES)
     eventually(allocatable, {"gpu": 4}, 60)
     assert "start" in Pod("a", {"gpu": 1}).running().sh("cat $CUDA_MPS_PIPE_DIRECTORY/commands")
     assert [node.gpus[gpu].compute_mode for gpu in (0, 1)] == [3, 3]
@@ -140,7 +140,7 @@ def test_takeover_waits_for_the_other_plugin_and_then_for_its_pod(values):
             holder = Pod("old", {"gpu": 1}).running()
             names = {uuid(0): "gpu-rtx3090", uuid(1): "gpu-rtx4090"}
             del names[holder.visible()]
-            helm("install", values | {"defaultGpuName": "gpu-{model}"})
+            helm("install", values | {"defaultGpuName": "gpu-{model}", "controller": {"enabled": False}})
             replaced({})
             logs = ("-n", "kube-system", "logs", DAEMON_SET)
             eventually(lambda: "another device plugin still serves" in kubectl(*logs))

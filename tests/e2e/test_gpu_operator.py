@@ -97,6 +97,7 @@ def waiting_pods():
 def test_both_pods_wait_for_the_toolkit_and_then_gpus_are_served_through_cdi_and_mps(node, values):
     values |= with_config(named(ada="*4090") | shared("mps", gpu=2))
     values["config"]["default"] = "only"
+    values["controller"] = {"enabled": False}
     with installed(values, *OPERATOR_VALUES):
         eventually(waiting_pods, 2, 60)
         steadily(lambda: (waiting_pods(), allocatable()), (2, {}), 2)

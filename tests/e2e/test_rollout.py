@@ -1,26 +1,59 @@
-"""The chart and the real image on three nodes, through an upgrade under load, a fault and a reboot."""
+"""The chart and the real image on three nodes, from a plain install through an upgrade under load, a fault and a reboot."""
 
 from collections import Counter
 
 import pytest
 
-from tests.e2e.charts import FULL_NAME, with_config
-from tests.e2e.rig import Pod, Refused, get, kubectl, refused_at_admission, stream_of_pods
-from tests.e2e.three_nodes import FLEET_VALUES
+from tests.e2e.charts import CONTROLLER, FULL_NAME, helm, refusal, with_config
+from tests.e2e.rig import Pod, Refused, get, kubectl, refused_at_admission, run, stream_of_pods
 from tests.support.configs import shared
 from tests.support.gpu_node import A100, RTX3090, RTX4090, T4
+from tests.support.plugin import nvdp
 from tests.support.served import fetch
 from tests.support.waiting import eventually
 
 OFFER = {
     "node-1": {"gpu": 400, "gpu-t4": 400},
     "node-2": {"gpu": 400, "gpu-a100": 400},
-    "node-3": {"gpu": 200},  # two models, so no alias
+    "node-3": {"gpu": 200, "gpu-rtx3090": 100, "gpu-rtx4090": 100},
 }
+TWO_CONTROLLERS = {"controller": {"replicas": 2}}  # as the chart has by default
 
 
 def pods_in_default():
     return get("pods")["items"]
+
+
+def test_install_with_no_values_gives_model_names_reports_a_fault_and_leaves_nothing_behind(fleet):
+    fleet.install(TWO_CONTROLLERS)
+    plain = {node: {name: count // 100 for name, count in offer.items()} for node, offer in OFFER.items()}
+    eventually(fleet.allocatable, plain, 60)
+    controllers = get("-n", "kube-system", "pods", "-l", "app.kubernetes.io/component=controller")["items"]
+    assert len({pod["spec"]["nodeName"] for pod in controllers}) == 2
+
+    pods = [Pod(name, {name: 1}) for name in ("gpu-t4", "gpu-a100", "gpu-rtx4090")]
+    held = [gpu for pod in pods for gpu in fleet.gpus_of(pod.running())]
+    assert [gpu.card for gpu in held] == [T4, A100, RTX4090]
+    on_mixed = Pod("old", {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": fleet.mixed.name})
+    assert fleet.gpus_of(on_mixed.running())[0].card == RTX3090
+
+    assert nvdp("cordon", "3", "--on", fleet.t4.name).returncode == 0
+    fleet.a100.xid(held[1].index, 79)
+    for name in (fleet.a100.name, "gpu-a100"):
+        events = ("get", "events", f"--field-selector=involvedObject.name={name}")
+        eventually(lambda events=events: "XID 79" in kubectl(*events), True, 30)
+    assert nvdp("status", "--cluster").stdout.startswith("3 GPU nodes: 3 reporting")
+    assert [pod.main() for pod in pods] == [("running", 0)] * 3
+
+    # Replicas that cannot all have a node must not hold up their own replacement.
+    crowded = {"controller": {"replicas": 2, "nodeSelector": {"kubernetes.io/hostname": fleet.t4.name}}}
+    helm("upgrade", crowded, "--reuse-values", "--no-hooks")
+    eventually(ready_controllers, [fleet.t4.name], 60)
+
+    run("helm", "uninstall", "gpus", "-n", "kube-system")
+    assert refusal({"gpu": 1}) == ""
+    eventually(lambda: CONTROLLER in kubectl("get", "secrets,leases", "-n", "kube-system"), False, 30)
+    assert [pod.main() for pod in pods] == [("running", 0)] * 3
 
 
 def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fleet):
@@ -31,8 +64,8 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
             for node, pod in fleet.plugin_pods().items()
         }
 
-    values = with_config(shared(gpu=100))
-    fleet.install(values, *FLEET_VALUES)
+    values = with_config(shared(gpu=100)) | TWO_CONTROLLERS
+    fleet.install(values)
     eventually(fleet.allocatable, OFFER, 60)
     holders = [
         Pod("t4", {"gpu-t4": 1}),
@@ -45,7 +78,7 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
 
     before = plugins()
     with pytest.raises(Refused, match=r"(?s)resoruces.*resources.*pre-upgrade hooks failed"):
-        fleet.install(values | with_config({"resoruces": {"defaultGpuName": "a"}}), *FLEET_VALUES)
+        fleet.install(values | with_config({"resoruces": {"defaultGpuName": "a"}}))
     assert "resoruces" not in kubectl(
         "-n", "kube-system", "get", f"configmap/{FULL_NAME}-configs", "-o", "yaml"
     )
@@ -53,7 +86,7 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
 
     # A pod for a model has one node to go to, so it must wait while that node's plugin is replaced.
     with stream_of_pods({"gpu-t4": 1}, {"gpu-a100": 1}, {"gpu": 1}, most=240, pause=0.5) as stream:
-        fleet.install(values | {"logFormat": "json"}, *FLEET_VALUES)
+        fleet.install(values | {"logFormat": "json"})
     assert 15 < len(stream) < 240
     assert not plugins().items() & before.items()
     eventually(lambda: [pod for pod in pods_in_default() if "startTime" not in pod["status"]], [], 60)

@@ -1,0 +1,1 @@
+"""Tests that need only `helm template`. They run with no cluster."""

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def plugin():
+    """There is no node to clear up."""
