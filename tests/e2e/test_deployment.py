@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import PROJECT
-from tests.e2e.charts import FULL_NAME, MINIMAL_VALUES, helm, values_for
+from tests.e2e.charts import MINIMAL_VALUES, helm, values_for
 from tests.e2e.rig import (
     SOCKETS,
     Pod,

@@ -24,12 +24,18 @@ def pods_in_default():
     return get("pods")["items"]
 
 
+def ready_controllers():
+    """The nodes of the pods that answer the webhook."""
+    (endpoints,) = get("-n", "kube-system", "endpointslices")["items"]
+    return sorted(each["nodeName"] for each in endpoints["endpoints"] or () if each["conditions"]["ready"])
+
+
 def test_install_with_no_values_gives_model_names_reports_a_fault_and_leaves_nothing_behind(fleet):
     fleet.install(TWO_CONTROLLERS)
     plain = {node: {name: count // 100 for name, count in offer.items()} for node, offer in OFFER.items()}
     eventually(fleet.allocatable, plain, 60)
-    controllers = get("-n", "kube-system", "pods", "-l", "app.kubernetes.io/component=controller")["items"]
-    assert len({pod["spec"]["nodeName"] for pod in controllers}) == 2
+    first, second = ready_controllers()
+    assert first != second
 
     pods = [Pod(name, {name: 1}) for name in ("gpu-t4", "gpu-a100", "gpu-rtx4090")]
     held = [gpu for pod in pods for gpu in fleet.gpus_of(pod.running())]
@@ -46,9 +52,12 @@ def test_install_with_no_values_gives_model_names_reports_a_fault_and_leaves_not
     assert [pod.main() for pod in pods] == [("running", 0)] * 3
 
     # Replicas that cannot all have a node must not hold up their own replacement.
-    crowded = {"controller": {"replicas": 2, "nodeSelector": {"kubernetes.io/hostname": fleet.t4.name}}}
+    crowded = {"controller": {"nodeSelector": {"kubernetes.io/hostname": first}}}
     helm("upgrade", crowded, "--reuse-values", "--no-hooks")
-    eventually(ready_controllers, [fleet.t4.name], 60)
+    revisions = ("-n", "kube-system", "replicasets", "--sort-by=.metadata.creationTimestamp")
+    eventually(
+        lambda: [each["status"].get("readyReplicas") for each in get(*revisions)["items"]], [None, 1], 60
+    )
 
     run("helm", "uninstall", "gpus", "-n", "kube-system")
     assert refusal({"gpu": 1}) == ""

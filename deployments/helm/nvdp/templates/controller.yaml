@@ -10,11 +10,11 @@
 {{- $hostNetwork := $given.hostNetwork | default false }}
 {{- /* A private GKE control plane reaches only ports 443 and 10250 of a pod. On the host, 10250 is the kubelet's. */}}
 {{- $webhookPort := ternary 9837 10250 $hostNetwork }}
+{{- $nodeSelector := $given.nodeSelector | default dict | merge (dict "kubernetes.io/os" "linux") }}
 
 {{- /* So that it runs where all nodes are GPU nodes. One with no key would also keep it on a node that is down. */}}
-{{- $tolerations := $given.tolerations }}
-{{- if kindIs "invalid" $tolerations }}
-  {{- $tolerations = list }}
+{{- $tolerations := $given.tolerations | default list }}
+{{- if kindIs "invalid" $given.tolerations }}
   {{- range $v.tolerations | default list }}{{ if .key }}{{ $tolerations = append $tolerations . }}{{ end }}{{ end }}
 {{- end -}}
 apiVersion: apps/v1
@@ -31,9 +31,11 @@ spec:
     type: RollingUpdate
     {{- if $hostNetwork }}
     {{- /* A node's ports hold one pod, so an old one must go first. If a replica has no node, it already counts as
-    the one that may be unavailable, so replacing them one by one is safe only when all are known to run. */}}
+    the one that may be unavailable, so replacing them one by one is safe only when all are known to fit. */}}
     {{- $running := lookup "apps/v1" "Deployment" $namespace $name }}
-    {{- $allFit := and (dig "spec" "template" "spec" "hostNetwork" false $running) (ge (dig "status" "readyReplicas" 0 $running | int) $replicas) }}
+    {{- $before := dig "spec" "template" "spec" dict $running }}
+    {{- $allFit := and (ge (dig "status" "readyReplicas" 0 $running | int) $replicas)
+      (eq (list $before.hostNetwork $before.nodeSelector ($before.tolerations | default list) | toJson) (list true $nodeSelector $tolerations | toJson)) }}
     rollingUpdate: {maxSurge: 0, maxUnavailable: {{ ternary 1 "100%" $allFit }}}
     {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -50,8 +52,8 @@ spec:
       priorityClassName: {{ quote . }}
       {{- end }}
       imagePullSecrets: {{ include "nvdp.pullSecrets" . }}
-      nodeSelector: {{ $given.nodeSelector | default dict | merge (dict "kubernetes.io/os" "linux") | toJson }}
-      tolerations: {{ $tolerations | default list | toJson }}
+      nodeSelector: {{ toJson $nodeSelector }}
+      tolerations: {{ toJson $tolerations }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
