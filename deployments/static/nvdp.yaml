@@ -90,7 +90,6 @@ rules:
 - {apiGroups: [""], resources: [events, limitranges, persistentvolumes, persistentvolumeclaims], verbs: [list]}
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets], verbs: [get, list]}
 - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, list]}
-- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
 - {apiGroups: [admissionregistration.k8s.io], resources: [validatingadmissionpolicies], verbs: [get, list]}
 ---

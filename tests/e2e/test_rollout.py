@@ -1,4 +1,4 @@
-"""The chart and the real image on three nodes, from a plain install through an upgrade under load, a fault and a reboot."""
+"""The chart and the real image on three nodes: a plain install, an upgrade under load, and faults."""
 
 from collections import Counter
 
