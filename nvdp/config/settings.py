@@ -219,7 +219,7 @@ class Flags(NamedTuple):
         flag="--memory-limits", variable="MEMORY_LIMITS", chart="memoryLimits",
     )] = "auto"
     default_alias: Annotated[str, Key(
-        "", GPU_NAME,
+        "", replace(GPU_NAME, parse=lambda field: field.text() and GPU_NAME(field)),
         "an alias for whole GPUs, such as gpu-{model}, unless a config has aliases or names its GPUs itself",
         flag="--default-alias", variable="DEFAULT_ALIAS", chart="defaultAlias",
     )] = ""

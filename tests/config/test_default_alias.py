@@ -76,6 +76,7 @@ def test_default_alias_gives_way_to_a_configs_own_names(config, expected):
 
 
 def test_default_alias_gives_way_to_the_flags():
+    assert offered(planned({}, default_alias="")) == {"gpu": 8}
     assert offered(planned({}, aliases="large")) == {"gpu": 8, "large": 8}
     assert offered(planned({}, default_gpu_name="{model}")) == {"a100": 8}
 

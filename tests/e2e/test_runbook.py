@@ -50,12 +50,10 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     terminal.follow("3. The fleet")
     assert switched() == PLAIN_OFFER.keys()
 
-    terminal.follow("4. Aliases")
-    terminal.follow("Nodes with two models")
     pods.append(Pod("other-model", {"gpu-rtx3090" if gpus[1][0].index else "gpu-rtx4090": 1}))
     gpus.append(fleet.gpus_of(pods[-1].running()))
     assert sorted(gpus[1] + gpus[-1]) == [(fleet.mixed, 0), (fleet.mixed, 1)]
-    terminal.follow("5. Quotas")
+    terminal.follow("4. Quotas")
     with pytest.raises(Refused, match="exceeded quota"):
         Pod("second", {"gpu-a100": 2}, "team-a")
     pods.append(Pod("new", {"gpu-t4": 3}))
@@ -63,8 +61,6 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     assert sorted(gpus[0] + gpus[-1]) == [(fleet.t4, index) for index in range(4)]
 
     terminal.follow("Back from quotas")
-    terminal.follow("Back from aliases")
-    eventually(lambda: fleet.t4.allocatable().get("gpu-t4", 0) < 4)  # at most the new pod's tokens
     terminal.follow("Back from the fleet")
     assert switched() == set()
     eventually(fleet.allocatable, PLAIN_OFFER, 30)

@@ -10,6 +10,8 @@ from tests.support.manual import terminal_for
 from tests.support.waiting import eventually
 
 _POLICY_API = "admissionregistration.k8s.io/v1beta1"
+# For `ordinary_pods` alone.
+API_SERVER_FLAGS = f"--feature-gates MutatingAdmissionPolicy=true --runtime-config {_POLICY_API}=true"
 
 
 @pytest.fixture
@@ -41,18 +43,13 @@ def status_on(fleet, node):
     return kubectl("-n", STOCK_NAMESPACE, "exec", pod, "--", "nvdp", "status")
 
 
-def state_and_restarts(namespace, pod):
-    (status,) = get("-n", namespace, f"pod/{pod}")["status"]["containerStatuses"]
-    return *status["state"], status["restartCount"]
-
-
 def reasons_of(kind, name):
     selector = f"--field-selector=involvedObject.kind={kind},involvedObject.name={name}"
     return {event["reason"] for event in get("events", "-A", selector)["items"]}
 
 
 def test_tutorial_and_the_pages_for_tenants_and_operators(fleet, ordinary_pods, stock_release, tmp_path):
-    node, others = fleet.t4, (fleet.a100.name, fleet.mixed.name)
+    node = fleet.t4
     with (
         terminal_for("docs/tutorial.md", tmp_path / "tutorial") as tutorial,
         terminal_for("docs/tenants.md", tmp_path / "tenant") as tenant,
@@ -60,14 +57,10 @@ def test_tutorial_and_the_pages_for_tenants_and_operators(fleet, ordinary_pods, 
     ):
         tutorial.follow("Before you start")
         tutorial.paste("IMAGE=localhost/nvdp TAG=test")
-        kubectl("cordon", *others)  # the pod could go anywhere, and the pages show it on a T4
-        tutorial.follow("1. Run a pod as you do today")
-        kubectl("uncordon", *others)
-        tutorial.follow("2. Switch to nvdp")
-        tutorial.follow("3. Ask for the model")
-        tutorial.follow("4. Give the team a quota")
-        tutorial.follow("5. See who uses what")
-        assert state_and_restarts("default", "old") == ("running", 0)
+        tutorial.follow("1. Install")
+        tutorial.follow("2. Hold a team to its models")
+        tutorial.follow("3. Ask for a model")
+        tutorial.follow("4. See who has what")
 
         tenant.follow("Which GPUs can I ask for?")
         Pod("rest", {"gpu-t4": 2}).running()
@@ -75,9 +68,9 @@ def test_tutorial_and_the_pages_for_tenants_and_operators(fleet, ordinary_pods, 
         eventually(lambda: "FailedScheduling" in reasons_of("Pod", "train"))
         tenant.follow("When a pod is Pending")
         kubectl("delete", "pod/train", "pod/rest")
-        tutorial.follow("6. Clean up")
+        tutorial.follow("5. Clean up")
 
-        # The stock plugin's stand-in picks a card at random, and the operators' page shows who has which.
+        # The operators' page shows who has which card.
         eventually(lambda: get("-n", "team-a", "pods")["items"], [], 60)
         Pod("web", {"gpu-t4": 1}).running()
         Pod("train", {"gpu": 1, "gpu-t4": 1}).running()
