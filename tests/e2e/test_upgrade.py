@@ -141,13 +141,12 @@ def await_admission():
 
 
 def refusals_with_a_plugin(node):
-    """How many pods the kubelet has refused other than between a plugin's end and the next one's first list."""
+    """How many pods the kubelet has refused other than between one plugin's end and the next's list."""
     count, has_plugin = 0, True
     for line in cluster_file(f"{node.name}/kubelet.log").read_text().splitlines():
         if 'resourceName="nvidia.com/gpu"' in line or 'resource="nvidia.com/gpu"' in line:
-            has_plugin = "ListAndWatch ended" not in line and (
-                has_plugin or "Processed device updates" in line
-            )
+            has_plugin |= "Processed device updates" in line
+            has_plugin &= "ListAndWatch ended" not in line
         count += has_plugin and "admission denied" in line
     return count
 
