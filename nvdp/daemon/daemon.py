@@ -1,4 +1,7 @@
-"""This module builds the reconciler's parts, and runs a pass whenever one of them wakes it."""
+"""This module builds the reconciler's parts, and runs a pass when one of them wakes it or one is due.
+
+Each slow poll of the config brings a pass too. That mends what gives no event, such as a lost labels file.
+"""
 
 import fcntl
 import logging
@@ -24,17 +27,17 @@ from nvdp.hardware.cdi.resolver import CdiResolver
 from nvdp.hardware.driver.client import DriverClient
 from nvdp.hardware.driver.interface import Driver
 from nvdp.hardware.runtime import HostRuntimeFiles, RuntimeFiles
-from nvdp.kubelet.connection import KubeletConnection
+from nvdp.kubelet.manager import PluginManager
 from nvdp.kubelet.plan_store import PlanStore
 from nvdp.kubelet.servicer import ServicerParts
-from nvdp.kubelet.watcher import KubeletReader
+from nvdp.kubelet.watcher import KubeletReader, KubeletWatcher
 from nvdp.mps.shared_files import REPORT
 from nvdp.reporting import web
 from nvdp.reporting.calls import Calls
 from nvdp.reporting.view import View
 from nvdp.support.reasons import Reason
 from nvdp.support.state_file import boot_id, kept_files
-from nvdp.support.workers import NEVER, Workers, side_job_failure
+from nvdp.support.workers import Workers, side_job_failure
 
 log = logging.getLogger(__name__)
 _STOP_SECONDS = 0.6  # for each of the kubelet and the driver
@@ -126,16 +129,14 @@ class Daemon:
                 self._reloading = False
                 config.read_again()
                 config_watch.poll_now()
-            if not reconciler.may_exit:
-                config_watch.poll()
-                kubelet_watch.follow([self._options.kubelet.folder])
-                reconciler.reconcile()
-                mps_watch.follow(filter(None, [reconciler.mps_root]))
+            config_watch.poll()
+            kubelet_watch.follow([self._options.kubelet.folder])
+            due = reconciler.reconcile()
             if reconciler.may_exit:
                 return
+            mps_watch.follow(filter(None, [reconciler.mps_root]))
             self._show(reconciler.view, api)
-            due = min(config_watch.due, parts.fence.state.deadline if parts.fence else NEVER)
-            causes = self._workers.wait(due - self._workers.clock())
+            causes = self._workers.wait(min(due, config_watch.due) - self._workers.clock())
 
     def _on_mps_file(self, _kind: str, name: str) -> None:
         if name == REPORT:
@@ -148,26 +149,40 @@ class Daemon:
         history_files = HistoryFiles(options.state_dir, boot, options.kubelet.socket)
         history, admitted_pods = history_files.load()
         plans = PlanStore(history, self._workers.clock)
-        reader = KubeletReader(options.kubelet)  # for the kubelet's own calls, which come one at a time
+        reader = KubeletReader(options.kubelet, self._workers.clock)
         stack.callback(reader.close)
+        watcher = KubeletWatcher(reader.read, self._workers, admitted_pods)
+        stack.callback(watcher.stop)
         scheduler = self._scheduler or api.fence
-        steering = Steering(plans, scheduler, reader.read_holders, self._workers) if scheduler else None
-        steer = steering.steer if steering else None
+        steering = Steering(plans, scheduler, watcher, self._workers) if scheduler else None
+        callers_reader = KubeletReader(options.kubelet)  # for the kubelet's calls, which come one at a time
+        stack.callback(callers_reader.close)
         servicer_parts = ServicerParts(
-            plans, options.kubelet.checkpoint, self._calls.record, reader.read_holders, steer
+            plans,
+            options.kubelet.checkpoint,
+            self._calls.record,
+            callers_reader.read_holders,
+            steering.steer if steering else None,
         )
-        is_admitting = steering.is_admitting if steering else lambda: False
-        kubelet = KubeletConnection(
-            options.kubelet, servicer_parts, self._workers, admitted_pods, is_admitting
-        )
-        stack.callback(kubelet.stop, _STOP_SECONDS)
-        kubelet_watch = FolderWatch(kubelet.on_file_event)
+        plugins = PluginManager(options.kubelet, servicer_parts, self._workers)
+        stack.callback(plugins.stop, _STOP_SECONDS)
+        reader.own_names = plugins.own_names
+
+        def on_kubelet_file(_kind: str, name: str) -> None:
+            is_socket = name.endswith(".sock") or name == options.kubelet.socket.name
+            if is_socket:
+                plugins.wake()
+            if is_socket or name == options.kubelet.checkpoint.name:
+                watcher.poll_now()
+
+        kubelet_watch = FolderWatch(on_kubelet_file)
         stack.callback(kubelet_watch.stop)
         cdi = CdiResolver(self._runtime, self._workers)
         stack.callback(cdi.stop)
         parts = Parts(
             driver=self._driver,
-            kubelet=kubelet,
+            plugins=plugins,
+            kubelet=watcher,
             kubelet_paths=options.kubelet,
             config=config,
             plans=plans,

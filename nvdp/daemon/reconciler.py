@@ -22,9 +22,10 @@ from nvdp.features.fence.state import Serving
 from nvdp.features.steering.steering import Steering
 from nvdp.hardware.driver.interface import Driver, DriverSnapshot, GpuInventory
 from nvdp.hardware.runtime import RuntimeFiles
-from nvdp.kubelet.connection import Kubelet
+from nvdp.kubelet.manager import Plugins
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
+from nvdp.kubelet.watcher import KubeletWatcher
 from nvdp.model import Event, Notice, Plan, State
 from nvdp.mps import shared_files as mps_files
 from nvdp.planning.facts import Cdi, Facts, Mps, PodWatch
@@ -37,7 +38,7 @@ from nvdp.reporting import logs
 from nvdp.reporting.view import View
 from nvdp.support.errors import MachineError
 from nvdp.support.reasons import Reason, ReasonType
-from nvdp.support.workers import side_job_failure
+from nvdp.support.workers import NEVER, side_job_failure
 
 if TYPE_CHECKING:
     from nvdp.features.fence.node_fence import NodeFence
@@ -67,12 +68,14 @@ POD_RESOURCES_UNAVAILABLE = ReasonType(
     "Idle and unchanged GPUs are served, but nvdp cannot see a pod end. Check the chart's `kubelet.root`.",
 )
 _REWRITE_SECONDS = 0.75
+_RECHECK_SECONDS = 3.0  # for a write that has failed, and for what changes without a wake
 
 
 @dataclass(frozen=True)
 class Parts:
     driver: Driver
-    kubelet: Kubelet
+    plugins: Plugins
+    kubelet: KubeletWatcher
     kubelet_paths: KubeletPaths
     config: ConfigStore
     plans: PlanStore
@@ -114,9 +117,15 @@ class Reconciler:
         self._is_stopping = True
         self.may_exit = self._parts.fence is None or self.view.plan is None
 
-    def reconcile(self) -> None:
-        """Raises NvdpError only for a bad config or a missing driver at start."""
+    def reconcile(self) -> float:
+        """One pass. Returns when the next is due, unless a part wakes the reconciler sooner.
+
+        Raises NvdpError only for a bad config or a missing driver at start.
+        """
+        if self.may_exit:
+            return NEVER
         parts = self._parts
+        now = parts.clock()
         self._warnings = []
         snapshot, events = parts.driver.take()
         self._unjudged_events += events
@@ -124,42 +133,71 @@ class Reconciler:
         # With no GPU to be seen every config would fit, so none can become the last good one.
         parts.config.refresh(inventory.node if inventory and inventory.node.gpus else None)
         settings = parts.config.settings
-        state = parts.kubelet.allocation_state()
+        state = parts.kubelet.state
         if settings and self._settings is None:
             parts.driver.configure(settings.flags)
         if settings is None or inventory is None or state is None:
             self._report_waiting(settings)
-            return
+            return now + _RECHECK_SECONDS if self.view.warnings else NEVER
         if snapshot.problem and self.view.plan is None and settings.flags.fail_on_init_error:
             raise MachineError(
                 f"{snapshot.problem}. To wait for the driver instead, set failOnInitError: false"
             )
 
-        faults = parts.health.update(settings, inventory, self._unjudged_events, parts.clock())
+        faults = parts.health.update(settings, inventory, self._unjudged_events, now)
         self._unjudged_events = []
-        pod_watch = parts.steering.observe(state) if parts.steering else PodWatch(is_blind=True)
-        known = Facts(settings, inventory.node, faults, pod_watch=pod_watch)
+        known = Facts(
+            settings,
+            inventory.node,
+            faults,
+            pod_watch=self._pod_watch(state),
+            # In place of the time, so that the facts change only when a failed layout is due again.
+            now=max((at for at in _mig_retry_times(snapshot) if at <= now), default=0.0),
+        )
         try:
             facts = self._plan(self._facts(known, snapshot), inventory, state)
         except Exception as error:
             if (earlier := parts.config.reject_unplannable(error)) is None:
                 raise
-            facts = self._plan(self._facts(known._replace(settings=earlier), snapshot), inventory, state)
+            known = known._replace(settings=earlier, faults=parts.health.faults(earlier))
+            facts = self._plan(self._facts(known, snapshot), inventory, state)
         if not self._is_stopping:
             parts.config.keep()
         plan = parts.plans.plan
         self._apply(plan, facts, snapshot, state)
-        if snapshot.released_until is None and processes.awaits_listing(
-            parts.plans.history.uses, inventory.polled_at
-        ):
+        if snapshot.released_until is None and self._wants_poll(facts, inventory, now):
             parts.driver.poll_now()
         self._report(plan, facts, snapshot, inventory, state)
+        return min((at for at in self._due_times(facts, snapshot, now) if at > now), default=NEVER)
 
-    def _mig_retries_due(self, snapshot: DriverSnapshot) -> float:
-        """It stands for the time in the facts, which then change only when a failed layout is due again."""
-        now = self._parts.clock()
-        retry_times = map(partitioning.retry_at, snapshot.mig_failures.values())
-        return max((at for at in retry_times if at <= now), default=0.0)
+    def _due_times(self, facts: Facts, snapshot: DriverSnapshot, now: float) -> Iterator[float]:
+        """When a pass may decide otherwise, though nothing has happened."""
+        parts = self._parts
+        yield parts.health.due_at
+        yield from _mig_retry_times(snapshot)
+        yield from processes.give_up_times(parts.plans.history.uses)
+        if parts.fence:
+            yield parts.fence.state.deadline
+        if parts.steering:
+            yield from parts.steering.due_times
+        # Nothing announces that a warning has expired, a channel has come, or the MPS report is out of date.
+        if self._warnings or facts.missing_channels or facts.mps != Mps():
+            yield now + _RECHECK_SECONDS
+
+    def _wants_poll(self, facts: Facts, inventory: GpuInventory, now: float) -> bool:
+        """A poll that finds nothing new wakes nobody unless it was asked for."""
+        parts = self._parts
+        return (
+            facts.faults != self.view.faults  # a hold-down begins with the next reading
+            or inventory.polled_at < parts.health.due_at <= now
+            or processes.awaits_listing(parts.plans.history.uses, inventory.polled_at)
+        )
+
+    def _pod_watch(self, state: AllocationState) -> PodWatch:
+        fence, steering = self._parts.fence, self._parts.steering
+        if steering is None:
+            return PodWatch(is_blind=True)
+        return steering.observe(state, is_writable=fence is None or fence.state.is_writable)
 
     def _plan(self, wanted: Facts, inventory: GpuInventory, state: AllocationState) -> Facts:
         """Adopts the next plan, unless it must wait for the fence. Gives the facts of the plan in force."""
@@ -193,7 +231,6 @@ class Reconciler:
             missing_channels=missing_channels,
             cdi=cdi,
             mps=mps,
-            now=self._mig_retries_due(snapshot),
             cordons=self._parts.cordons.reasons,
         )
 
@@ -201,7 +238,8 @@ class Reconciler:
         if settings is facts.settings:
             return facts
         missing_channels, mps = self._host_facts(settings)
-        return facts._replace(settings=settings, missing_channels=missing_channels, mps=mps)
+        faults = self._parts.health.faults(settings)
+        return facts._replace(settings=settings, faults=faults, missing_channels=missing_channels, mps=mps)
 
     def _host_facts(self, settings: Settings) -> tuple[dict[int, str], Mps]:
         """The IMEX channels that are missing, and the report of the MPS daemons."""
@@ -222,14 +260,14 @@ class Reconciler:
         with self._side_job("state"):
             self._warnings += parts.history.save(parts.plans.history, state.admitted)
         with self._side_job("registration"):
-            parts.kubelet.serve(plan.resources)
+            parts.plugins.serve(plan.resources)
         if parts.steering:
-            parts.steering.follow(facts.pod_watch, parts.kubelet.delivered())
+            parts.steering.follow(facts.pod_watch, parts.plugins.delivered())
         if parts.fence:
             with self._side_job("fence"):
                 serving = Serving(
                     plan,
-                    parts.kubelet.delivered(),
+                    parts.plugins.delivered(),
                     own_names=parts.plans.history.names.difference(state.snapshot.others.advertised),
                     claims=parts.plans.holders.claims,
                     kubelet_run=state.snapshot.kubelet,
@@ -257,7 +295,7 @@ class Reconciler:
         waits_for_processes = any(claim in parts.plans.holders.processes for claim in awaited)
         if waits_for_processes:
             parts.driver.poll_now()
-        if (wants_rewrite and parts.kubelet.rewrite_checkpoint()) or waits_for_processes:
+        if (wants_rewrite and parts.plugins.rewrite_checkpoint()) or waits_for_processes:
             self._rewritten_at = parts.clock()
 
     def _report_waiting(self, settings: Settings | None) -> None:
@@ -277,8 +315,9 @@ class Reconciler:
     ) -> None:
         parts = self._parts
         unsaved = (parts.health.file.problem, parts.cordons.save(), *parts.config.problems())
-        warnings = (*self._outages(snapshot, inventory, state), *self._warnings, *filter(None, unsaved))
-        notices = [Notice("warning", warning) for warning in (*warnings, *parts.other_warnings())]
+        self._warnings += [*filter(None, unsaved), *parts.other_warnings()]
+        warnings = (*self._outages(snapshot, inventory, state), *self._warnings)
+        notices = [Notice("warning", warning) for warning in warnings]
         notices += [Notice("warning", failed.reason) for failed in parts.health.failed_checks]
         notices += inventory.notices
         notices += (
@@ -291,7 +330,7 @@ class Reconciler:
         self.view = View(
             plan=plan,
             config=parts.config.status,
-            registered=frozenset(parts.kubelet.delivered()),
+            registered=frozenset(parts.plugins.delivered()),
             faults=facts.faults,
             readings=inventory.readings,
             holders=parts.plans.holders,
@@ -325,3 +364,7 @@ class Reconciler:
             yield
         except Exception as error:
             self._warnings.append(side_job_failure(name, error))
+
+
+def _mig_retry_times(snapshot: DriverSnapshot) -> Iterator[float]:
+    return map(partitioning.retry_at, snapshot.mig_failures.values())

@@ -1,6 +1,6 @@
 """This module says which resources a pod that is bound to the node has yet to get from the kubelet."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from nvdp.kube.objects import Container, Pod
 from nvdp.model import Claim
@@ -59,16 +59,6 @@ def unserved_needs(pod: Pod, base: str, aliases: Collection[str], claims: Sequen
         elif count:
             needs.append(Need(container.name, count, named, covered))
     return needs
-
-
-def awaited_tokens(pods: Iterable[Pod], alias: str, claims: Sequence[Claim]) -> int:
-    """How many more of the alias's tokens the kubelet needs, to admit these pods."""
-    tokens = [claim for claim in claims if claim.resource == alias]
-    return sum(
-        max(pod.spec.requests()[alias] - sum(is_held_by(token, pod) for token in tokens), 0)
-        for pod in pods
-        if not (pod.has_ended or pod.status.start_time)
-    )
 
 
 def _is_plain_init(container: Container, pod: Pod) -> bool:

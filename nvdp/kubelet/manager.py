@@ -1,6 +1,7 @@
 """This module keeps a server for each resource name, since the kubelet takes one plugin for each."""
 
 from contextlib import suppress
+from typing import Protocol
 
 from nvdp.kubelet.paths import OWN_SOCKETS, KubeletPaths
 from nvdp.kubelet.server import PluginServer
@@ -10,6 +11,18 @@ from nvdp.support.sockets import is_listening
 from nvdp.support.workers import Workers
 
 _OWN_NAME_SECONDS = 3.0  # for this long, a list that the kubelet still has may be nvdp's last
+
+
+class Plugins(Protocol):
+    """What the reconciler needs of the servers. No method waits for the kubelet."""
+
+    def serve(self, resources: dict[str, Resource]) -> None: ...
+
+    def delivered(self) -> dict[str, Resource]:
+        """The resources that the kubelet watches, each as it was last told of it."""
+
+    def rewrite_checkpoint(self) -> bool:
+        """Says whether the kubelet could be asked to."""
 
 
 class PluginManager:
@@ -47,14 +60,13 @@ class PluginManager:
         return frozenset(name for name, server in self._serving.items() if server.registered)
 
     def delivered(self) -> dict[str, Resource]:
-        """Each resource as the kubelet was last told of it."""
         return {name: resource for name, server in self._serving.items() if (resource := server.delivered)}
 
     def own_names(self) -> frozenset[str]:
         """The names under which the kubelet has, or just had, a list of nvdp's."""
         return self.registered().union(self._last_registered)
 
-    def resend_one(self) -> bool:
+    def rewrite_checkpoint(self) -> bool:
         """Any list makes the kubelet write its checkpoint."""
         return any(server.resend() for server in self._serving.values())
 

@@ -87,14 +87,17 @@ class PlanStore:
             and (claim in self._just_allocated or claim in self._pending)
         ]
 
-    def book(self, base: str, covered: dict[str, frozenset[str]]) -> None:
-        """Count these devices as allocated from the moment of their choice, each with its pod's tokens."""
+    def book(self, base: str, covered: dict[str, frozenset[str]], freed: dict[str, frozenset[str]]) -> None:
+        """Count the `covered` devices as allocated from now, each with its pod's tokens.
+
+        An old claim on a `freed` one no longer keeps a token of those aliases back.
+        """
         with self._lock:
             for device_id in covered:
                 with suppress(allocation.BadRequest, allocation.Withheld):  # Allocate will say so
                     claims = allocation.allocate(self.plan, base, [device_id]).claims
                     self._just_allocated.update(dict.fromkeys(claims, self._clock()))
-            chosen = {(base, device_id): aliases for device_id, aliases in covered.items()}
+            chosen = {(base, device_id): aliases for device_id, aliases in (freed | covered).items()}
             self.history = replace(self.history, covered=self.history.covered | chosen)
 
     def replan(

@@ -90,7 +90,7 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         steer = self._parts.steer
         choose: Choose = self._choose
         if steer and self._planned().is_steered:
-            choose = partial(self._steered, steer)
+            choose = partial(self._steered, steer, context)
         try:
             chosen = [
                 choose(
@@ -202,15 +202,22 @@ class DevicePluginServicer(api_grpc.DevicePluginServicer):
         return choose(free, required, size) if len({*free, *required}) >= size else chosen
 
     def _steered(
-        self, steer: Steer, available: Sequence[str], required: Sequence[str], size: int
+        self,
+        steer: Steer,
+        context: grpc.ServicerContext,
+        available: Sequence[str],
+        required: Sequence[str],
+        size: int,
     ) -> list[str]:
         call = steer(self._name, available, required, size)
         try:
-            while True:
+            while context.is_active():
                 next(call)
                 time.sleep(_STEER_POLL_SECONDS)
         except StopIteration as end:
             return list(end.value)
+        call.close()  # the kubelet has gone
+        return []
 
     def _planned(self) -> Resource:
         return self._parts.plans.plan.resources.get(self._name) or Resource(self._name)

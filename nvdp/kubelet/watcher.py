@@ -4,9 +4,11 @@ It is a job of its own, because the kubelet can be slow to answer.
 """
 
 import os
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from math import inf
 
 import grpc
 
@@ -28,23 +30,11 @@ _SHORTEST_POLL_SECONDS = 0.025  # all clients of PodResources share 100 calls a 
 
 
 class KubeletReader:
-    def __init__(
-        self,
-        paths: KubeletPaths,
-        own_names: Callable[[], frozenset[str]] = frozenset,
-        clock: Clock = time.monotonic,
-    ) -> None:
+    def __init__(self, paths: KubeletPaths, clock: Clock = time.monotonic) -> None:
+        self.own_names: Callable[[], frozenset[str]] = frozenset  # set once nvdp serves any
         self._paths = paths
-        self._own_names = own_names
         self._clock = clock
         self._connection: tuple[grpc.Channel, PodResourcesListerStub] | None = None
-
-    def read_checkpoint(self, before: KubeletSnapshot) -> KubeletSnapshot:
-        """The rest stays as it was, unless the kubelet has changed."""
-        recorded = checkpoint.read(self._paths.checkpoint, before.checkpoint)
-        if self._paths.socket_identity() != before.kubelet:
-            return self.read(before)
-        return before._replace(at=self._clock(), checkpoint=recorded)
 
     def read(self, before: KubeletSnapshot | None = None) -> KubeletSnapshot:
         return self.read_holders(before)._replace(others=self._other_plugins())
@@ -81,7 +71,7 @@ class KubeletReader:
         )
         if not sockets:
             return OtherPlugins()
-        own_before = self._own_names()
+        own_before = self.own_names()
         advertised: dict[str, set[str]] = defaultdict(set)
         try:
             request = api.AllocatableResourcesRequest()
@@ -89,7 +79,7 @@ class KubeletReader:
                 advertised[devices.resource_name].update(devices.device_ids)
         except grpc.RpcError:
             self.close()
-        own = own_before | self._own_names()
+        own = own_before | self.own_names()
         foreign = {name: frozenset(device_ids) for name, device_ids in advertised.items() if name not in own}
         return OtherPlugins(tuple(sockets), foreign)
 
@@ -116,18 +106,18 @@ def _listing(response: api.ListPodResourcesResponse) -> Listing:
 class KubeletWatcher:
     def __init__(
         self,
-        reader: KubeletReader,
+        read: Callable[[KubeletSnapshot | None], KubeletSnapshot],
         workers: Workers,
         stored: Mapping[str, AdmittedPod],
-        is_admitting: Callable[[], bool],
     ) -> None:
-        self.state: AllocationState | None = None
-        self._reader = reader
+        self.state: AllocationState | None = None  # None until the kubelet has been read once
+        self._read = read
         self._workers = workers
         self._stored = stored
-        self._is_admitting = is_admitting
+        self._lock = threading.Lock()
         self._polls_fast = False
-        self._job = workers.side_job("kubelet-watcher", self._read)
+        self._held_until = -inf
+        self._job = workers.side_job("kubelet-watcher", self._step)
 
     def poll_now(self) -> None:
         self._job.wake()
@@ -138,19 +128,27 @@ class KubeletWatcher:
         if fast and not was_fast:
             self.poll_now()
 
+    def hold_off(self, seconds: float) -> None:
+        """Begin no poll for that long."""
+        self._held_until = self._workers.clock() + seconds
+
+    def read_now(self) -> KubeletSnapshot:
+        """Read on the caller's thread."""
+        with self._lock:
+            before = self.state
+            snapshot = self._read(before.snapshot if before else None)
+            state = self.state = allocation_state.observe(before, snapshot, self._stored)
+        if before is None or self._polls_fast or allocation_state.is_news(before, state):
+            self._workers.wake("a reading of the kubelet")
+        return snapshot
+
     def stop(self) -> None:
         self._job.stop()
 
-    def _read(self, now: float) -> float:
-        before = self.state.snapshot if self.state else None
-        if before and now < before.at + _SHORTEST_POLL_SECONDS:
-            return before.at + _SHORTEST_POLL_SECONDS
-        # PodResources makes the kubelet drop the devices of pods that have ended, but an admission that is
-        # under way still counts those pods. If the fence has the name at 0, it then finds no room.
-        is_admitting = self._is_admitting()
-        snapshot = (
-            self._reader.read_checkpoint(before) if before and is_admitting else self._reader.read(before)
+    def _step(self, now: float) -> float:
+        allowed_at = (
+            max(self.state.snapshot.at + _SHORTEST_POLL_SECONDS, self._held_until) if self.state else now
         )
-        self.state = allocation_state.observe(self.state, snapshot, self._stored)
-        self._workers.wake("a reading of the kubelet")
-        return snapshot.at + (_FAST_POLL_SECONDS if self._polls_fast or is_admitting else _IDLE_POLL_SECONDS)
+        if now < allowed_at:
+            return allowed_at
+        return self.read_now().at + (_FAST_POLL_SECONDS if self._polls_fast else _IDLE_POLL_SECONDS)

@@ -45,7 +45,7 @@ def test_process_that_was_there_before_the_pod_is_the_hosts(node):
 
 def test_wait_for_a_process_ends_by_itself(node):
     force_delete(node, 4242)
-    assert node.edit(RENAMED).run(LONGEST_WAIT_SECONDS - 60).offered() == WAITING
+    assert node.edit(RENAMED).skip(LONGEST_WAIT_SECONDS - 60).offered() == WAITING
     assert node.run(60).offered() == HANDED_OVER
 
 
@@ -54,7 +54,7 @@ def test_operator_can_end_the_wait_for_a_process_but_not_for_a_running_pod(node)
     node.kubelet.healthy["nvidia.com/gpu"].remove(node.driver.node.gpus[0].uuid)
     node.admit("a/running")
     assert node.edit(RENAMED).offered() == {}
-    dropped, running = node.parts.plans.override({gpu.uuid for gpu in node.driver.node.gpus})
+    dropped, running = node.operator().plans.override({gpu.uuid for gpu in node.driver.node.gpus})
     assert ([claim.holder for claim in dropped], [claim.holder for claim in running]) == (
         ["a/job"],
         ["a/running"],
@@ -83,7 +83,7 @@ def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_res
     with pytest.raises((BadRequest, Withheld)):
         node.parts.plans.allocate("nvidia.com/gpu", [[uuid]])
     node.kubelet.has_pods = True
-    assert node.run().run(120).offered() == {name: 1}
+    assert node.run().skip(120).offered() == {name: 1}
     node.kubelet.end("a/job")
     assert node.run().offered() == {name: 2}
 
@@ -97,8 +97,8 @@ def test_init_container_that_the_kubelet_forgot_keeps_its_gpu(node, nvdp_restart
     node.kubelet.start()
     node.start(RENAMED) if nvdp_restarts else node.edit(RENAMED)
     node.kubelet.has_pods = True
-    assert node.run().run(120).run(120).offered() == WAITING
-    node.kubelet.end("a/job") if ending == "the pod ends" else node.run(3600)
+    assert node.run().skip(120).skip(120).offered() == WAITING
+    node.kubelet.end("a/job") if ending == "the pod ends" else node.skip(3600)
     assert node.run().offered() == HANDED_OVER
 
 
@@ -109,7 +109,7 @@ def test_gpu_of_an_init_container_is_not_cut_while_the_checkpoint_is_damaged(tmp
     node.start(partitioned(2))
     for _ in range(8):
         node.driver.finish_change()
-        node.run(30)
+        node.skip(30)
     assert node.driver.changed == list(range(1, 8))
 
 
@@ -127,7 +127,7 @@ def test_retired_name_stays_for_a_pod_that_a_slow_api_server_has_not_given_back(
     node.run().kubelet.start()
     # A static pod is listed at once, and the kubelet keeps what it has booked for the others.
     node.kubelet.static_pods = {"kube-system/etcd"}
-    assert node.run().run(300).kubelet.healthy["nvidia.com/gpu"] == {uuid}
+    assert node.run().skip(300).kubelet.healthy["nvidia.com/gpu"] == {uuid}
     node.kubelet.has_pods = True
     assert node.run().run().offered() == WAITING
 
@@ -141,6 +141,6 @@ def test_operators_hand_over_spares_a_listed_pod_whose_init_container_has_the_gp
         node.kubelet.start()
         node.kubelet.has_pods = True
     dropped, running = (
-        node.edit(RENAMED).run(120).parts.plans.override({gpu.uuid for gpu in node.driver.node.gpus})
+        node.edit(RENAMED).skip(120).operator().plans.override({gpu.uuid for gpu in node.driver.node.gpus})
     )
     assert (dropped, len(running), node.run().offered()) == ([], 1, WAITING)

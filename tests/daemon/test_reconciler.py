@@ -138,7 +138,7 @@ def test_file_that_cannot_be_read_is_kept_and_shown_until_someone_deletes_it(nod
     file.write_text(content)
     node.start({})
     assert warnings() == ["StateUnreadable"]
-    node.parts.cordons.cordon(node.driver.node.gpus[0].uuid, "another")
+    node.operator().cordons.cordon(node.driver.node.gpus[0].uuid, "another")
     assert node.run().start({}).offered() == {"gpu": 1}
     (kept,) = (path for path in file.parent.iterdir() if path.read_text() == content)
     assert warnings() == ["StateUnreadable"]
@@ -169,7 +169,7 @@ def test_exception_while_planning_leaves_the_last_good_config_in_force(node, mon
 
 def test_cordon_holds_under_every_name_and_across_a_reboot(node, tmp_path):
     config = shared(gpu=2) | {"resources": {"aliases": ["any"]}}
-    node.start(config).parts.cordons.cordon(node.driver.node.gpus[0].uuid, "fan")
+    node.start(config).operator().cordons.cordon(node.driver.node.gpus[0].uuid, "fan")
     assert node.run().offered() == {"gpu": 2, "any": 2}
     shutil.rmtree(tmp_path / "state")
     node.boot = "second boot"

@@ -35,7 +35,7 @@ from nvdp.planning.steps import handover
 from tests.support.api_model import bound_pod, container
 from tests.support.configs import MIXED_ALIASES, named, partitioned, shared
 from tests.support.kubelet_model import Booking
-from tests.support.reconciled import ManualDriver, ModelledKubelet, Reconciled
+from tests.support.reconciled import Reconciled
 
 FULL = catalog.load("a100-t4")
 NODE = replace(FULL, gpus=FULL.gpus[1:3])
@@ -75,40 +75,6 @@ def ids_of(offer):
     return set(map(offer.device_id, range(offer.replicas))) if offer.state is State.OFFERED else set()
 
 
-class LaggingKubelet(ModelledKubelet):
-    """It is read, and gets its lists, only when the test says so."""
-
-    def reconnect(self, stored):
-        super().reconnect(stored)
-        self._planned = {}
-        self._must_rewrite = False
-
-    def allocation_state(self):
-        return self._state
-
-    def be_read(self):
-        super().allocation_state()
-
-    def serve(self, resources):
-        self._planned = resources
-
-    def rewrite_checkpoint(self):
-        self._must_rewrite = True
-        return True
-
-    def get_lists(self):
-        if self.up:
-            super().serve(self._planned)
-            self._must_rewrite = self._must_rewrite and not super().rewrite_checkpoint()
-
-
-class LaggingDriver(ManualDriver):
-    listed_at = 0.0
-
-    def inventory(self):
-        return replace(super().inventory(), polled_at=self.listed_at)
-
-
 class BusyNode(RuleBasedStateMachine):
     start_with = None  # a config and the switches, in place of drawn ones
 
@@ -130,13 +96,13 @@ class BusyNode(RuleBasedStateMachine):
         node = self.node = Reconciled(
             self.folder, NODE, fence=fence, fence_seconds=10**6, overrides=MIXED_ALIASES if mixed else {}
         )
-        self.driver = node.driver = LaggingDriver(NODE, node.clock)
-        self.kubelet = node.kubelet = node.mps.kubelet = LaggingKubelet(node.clock)
+        node.workers.held_back = {"reconciler", "kubelet-watcher", "lists", "driver", "mps"}
+        self.driver, self.kubelet = node.driver, node.kubelet
         self.kubelet.pod_resources = pod_resources
         self.kubelet.keeps_last_pod = is_old_kubelet
         self.kubelet.other_pods = {"kube-system/nvdp"}
         self.config = config
-        node.start(config, passes=0)
+        node.start(config, seconds=0)
         self.settle()
 
     @property
@@ -150,7 +116,7 @@ class BusyNode(RuleBasedStateMachine):
     @rule(config=configs, heard=st.booleans(), drained=st.booleans())
     def edit(self, config, heard, drained):
         self.config = config
-        self.node.edit(config, passes=0)
+        self.node.edit(config, seconds=0)
         self.replan()
         if drained and self.node.api:
             self.node.workers.advance(1.1)
@@ -167,7 +133,7 @@ class BusyNode(RuleBasedStateMachine):
     @rule()
     def read_kubelet(self):
         self.node.workers.advance(0.01)
-        self.kubelet.be_read()
+        self.kubelet.watcher.read_now()
 
     @rule()
     def list_processes(self):
@@ -177,13 +143,15 @@ class BusyNode(RuleBasedStateMachine):
             uuid = uuid_of(booking.device_id)
             pids[uuid] = pids.get(uuid, frozenset()) | {id(booking)}
         self.driver.processes = pids
-        self.driver.listed_at = self.node.clock()
+        self.driver.poll(self.node.clock())
 
     @rule()
     def replan(self):
         before = self.plans.plan
         zero_since = dict(self.node.api.zero_since) if self.node.api else None
-        self.node.reconcile()
+        self.node.mps.report(self.node.clock())
+        self.node.reconciler.reconcile()
+        self.node.workers.advance()
         assert "SideJobFailed" not in self.node.warning_codes()
         self.parents |= {unit.uuid: unit.parent for unit in self.driver.node.units()}
         if zero_since is not None:
@@ -289,10 +257,7 @@ class BusyNode(RuleBasedStateMachine):
     def would_start(self, booking):
         """With the pod in sight the choice itself must be right. Otherwise PreStartContainer may stop it."""
         alias = self.plans.plan.resources[booking.token[0]]
-        if alias.carriers and (
-            self.node.parts.steering.observe(self.kubelet.allocation_state()).is_blind
-            or not self.kubelet.pod_resources
-        ):
+        if alias.carriers and (self.node.parts.steering._is_blind() or not self.kubelet.pod_resources):
             return uuid_of(booking.device_id) in alias.carriers
         return alias.tokens.capacity > 0
 
@@ -340,6 +305,7 @@ class BusyNode(RuleBasedStateMachine):
     @rule()
     def reset_faulty_gpus(self):
         self.driver.readings = dict.fromkeys(self.faulty, Reading(lost=True))
+        self.list_processes()
         self.replan()
         self.driver.readings = {gpu.uuid: Reading(recovery_action=0) for gpu in NODE.gpus}
 
@@ -375,7 +341,7 @@ class BusyNode(RuleBasedStateMachine):
         if not (keeps_state or self.has_lost_checkpoint):
             for name in ("served.json", "holders.json"):
                 (self.node.options.state_dir / name).unlink(missing_ok=True)
-        self.node.start(self.config, passes=0)
+        self.node.start(self.config, seconds=0)
         for step in (self.list_processes, self.read_kubelet, self.replan, self.send_lists):
             step()
 

@@ -1,4 +1,8 @@
-"""A reconciler whose parts are plain values, so that a test needs no socket, thread or sleep."""
+"""The reconciler among models of its parts, in virtual time, so that a test needs no socket, thread or sleep.
+
+A pass runs only on a wake or when the last one has said so, and each model wakes it no more often than the
+real part does. So a test fails if a wake or a due time is missing.
+"""
 
 from dataclasses import replace
 
@@ -13,18 +17,22 @@ from nvdp.daemon.serve_options import Options
 from nvdp.features.fence.node_fence import NodeFence
 from nvdp.features.steering.steering import Steering
 from nvdp.hardware import catalog
+from nvdp.hardware.driver.client import POLL_SECONDS
 from nvdp.hardware.driver.interface import DriverSnapshot, GpuInventory
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.kubelet.plan_store import PlanStore
+from nvdp.kubelet.watcher import KubeletWatcher
 from nvdp.mps import shared_files
-from nvdp.planning.facts import Mps
-from nvdp.planning.holders import allocation_state
+from nvdp.planning.facts import MigFailure, Mps
 from nvdp.reporting import status_document
 from nvdp.simulation.node import SimulatedNode
+from nvdp.support.workers import NEVER
 from tests.support.api_model import ApiModel
 from tests.support.configs import short, text_of
 from tests.support.kubelet_model import Booking, KubeletModel
 from tests.support.virtual_time import VirtualWorkers
+
+SETTLE_SECONDS = 3.2  # longer than a fence and a poll of the driver, and shorter than one of an idle kubelet
 
 
 class ManualDriver(SimulatedNode):
@@ -36,67 +44,122 @@ class ManualDriver(SimulatedNode):
         self.change = None
         self.changed = []  # the index of each GPU that a change began on
 
+    def connect(self, workers):
+        self._snapshot = DriverSnapshot()
+        self._is_wanted = False
+        self._workers = workers
+        self._job = workers.essential_job("driver", self.poll)
+
+    def poll(self, now):
+        before = self._snapshot
+        is_released = now < self._released_until
+        inventory = before.inventory
+        if not (is_released and inventory):
+            inventory = GpuInventory() if self.problem else replace(self.inventory(), polled_at=now)
+        released_until = self._released_until if is_released else None
+        self._snapshot = DriverSnapshot(
+            inventory, self.problem, frozenset(), self._mig_failures, released_until
+        )
+        timeless = before.inventory and replace(inventory, polled_at=before.inventory.polled_at)
+        if self._is_wanted or not timeless or replace(self._snapshot, inventory=timeless) != before:
+            self._workers.wake("the driver")
+        self._is_wanted = False
+        return released_until or now + POLL_SECONDS
+
+    def poll_now(self):
+        self._is_wanted = True
+        self._job.wake()
+
+    def raise_event(self, event):
+        self._events.put(event)
+        self._workers.wake("a GPU's fault")
+
     def take(self):
-        snapshot, events = super().take()
-        if self.problem:
-            return DriverSnapshot(GpuInventory(), self.problem), events
-        return replace(snapshot, changing=frozenset([self.change.gpu.uuid] if self.change else [])), events
+        events = [self._events.get() for _ in range(self._events.qsize())]
+        return replace(
+            self._snapshot, changing=frozenset([self.change.gpu.uuid] if self.change else [])
+        ), events
 
     def repartition(self, change, *upcoming):
         assert self.change is None, "a second change began during the first"
         self.change = change
         self.changed.append(change.gpu.index)
 
-    def finish_change(self):
-        if self.change:
-            super().repartition(self.change)
+    def finish_change(self, failure=None):
+        if change := self.change:
+            if failure:
+                self._mig_failures = {
+                    change.gpu.uuid: MigFailure(str(change.layout), failure, "no", self._clock())
+                }
+            else:
+                super().repartition(change)
             self.change = None
+            self._is_wanted = True
+            self.poll(self._clock())
 
 
 class ModelledKubelet(KubeletModel):
-    """It is read anew for each pass, and gets each list at once unless it `is_slow`."""
+    """It gets each list at once, but none between `stall` and `resume`."""
 
-    def __init__(self, clock):
+    def __init__(self):
         super().__init__()
-        self.is_slow = False
-        self._clock = clock
-        self._resources = {}
-        self._state = None
-        self._stored = {}
+        self._is_stalled = False
 
-    def reconnect(self, stored):
-        self._resources = {}
-        self._state = None
-        self._stored = stored
+    def connect(self, workers, stored):
+        self._planned = {}
+        self._delivered = {}
+        self._must_rewrite = False
+        self._workers = workers
+        self.watcher = KubeletWatcher(lambda _: self.read(workers.clock()), workers, stored)
+        self._job = workers.essential_job("lists", self.get_lists)
+
+    def serve(self, resources):
+        self._planned = resources
+        self._job.wake()
+
+    def delivered(self):
+        return self._delivered
+
+    def rewrite_checkpoint(self):
+        self._must_rewrite = bool(self._delivered)
+        self._job.wake()
+        return self._must_rewrite
+
+    def get_lists(self, _now=None):
+        if self._is_stalled or not self.up:
+            return NEVER
+        before = {name: resource.listing for name, resource in self._delivered.items()}
+        after = {name: resource.listing for name, resource in self._planned.items()}
+        for name in sorted(before.keys() | after.keys()):
+            if self._must_rewrite or before.get(name) != after.get(name):
+                self.receive(name, list(self._planned[name].devices()) if name in after else [])
+        self._delivered = self._planned
+        self._must_rewrite = False
+        if before != after:
+            self._workers.wake("the kubelet's stream")
+        return NEVER
+
+    def stall(self):
+        self._is_stalled = True
+
+    def resume(self):
+        self._is_stalled = False
+        self._job.wake()
+
+    def stop(self):
+        super().stop()
+        self._delivered = {}
+        self.watcher.poll_now()
 
     def start(self):
         super().start()
-        self._resources = {}
+        self._delivered = {}
+        self.watcher.poll_now()
+        self._job.wake()
 
-    def allocation_state(self):
-        self._state = allocation_state.observe(self._state, self.read(self._clock()), self._stored)
-        return self._state
-
-    def poll_fast(self, fast):
-        """Every pass reads it."""
-
-    def serve(self, resources):
-        if self.is_slow or not self.up:
-            return
-        for name in self._resources.keys() - resources.keys():
-            self.receive(name, [])
-        for name, resource in resources.items():
-            if name not in self._resources or self._resources[name].listing != resource.listing:
-                self.receive(name, list(resource.devices()))
-        self._resources = resources
-
-    def delivered(self):
-        return self._resources
-
-    def rewrite_checkpoint(self):
-        for name, resource in self._resources.items():
-            self.receive(name, list(resource.devices()))
-        return bool(self._resources)
+    def _write(self):
+        super()._write()
+        self.watcher.poll_now()
 
 
 class ModelledMps:
@@ -108,6 +171,10 @@ class ModelledMps:
         self.is_dead = False
         self.kubelet = kubelet
 
+    def connect(self, workers):
+        self._workers = workers
+        self._job = workers.essential_job("mps", self.report)
+
     def obey(self):
         orders = shared_files.read_orders(self.root) or {}
         in_use = {booking.resource for booking in self.kubelet.running.values() if booking.mps}
@@ -115,11 +182,15 @@ class ModelledMps:
         unmoved = {name: order for name, order in orders.items() if order.gpus == kept.get(name, order).gpus}
         self.running = kept | unmoved
         self.is_dead = False
+        self._job.wake()
 
     def report(self, now):
-        if self.running or self.root.exists():
-            answering = () if self.is_dead else tuple(self.running)
-            shared_files.write_report(self.root, Mps(self.running, answering, at=now))
+        if not (self.running or self.root.exists()):
+            return NEVER
+        answering = () if self.is_dead else tuple(self.running)
+        shared_files.write_report(self.root, Mps(self.running, answering, at=now))
+        self._workers.wake("the MPS report")
+        return now + 1
 
 
 class Reconciled:
@@ -127,7 +198,7 @@ class Reconciled:
         self.workers = VirtualWorkers(100.0)
         self.boot = "first boot"
         self.driver = ManualDriver(catalog.load(node) if isinstance(node, str) else node, self.clock)
-        self.kubelet = ModelledKubelet(self.clock)
+        self.kubelet = ModelledKubelet()
         self.api = ApiModel(self.clock) if fence else None
         self.mps = ModelledMps(folder / "mps", self.kubelet)
         paths = KubeletPaths(folder / "plugins/kubelet.sock", folder / "pods.sock")
@@ -138,20 +209,25 @@ class Reconciled:
     def clock(self):
         return self.workers.now
 
-    def start(self, config, passes=4):
+    def start(self, config, seconds=SETTLE_SECONDS):
         """Also a restart: only the files, the driver and the kubelet stay."""
         options = self.options if config is not None else replace(self.options, config_path=None)
         self.workers.stop()
-        self.workers = VirtualWorkers(self.clock())
+        held_back = self.workers.held_back
+        self.workers = workers = VirtualWorkers(self.clock())
+        workers.held_back = held_back
         self.source = self._source(config)
         history_files = HistoryFiles(options.state_dir, self.boot, options.kubelet.socket)
         history, admitted = history_files.load()
-        self.kubelet.reconnect(admitted)
+        self.kubelet.connect(workers, admitted)
+        self.driver.connect(workers)
+        self.mps.connect(workers)
         plans = PlanStore(history, self.clock)
         fence = self.api and NodeFence(self.api.connect(), self.workers, options.fence_seconds)
         self.parts = Parts(
             driver=self.driver,
-            kubelet=self.kubelet,
+            plugins=self.kubelet,
+            kubelet=self.kubelet.watcher,
             kubelet_paths=options.kubelet,
             config=ConfigStore(options, lambda: self.source, lambda: NO_LABEL),
             plans=plans,
@@ -162,27 +238,36 @@ class Reconciled:
             runtime=self.driver,
             cdi_names=lambda flags, snapshot: None,
             fence=fence,
-            steering=fence and Steering(plans, fence, lambda: self.kubelet.read(self.clock()), self.workers),
+            steering=fence and Steering(plans, fence, self.kubelet.watcher, workers),
+            other_warnings=workers.failures,
             clock=self.clock,
         )
         self.reconciler = Reconciler(self.parts)
-        return self.run(passes=passes)
+        workers.main_loop("reconciler", lambda _: self.reconciler.reconcile())
+        return self.run(seconds)
 
-    def edit(self, config, passes=4):
+    def edit(self, config, seconds=SETTLE_SECONDS):
         self.source = self._source(config)
-        return self.run(passes=passes)
+        self.workers.wake("the config file")
+        return self.run(seconds)
 
-    def run(self, seconds=0.0, passes=4):
+    def operator(self):
+        """The parts, for a change that a command would make. It wakes the reconciler, as a command does."""
+        self.workers.wake("an operator's request")
+        return self.parts
+
+    def begin_stop(self):
+        self.reconciler.begin_stop()
+        self.workers.wake("a request to stop")
+
+    def run(self, seconds=SETTLE_SECONDS):
         self.workers.advance(seconds)
-        for _ in range(passes):
-            self.workers.advance(0.8)
-            self.reconcile()
         return self
 
-    def reconcile(self):
-        self.mps.report(self.clock())
-        self.reconciler.reconcile()
-        self.workers.advance()
+    def skip(self, seconds):
+        """Time in which nothing runs, which is far quicker than thousands of polls."""
+        self.workers.now += seconds
+        return self.run()
 
     def admit(self, pod, name="gpu", *, init_only=False):
         """Gives the device that the pod got."""

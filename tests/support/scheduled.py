@@ -23,14 +23,14 @@ class Rejected(Exception):
 class PodKubelet(ModelledKubelet):
     """It allocates container by container, and writes its checkpoint after each."""
 
-    def __init__(self, clock):
-        super().__init__(clock)
+    def __init__(self):
+        super().__init__()
         self.pods = {}  # those that it has begun to admit, by name
         self.claims = []
         self._recorded = ()
 
     def read(self, now):
-        self.claims = [claim for claim in self.claims if claim.holder in self.pods]
+        self._forget_dead_pods()
         inits = {
             (name, container.name)
             for name, pod in self.pods.items()
@@ -45,18 +45,32 @@ class PodKubelet(ModelledKubelet):
         listing = Listing(frozenset({"kube-system/nvdp", *self.pods}), tuple(listed))
         return KubeletSnapshot(now, str(self.run), Checkpoint(self._writes, self._recorded), listing)
 
+    def _forget_dead_pods(self):
+        self.claims = [claim for claim in self.claims if claim.holder in self.pods]
+
     def _write(self):
         self._recorded = tuple(
             claim._replace(holder=f"the pod with UID {claim.pod_uid}") for claim in self.claims
         )
         self._writes += 1
+        self.watcher.poll_now()
 
-    def admit(self, pod, parts, chance):
+    def admit(self, pod, parts, chance, allocatable):
         """Yields while a call waits. Raises Rejected."""
         self.pods[pod.metadata.path] = pod
+        counted = sum((each.spec.requests() for each in self.pods.values()), Counter())
+        yield from self._allocate(pod, parts, chance)
+        # A count that the Node has too low is raised to the devices that are allocated by now.
+        for name in pod.spec.requests():
+            allocated = {claim.device_id for claim in self.claims if claim.resource == name}
+            if counted[name] > max(allocatable.get(name, 0), len(allocated)):
+                raise Rejected(f"OutOf{name}")
+
+    def _allocate(self, pod, parts, chance):
         reusable = {}
         for container in pod.spec.all_containers:
             requests = container.requests()
+            self._forget_dead_pods()
             for name in chance.sample(sorted(requests), len(requests)):
                 pool = reusable.setdefault(name, set())
                 device_ids = chance.sample(sorted(pool), min(len(pool), requests[name]))
@@ -95,7 +109,7 @@ class PodKubelet(ModelledKubelet):
 class Scheduled(Reconciled):
     def __init__(self, folder, node, chance):
         super().__init__(folder, node, fence=True, overrides=MIXED_ALIASES)
-        self.kubelet = PodKubelet(self.clock)
+        self.kubelet = PodKubelet()
         self.chance = chance
         self.pending = []
         self.bound = {}
@@ -127,7 +141,6 @@ class Scheduled(Reconciled):
     def step(self, seconds=STEP_SECONDS):
         for _ in range(round(seconds / STEP_SECONDS)):
             self.workers.advance(STEP_SECONDS)
-            self.reconcile()
             self._schedule()
             self._admit()
         return self
@@ -151,7 +164,7 @@ class Scheduled(Reconciled):
 
     def _admit(self):
         if self._admitting is None and self.queue:
-            self._admitting = self.kubelet.admit(self.queue[0], self.parts, self.chance)
+            self._admitting = self.kubelet.admit(self.queue[0], self.parts, self.chance, self.api.allocatable)
         if self._admitting is None:
             return
         pod = self.queue[0]

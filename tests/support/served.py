@@ -5,7 +5,9 @@ import threading
 import urllib.error
 import urllib.request
 from dataclasses import replace
+from unittest import mock
 
+from nvdp.daemon.config import config_watch
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.serve_options import Options
 from nvdp.kubelet.paths import KubeletPaths
@@ -55,9 +57,14 @@ class Served:
             self.configure(config)
         self.options = replace(self.options, **options)
         self.daemon = Daemon(self.options, Workers())
-        self._thread = threading.Thread(target=self.daemon.run, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         return self
+
+    def _run(self):
+        # The pass that comes with each slow poll of the config would hide a missing wake.
+        with mock.patch.object(config_watch, "POLL_SECONDS", 3600):
+            self.daemon.run()
 
     def stop(self):
         if self.daemon:

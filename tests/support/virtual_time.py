@@ -9,6 +9,15 @@ class VirtualWorkers(Workers):
     def __init__(self, now=1000.0):
         super().__init__(lambda: self.now)
         self.now = now
+        self.held_back = set()  # the names of the jobs that `advance` leaves to the test
+        self._main = None
+
+    def main_loop(self, name, step):
+        """The main thread's work, which runs only after `wake` or when it is due."""
+        self._main = self.essential_job(name, step)
+
+    def wake(self, cause="a worker"):
+        self._main.wake() if self._main else super().wake(cause)
 
     def _spawn(self, job):
         """`advance` runs the job's steps on the test's own thread."""
@@ -21,7 +30,8 @@ class VirtualWorkers(Workers):
             for job in self._jobs:
                 if job.is_stopped:
                     job.has_ended.set()
-            due = [job for job in self._jobs if not job.is_stopped and job.due_at <= end]
+            running = (job for job in self._jobs if not job.is_stopped and job.name not in self.held_back)
+            due = [job for job in running if job.due_at <= end]
             if not due:
                 break
             job = min(due, key=lambda job: max(job.due_at, self.now))

@@ -11,9 +11,7 @@ from nvdp.daemon.folder_watch import FolderWatch
 from nvdp.support.errors import InputError
 from nvdp.support.workers import Workers
 
-# Waking up costs more than reading, so the slow poll rides on other wake-ups where it can.
-_SHORTEST_POLL_SECONDS = 3.0
-_LONGEST_POLL_SECONDS = 5.0
+POLL_SECONDS = 5.0  # some file systems give no events
 _NO_FOLDER_SECONDS = 0.15
 _REST_SECONDS = 0.04
 _OPEN_FILE_SECONDS = 10.0
@@ -28,7 +26,6 @@ class ConfigWatch:
         self._names: set[str] | None = None  # None: every key of the folder counts
         self._unclosed = False
         self._changed_at = 0.0
-        self._polled_at = 0.0
         self._latest = self._read()
         self._settled = self._latest
 
@@ -37,10 +34,9 @@ class ConfigWatch:
 
     def poll(self) -> None:
         now = self._workers.clock()
-        if now < min(self.due, self._polled_at + _SHORTEST_POLL_SECONDS):
+        if now < self.due:
             return
-        self._polled_at = now
-        self.due = now + _LONGEST_POLL_SECONDS
+        self.due = now + POLL_SECONDS
         self._follow()
         if self._path and not os.path.isdir(self._path.parent if self._names else self._path):
             self.due = now + _NO_FOLDER_SECONDS  # no event will tell of its return

@@ -1,25 +1,26 @@
 """This module answers GetPreferredAllocation for a base that has partial aliases.
 
-It finds the pod that is being admitted, and chooses its cards. If one of them carries an alias that the pod
-did not ask for, the scheduler must first stop counting on that card. So the call pauses the aliases, which is
-a state of the fence, and waits. The kubelet admits one pod at a time, so it rejects none meanwhile.
+If a chosen card carries an alias that the pod did not ask for, the scheduler must first stop counting on that
+card. So the call pauses the aliases, which is a state of the fence, and waits. The kubelet admits one pod at
+a time, so it rejects none meanwhile.
 
 The call only states what it wants and reads what has been done. The reconciler sends the lists and the fence
 writes the Node, so the wait holds no lock and delays no fault.
 """
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple, Protocol
 
-from nvdp.kube.bound_pods import awaited_tokens, is_held_by, unserved_needs
+from nvdp.features.steering import admission
+from nvdp.features.steering.admission import Admission, Choice, Request
 from nvdp.kube.objects import Pod
 from nvdp.kubelet.plan_store import PlanStore
+from nvdp.kubelet.watcher import KubeletWatcher
 from nvdp.model import Claim, Resource
 from nvdp.planning.facts import PodWatch
-from nvdp.planning.holders.allocation_state import AllocationState, KubeletSnapshot, Listing
-from nvdp.planning.matching import Cards, Need, match
+from nvdp.planning.holders.allocation_state import AllocationState
 from nvdp.support.reasons import Reason, ReasonType
 from nvdp.support.workers import Workers
 
@@ -28,8 +29,9 @@ log = logging.getLogger(__name__)
 PODS_UNSEEN = ReasonType(
     "PodsUnseen",
     "the free tokens of {aliases} are withdrawn, because {cause}",
-    "On a node with two models, nvdp must see each pod to choose its card. Pods that ask for the base alone "
-    "are served as ever. The aliases return by themselves. Without the chart, nvdp needs `watch` on pods.",
+    "On a node with two models, nvdp must see each pod and write its Node's counts to choose the pod's card. "
+    "Pods that ask for the base alone are served as ever, and the aliases return by themselves. An earlier "
+    "warning, ApiUnavailable or ApiForbidden, gives the fix.",
 )
 WAIT_CUT_SHORT = ReasonType(
     "AliasWaitCutShort",
@@ -62,89 +64,51 @@ class _Pause(NamedTuple):
     until: float = -inf  # infinite while a call waits
 
 
-class _Admission(NamedTuple):
-    """One reading of the kubelet, which stands still during the call."""
-
-    listed: frozenset[str] = frozenset()
-    claims: tuple[Claim, ...] = ()
-
-    @classmethod
-    def of(cls, snapshot: KubeletSnapshot) -> "_Admission":
-        listing = snapshot.listing or Listing()
-        recorded = snapshot.recorded or ()
-        # Only the checkpoint tells a pod from an earlier one of its name, but an older write can land last.
-        keys = {(claim.key, claim.container) for claim in recorded}
-        return cls(
-            listing.pods, (*recorded, *(c for c in listing.claims if (c.key, c.container) not in keys))
-        )
-
-
 class Steering:
     def __init__(
-        self,
-        plans: PlanStore,
-        scheduler: Scheduler,
-        read_kubelet: Callable[[], KubeletSnapshot],
-        workers: Workers,
+        self, plans: PlanStore, scheduler: Scheduler, kubelet: KubeletWatcher, workers: Workers
     ) -> None:
         self._plans = plans
         self._scheduler = scheduler
-        self._read_kubelet = read_kubelet
+        self._kubelet = kubelet
         self._workers = workers
         self._clock = workers.clock
-        self._started_at = workers.clock()
+        self._warn_at = workers.clock() + _GRACE_SECONDS
         self._pause = _Pause()
-        self._answered_at = -inf
+        self._recorded_at = -inf
         self._blind_at = -inf  # from when the free tokens are withdrawn; infinite while all is seen
         self._cause = ""
         self._delivered: tuple[PodWatch, float] = PodWatch(), inf  # whose tokens the kubelet has, since when
+
+    @property
+    def due_times(self) -> tuple[float, ...]:
+        """When the answers to the reconciler change by time alone."""
+        return self._warn_at, self._blind_at, self._pause.until, self._recorded_at
 
     def steer(
         self, base: str, available: Sequence[str], required: Sequence[str], size: int
     ) -> Generator[None, None, list[str]]:
         """Yields while it waits, and returns the answer. Raises NoCardFits."""
-        carriers = self._plans.plan.partial_aliases(base)
-        unknown = Need("that is being admitted", size - len(required))
-        admission, pod = yield from self._find_pod(base, carriers, unknown.size)
-        held = {claim.device_id for claim in admission.claims if self._is_live(claim, base, admission)}
-        unheld = [each for each in available if each not in held and each not in required]
-        cards = Cards(base, carriers, unheld, required)
-        need, *later = unserved_needs(pod, base, carriers, admission.claims) if pod else [unknown]
-
-        def choose() -> list[str]:
-            rivals = [
-                other for other in self._live_pods() if not pod or other.metadata.uid != pod.metadata.uid
-            ]
-            needs = [
-                each for rival in rivals for each in unserved_needs(rival, base, carriers, admission.claims)
-            ]
-            resource = self._plans.plan.resources.get(base) or Resource(base)
-            offered = cards._replace(free=list(filter(resource.offers_now, unheld)))
-            return match(offered, need, [*later, *needs], self._plans.chooser(base).choose)
-
-        chosen = choose()
         try:
-            if not self._is_blind() and any(map(cards.alias_of, chosen[need.tokens :])):
+            found = yield from self._find_pod(Request(base, available, required, size))
+            choice = self._choose(found)
+            if choice.takes_a_token and not self._is_blind():
                 yield from self._stop_scheduler(base)
-                chosen = choose()
-            covered = dict.fromkeys(chosen[: need.tokens], need.aliases)
-            self._plans.book(base, dict.fromkeys(chosen, frozenset[str]()) | covered)
+                choice = self._choose(found)
+            self._plans.book(base, choice.covered, choice.freed)
         finally:
-            self._answered_at = self._clock()
+            self._recorded_at = self._clock() + _RECORD_SECONDS
             if self._pause.until == inf:
-                self._pause = _Pause(base, self._answered_at + _BURST_SECONDS)
+                self._pause = _Pause(base, self._clock() + _BURST_SECONDS)
             self._workers.wake("a choice of cards")
-        return [*required, *chosen]
+        return [*required, *choice.covered]
 
-    def is_admitting(self) -> bool:
-        """Whether the kubelet is still admitting a pod that has had to wait."""
-        answered_at = self._pause.until - _BURST_SECONDS
-        return self._clock() < answered_at + _VERDICT_SECONDS
-
-    def observe(self, state: AllocationState) -> PodWatch:
+    def observe(self, state: AllocationState, *, is_writable: bool) -> PodWatch:
         """What the next plan must know. The reconciler calls this, and then `follow`."""
         if self._scheduler.bound_pods() is None:
             self._cause = "nvdp has no watch of this node's pods"
+        elif not is_writable:
+            self._cause = "nvdp cannot write this Node's counts"
         elif state.snapshot.listing is None or not state.complete:
             self._cause = state.snapshot.blind_spot or "the kubelet has not said who holds the devices"
         else:
@@ -159,64 +123,47 @@ class Steering:
             for alias in planned.awaited
         )
         known, since = self._delivered
-        self._delivered = (
-            planned,
-            min(since if known == planned else inf, self._clock()) if is_delivered else inf,
-        )
+        since = min(since if known == planned else inf, self._clock())
+        self._delivered = planned, since if is_delivered else inf
 
     def unbacked_claims(self) -> list[Claim]:
-        """The claims that keep a token from the scheduler, though the watch shows no pod for them."""
         pods = self._scheduler.bound_pods()
-        taken = self._plans.plan.taken
-        if pods is None or not taken:
+        if pods is None or not self._plans.plan.taken:
             return []
-        live = {name for pod in pods if not pod.has_ended for name in (pod.metadata.uid, pod.metadata.path)}
-        is_recording = self._clock() < self._answered_at + _RECORD_SECONDS
-        return [
-            claim
-            for claim in taken
-            if claim in self._plans.holders.processes
-            or (
-                not live & {claim.pod_uid, claim.holder}
-                and (claim.pod_uid or claim.listed or not is_recording)
-            )
-        ]
+        is_recording = self._clock() < self._recorded_at
+        return admission.unbacked(self._plans.plan, self._plans.holders, pods, is_recording=is_recording)
 
     def warnings(self) -> list[Reason]:
         aliases = [name for name, resource in self._plans.plan.resources.items() if resource.carriers]
-        is_lasting = self._is_blind() and self._clock() > self._started_at + _GRACE_SECONDS
+        is_lasting = self._is_blind() and self._clock() >= self._warn_at
         return [PODS_UNSEEN(aliases=aliases, cause=self._cause)] if aliases and is_lasting else []
 
-    def _find_pod(
-        self, base: str, carriers: Iterable[str], count: int
-    ) -> Generator[None, None, tuple[_Admission, Pod | None]]:
-        """It is the one that PodResources lists, that asks for the base, and that has not been served.
-
-        A static pod has no spec to find, and counts as one that names no model.
-        """
+    def _find_pod(self, request: Request) -> Generator[None, None, Admission]:
         give_up_at = self._clock() + _LONGEST_SEARCH_SECONDS
-        admission = _Admission()
+        found = Admission(request, self._plans.plan.partial_aliases(request.base))
         while not self._is_blind():
-            if not admission.listed:
-                admission = _Admission.of(self._read_kubelet())
+            if not found.listed:
+                found = found.reading(self._kubelet.read_now())
             pods = self._scheduler.bound_pods()
-            # An earlier one may have been rejected a moment ago, so the latest comes first.
-            for pod in reversed(pods or ()):
-                needs = unserved_needs(pod, base, set(carriers), admission.claims)
-                if pod.metadata.path in admission.listed and needs and needs[0].size == count:
-                    return admission, pod
+            found = found.finding_pod(pods or ())
+            if found.pod:
+                break
             if self._clock() >= give_up_at:
-                if pods is None or not admission.listed:
+                if pods is None or not found.listed:
                     self._blind_at = -inf
                 break
-            yield
-        return admission, None
+            yield from self._wait()
+        return found
+
+    def _choose(self, found: Admission) -> Choice:
+        choose = self._plans.chooser(found.request.base).choose
+        return found.choice(self._plans.plan, self._scheduler.bound_pods() or (), choose)
 
     def _stop_scheduler(self, base: str) -> Generator[None, None, None]:
         """Until the Node has said 0 for long enough, and the kubelet has the tokens of late pods."""
         give_up_at = self._clock() + _LONGEST_WAIT_SECONDS
         self._pause = _Pause(base, inf)
-        self._workers.wake("a choice of cards")
+        self._workers.wake("a pod that waits for its card")
         while True:
             wanted = self._pod_watch()
             is_stopped = self._scheduler.is_stopped(frozenset(wanted.awaited))
@@ -227,29 +174,23 @@ class Steering:
             if self._clock() >= give_up_at or (has_tokens and is_stopped is None):
                 log.warning("%s", WAIT_CUT_SHORT(aliases=list(wanted.awaited)))
                 return
-            yield
+            yield from self._wait()
+
+    def _wait(self) -> Generator[None, None, None]:
+        # PodResources makes the kubelet drop the devices of pods that have ended, but an admission that is
+        # under way still counts those pods. If the Node has the name at 0, it then finds no room.
+        self._kubelet.hold_off(_VERDICT_SECONDS)
+        yield
 
     def _pod_watch(self) -> PodWatch:
         base, until = self._pause
         aliases = self._plans.plan.partial_aliases(base) if self._clock() < until else {}
-        pods = self._live_pods()
+        pods = self._scheduler.bound_pods() or ()
         claims = self._plans.holders.claims
-        # Only a pod that names no model makes the next call wait.
-        needs = (need for pod in pods for need in unserved_needs(pod, base, aliases, claims))
-        if aliases and until < inf and all(need.tokens == need.size for need in needs):
+        if aliases and until < inf and not admission.awaits_any_card(pods, base, aliases, claims):
             aliases = {}
-        return PodWatch(self._is_blind(), {alias: awaited_tokens(pods, alias, claims) for alias in aliases})
+        awaited = {alias: admission.awaited_tokens(pods, alias, claims) for alias in aliases}
+        return PodWatch(self._is_blind(), awaited)
 
     def _is_blind(self) -> bool:
         return self._clock() >= self._blind_at
-
-    def _live_pods(self) -> list[Pod]:
-        return [pod for pod in self._scheduler.bound_pods() or () if not pod.has_ended]
-
-    def _is_live(self, claim: Claim, base: str, admission: _Admission) -> bool:
-        """The kubelet can list a held device as available, after a fault of its own."""
-        if claim.resource != base:
-            return False
-        return claim.listed or any(
-            is_held_by(claim, pod) and pod.metadata.path in admission.listed for pod in self._live_pods()
-        )

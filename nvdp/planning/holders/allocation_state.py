@@ -134,6 +134,12 @@ def observe(
     return replace(after, first_seen=first_seen if after.complete else before.first_seen | first_seen)
 
 
+def is_news(before: AllocationState, after: AllocationState) -> bool:
+    """Whether a plan may differ. While the kubelet restarts, it can do so by time alone."""
+    timeless = replace(after, snapshot=after.snapshot._replace(at=before.snapshot.at))
+    return timeless != before or after.complete != before.complete or after.restart is not None
+
+
 def _is_rewritten(before: AllocationState, snapshot: KubeletSnapshot) -> bool:
     earlier = before.snapshot.checkpoint
     if snapshot.checkpoint is None:

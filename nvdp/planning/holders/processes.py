@@ -60,7 +60,7 @@ def _next_use(
     unclaimed_at = now if use.unclaimed_at is None else use.unclaimed_at
     # A listing from before the pod's end may lack a process that has opened the device since.
     may_be_in_use = pids != host_pids or listed_at < unclaimed_at
-    if use.claims and may_be_in_use and now - unclaimed_at < LONGEST_WAIT_SECONDS:
+    if use.claims and may_be_in_use and now < unclaimed_at + LONGEST_WAIT_SECONDS:
         return replace(use, host_pids=host_pids, pod_pids=pids - host_pids, unclaimed_at=unclaimed_at)
     return DeviceUse(host_pids=pids)
 
@@ -73,6 +73,10 @@ def lingering(uses: Mapping[str, DeviceUse]) -> dict[Claim, frozenset[int]]:
         if use.unclaimed_at is not None
         for claim in use.claims
     }
+
+
+def give_up_times(uses: Mapping[str, DeviceUse]) -> list[float]:
+    return [use.unclaimed_at + LONGEST_WAIT_SECONDS for use in uses.values() if use.unclaimed_at is not None]
 
 
 def awaits_listing(uses: Mapping[str, DeviceUse], listed_at: float) -> bool:

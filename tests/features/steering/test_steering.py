@@ -17,9 +17,13 @@ PAIR = {"gpu": 2, "t4": 1, "l4": 1}
 PATCH = "patch nodes/status"
 
 
+def node_of(*models):
+    return Node(tuple(Gpu(f"GPU-{n}", n, f"Tesla {model}") for n, model in enumerate(models)))
+
+
 def start(folder, *models, config=(), seed=1):
-    gpus = tuple(Gpu(f"GPU-{n}", n, f"Tesla {model}") for n, model in enumerate(models or ("T4", "L4")))
-    return Scheduled(folder, Node(gpus), random.Random(seed)).start(BY_MODEL | dict(config)).step(1)
+    node = Scheduled(folder, node_of(*models or ("T4", "L4")), random.Random(seed))
+    return node.start(BY_MODEL | dict(config)).step(1)
 
 
 def asking(model=None, count=1, name="main", **more):
@@ -109,6 +113,65 @@ def test_card_that_the_kubelet_wrongly_lists_as_available_is_not_chosen(tmp_path
     assert answer.value.value == ["GPU-1"]
 
 
+@pytest.mark.parametrize("ends_after", [0, 0.3, 0.9], ids=["before", "early in the wait", "late in it"])
+def test_card_that_is_freed_just_before_a_burst_is_promised_to_one_pod_only(tmp_path, ends_after):
+    node = start(tmp_path, "T4", "T4", "L4", "L4").submit(pod("old-0", "l4"), pod("old-1", "l4")).step(3)
+    node.submit(pod("plain-0"), pod("plain-1"), pod("named-0", "l4"), pod("named-1", "l4"))
+    node.step(ends_after).end("old-0")
+    node.end("old-1")
+    assert (node.step(6).rejected, len(node.bound) >= 3) == ({}, True)
+
+
+def test_tokens_of_ended_pods_do_not_stand_for_a_card_that_a_plain_pod_has_taken(tmp_path):
+    node = start(tmp_path, "T4", "L4").submit(pod("old", "l4"), pod("other", "t4")).step(3)
+    node.end("old")
+    node.submit(pod("plain"))
+    while "plain" not in node.seconds:
+        node.step()
+    assert "l4" not in node.step().api.offered()
+
+
+def test_pod_that_ends_during_anothers_wait_does_not_fail_it_under_the_fence(tmp_path):
+    node = start(tmp_path, config=shared(gpu=3)).submit(pod("old", "l4")).step(3)
+    node.bind(pod("plain"))
+    node.step(0.2).edit(BY_MODEL | shared(gpu=2), 0).end("old")
+    assert (node.step(4).rejected, node.api.offered()["gpu"]) == ({}, 4)
+
+
+def test_pod_that_was_gone_before_nvdp_saw_it_keeps_no_token_from_a_bound_pod(tmp_path):
+    node = start(tmp_path, "T4", "L4", "L4")
+    node.parts.plans.allocate(GPU, [["GPU-2"]])
+    node.edit(BY_MODEL, 1).submit(bound_pod("two", asking(name="any"), asking("l4")), pod("named", "t4"))
+    assert (node.step(4).rejected, len(node.seconds)) == ({}, 2)
+
+
+@pytest.mark.parametrize(
+    ("refusals", "has_watch", "cause"),
+    [
+        ({PATCH: None}, False, "no watch"),
+        ({PATCH: 403}, False, "no watch"),
+        ({PATCH: 403}, True, "cannot write"),
+    ],
+    ids=["down", "refused", "only the write refused"],
+)
+def test_node_with_no_api_access_from_the_start_serves_its_real_names_and_says_why(
+    tmp_path, refusals, has_watch, cause
+):
+    node = Scheduled(tmp_path, node_of("T4", "L4"), random.Random(1))
+    node.api.refusals, node.api.watches_pods = refusals, has_watch
+    assert node.start(BY_MODEL, 0.1).offered()["gpu"] == 2
+    assert node.run(8).offered() == {"gpu": 2}
+    assert [cause in warning for warning in node.status()["warnings"]] == [True]
+    node.update_node()
+    node.submit(pod("a"), pod("b")).step(2)
+    assert (node.rejected, len(node.seconds), max(node.seconds.values()) < 0.3) == ({}, 2, True)
+    node.end("a")
+    node.end("b")
+    node.api.refusals, node.api.watches_pods = {}, True
+    node.api.bind()
+    assert (node.run(35).api.offered(), node.warning_codes()) == (PAIR, [])
+
+
 def test_pod_that_no_card_can_serve_is_rejected_with_the_reason(tmp_path):
     impossible = bound_pod("both", asking("t4"), init=[asking("l4", name="prepare")])
     node = start(tmp_path).submit(impossible).step(1)
@@ -143,14 +206,14 @@ def churn(folder, seed):
         if turn % 50 == 49:
             node.update_node()
         if turn == 60:
-            node.parts.cordons.cordon("GPU-0", "a fan")
+            node.operator().cordons.cordon("GPU-0", "a fan")
         if turn == 110:
-            node.parts.cordons.uncordon("GPU-0")
-            node.edit({"resources": {"aliases": ["any", "{model}"]}} | shared(gpu=replicas), passes=0)
+            node.operator().cordons.uncordon("GPU-0")
+            node.edit({"resources": {"aliases": ["any", "{model}"]}} | shared(gpu=replicas), seconds=0)
         if turn == 170:
-            node.reconciler.begin_stop()
+            node.begin_stop()
         if node.reconciler.may_exit:
-            node.start({"resources": {"aliases": ["{model}"]}} | shared(gpu=replicas), passes=0)
+            node.start({"resources": {"aliases": ["{model}"]}} | shared(gpu=replicas), seconds=0)
         for _ in range(4):
             if not node.reconciler.may_exit:
                 node.step()

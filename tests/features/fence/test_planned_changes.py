@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nvdp.model import Event
+from nvdp.model import CheckReading, Event, Reading
 from nvdp.planning.facts import OtherPlugins
 from tests.support.api_model import bound_pod, container
 from tests.support.configs import cut, named, partitioned, shared
@@ -66,10 +66,19 @@ def test_no_gpu_is_cut_before_the_fence_allows(tmp_path):
 def test_cordon_waits_but_a_fault_does_not(tmp_path):
     node = fenced(tmp_path, {}, "8xa100")
     first, second, *_ = node.driver.node.gpus
-    node.parts.cordons.cordon(first.uuid, "fan")
+    node.operator().cordons.cordon(first.uuid, "fan")
     assert node.run().offered() == {"gpu": 8}
     node.driver.raise_event(Event(second.uuid, 79))
-    assert node.run(passes=1).offered() == {"gpu": 7}
+    assert node.run(0.8).offered() == {"gpu": 7}
+
+
+def test_edit_that_makes_a_failed_check_withdraw_its_gpu_waits(tmp_path):
+    node = fenced(tmp_path, {"health": {"withdrawFor": []}})
+    node.driver.readings = {node.driver.node.gpus[0].uuid: Reading(checks=CheckReading(remap_failed=True))}
+    assert node.run().warning_codes() == ["RowRemapFailed"]
+    node.edit({"health": {"withdrawFor": ["rowRemapFailure"]}})
+    assert (node.api.offered(), node.offered(), node.reconciler.view.faults) == ({}, {"gpu": 2}, {})
+    assert drain(node).api.offered() == node.offered() == {"gpu": 1}
 
 
 @pytest.mark.parametrize(("refusals", "seconds"), [({}, 12), ({"patch nodes/status": None}, 0)])
@@ -81,9 +90,9 @@ def test_change_goes_ahead_at_the_time_limit_or_with_no_api_server(tmp_path, cap
 
 
 def test_later_edit_does_not_extend_the_time_limit(tmp_path):
-    node = fenced(tmp_path, {}).edit(shared(gpu=2)).run(5).edit(shared(gpu=3), passes=1)
+    node = fenced(tmp_path, {}).edit(shared(gpu=2), 10).edit(shared(gpu=3), 4.9)
     assert node.offered() == {"gpu": 2}
-    assert node.run(3, passes=1).offered() == {"gpu": 6}
+    assert node.run(0.2).offered() == {"gpu": 6}
 
 
 def test_reverted_edit_opens_the_name_again(tmp_path):
@@ -93,28 +102,28 @@ def test_reverted_edit_opens_the_name_again(tmp_path):
 
 def test_count_rises_only_once_the_kubelet_has_the_devices(tmp_path):
     node = fenced(tmp_path, shared(gpu=2))
-    node.kubelet.is_slow = True
+    node.kubelet.stall()
     assert node.edit(shared(gpu=3)).api.offered() == {"gpu": 4}
-    node.kubelet.is_slow = False
+    node.kubelet.resume()
     assert node.run().api.offered() == {"gpu": 6}
 
 
 def test_stop_serves_on_until_no_pod_is_on_its_way(tmp_path):
     node = fenced(tmp_path, {})
-    node.reconciler.begin_stop()
+    node.begin_stop()
     node.run()
     assert (node.reconciler.may_exit, node.api.offered(), node.offered()) == (False, {}, {"gpu": 2})
     node.api.bind()
     while not node.reconciler.may_exit:
-        node.run(passes=1)
+        node.run(0.8)
     assert (node.api.capacity, node.api.allocatable) == ({GPU: 2}, {GPU: 0})
 
 
 def test_name_stays_at_0_until_the_kubelet_has_its_shorter_list(tmp_path):
     node = fenced(tmp_path, shared(gpu=3)).edit(shared(gpu=2))
-    node.kubelet.is_slow = True
+    node.kubelet.stall()
     assert (drain(node).api.offered(), node.offered()) == ({}, {"gpu": 6})
-    node.kubelet.is_slow = False
+    node.kubelet.resume()
     assert node.run().api.offered() == {"gpu": 4}
 
 
@@ -134,7 +143,7 @@ def test_name_that_an_earlier_process_served_is_set_to_0(tmp_path):
 
 def test_nothing_is_written_for_a_name_that_the_kubelet_has_never_had(tmp_path):
     node = Reconciled(tmp_path, fence=True)
-    node.kubelet.is_slow = True
+    node.kubelet.stall()
     assert node.start({}).run(30).api.requests == []
     assert node.edit(TWO_NAMES).run(30).api.capacity.get("nvidia.com/ada", 0) == 0
     assert not any(node.api.capacity.values())
@@ -144,7 +153,7 @@ def test_nothing_is_written_for_a_name_that_the_kubelet_has_never_had(tmp_path):
 def test_no_count_is_written_for_a_name_that_another_plugin_serves(tmp_path, config):
     node = fenced(tmp_path, TWO_NAMES).start(config)
     node.kubelet.others = OtherPlugins(("other.sock",), {"nvidia.com/ada": frozenset({"its-own"})})
-    node.run(passes=1).api.kubelet_writes({"nvidia.com/ada": 5})
+    node.run(4).api.kubelet_writes({"nvidia.com/ada": 5})
     assert node.run().api.offered()["ada"] == 5
 
 
@@ -165,7 +174,7 @@ def test_gpu_that_leaves_or_joins_an_idle_mps_daemon_costs_only_its_own_replicas
     assert node.run().offered() == node.api.offered() == {"gpu": 4}
     node.mps.obey()
     assert (node.run().offered(), node.mps.running[GPU].gpus) == ({"gpu": 4}, (second,))
-    node.parts.health.clear({first})
+    node.operator().health.clear({first})
     assert node.run().offered() == node.api.offered() == {"gpu": 4}
     node.mps.obey()
     assert node.run().offered() == node.api.offered() == {"gpu": 8}
@@ -175,7 +184,7 @@ def test_end_of_the_last_mps_client_takes_no_replica_of_another_gpu(tmp_path):
     node = fenced(tmp_path, MPS)
     first, second = sorted(gpu.uuid for gpu in node.driver.node.gpus)
     assert node.admit("default/client").startswith(first)
-    node.parts.cordons.cordon(second, "loud")
+    node.operator().cordons.cordon(second, "loud")
     drain(node).mps.obey()
     assert len(node.mps.running[GPU].gpus) == 2
     node.kubelet.end("default/client")
@@ -190,4 +199,4 @@ def test_new_mps_limits_are_fenced_but_a_dead_mps_daemon_is_not(tmp_path):
     node.mps.obey()
     assert (node.run().offered(), node.api.offered(), node.mps.running[GPU].replicas) == ({"gpu": 8}, {}, 4)
     node.mps.is_dead = True
-    assert node.run(passes=1).offered() == {}
+    assert node.run(0.8).offered() == {}

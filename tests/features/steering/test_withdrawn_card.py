@@ -3,7 +3,7 @@
 import pytest
 
 from nvdp.model import Event
-from tests.daemon.test_steering import pod, start
+from tests.features.steering.test_steering import pod, start
 
 
 def fault(node):
@@ -11,7 +11,7 @@ def fault(node):
 
 
 def cordon(node):
-    node.parts.cordons.cordon("GPU-1", "fan")
+    node.operator().cordons.cordon("GPU-1", "fan")
 
 
 @pytest.mark.parametrize("withdraw", [fault, cordon])
