@@ -7,19 +7,39 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 
+import msgspec
 from msgspec.structs import replace
 
 from nvdp.fleet.census import neighbours, node_gpus
 from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import POLICY_LABEL, ResourceNames
+from nvdp.kube import objects
 from nvdp.kube.annotation import PLUGIN_SELECTORS
 from nvdp.kube.client.api import NAMESPACES, NODES, PODS, POLICIES, QUOTAS, Api, Forbidden, Kind, NotFound
 from nvdp.kube.objects import ApiEvent, ApiNode, Namespace, Pod
 from nvdp.kube.published import ANNOTATION
 from nvdp.support.errors import MachineError
 
+_CONTROLLER = "app.kubernetes.io/part-of=nvdp,app.kubernetes.io/component=controller"
+_LEASE_SECONDS = 60  # it is renewed every few seconds, but by another clock than this one
+
+
+class _LeaseSpec(msgspec.Struct, frozen=True, rename="camel"):
+    holder_identity: str = ""
+    renew_time: datetime | None = None
+
+
+class _Lease(objects.Object, frozen=True):
+    spec: _LeaseSpec = _LeaseSpec()
+
+
 _EVENTS = Kind("Event", "events", ApiEvent)
+_LEASES = Kind("Lease", "leases", _Lease, "coordination.k8s.io")
+_LIMIT_RANGES = Kind("LimitRange", "limitranges", objects.LimitRange)
+_CLAIMS = Kind("PersistentVolumeClaim", "persistentvolumeclaims", objects.VolumeClaim)
+_VOLUMES = Kind("PersistentVolume", "persistentvolumes", objects.PersistentVolume, namespaced=False)
 
 
 class Census:
@@ -41,8 +61,9 @@ class Census:
                 nodes.append(replace(node, read_at=time.time()))
         # Policies are the last source of aliases. Old clusters have none, and few users may read them.
         with suppress(MachineError):
-            for policy in self.api.list(POLICIES, selector=f"{POLICY_LABEL}=true"):
-                self.names.add_policy(policy)
+            with suppress(NotFound):
+                for policy in self.api.list(POLICIES, selector=f"{POLICY_LABEL}=true"):
+                    self.names.add_policy(policy)
             self.names.has_seen_policies = True
         return nodes
 
@@ -71,6 +92,21 @@ class Census:
 
     def quotas(self, namespace: str | None = None) -> Quotas:
         return Quotas(self.api.list(QUOTAS, namespace), self.names)
+
+    def limit_ranges(self, namespace: str | None = None) -> list[objects.LimitRange]:
+        return list(self.api.list(_LIMIT_RANGES, namespace))
+
+    def volumes(self, namespace: str, claims: Collection[str]) -> dict[str, objects.NodeSelector]:
+        """The nodes that can mount each of these claims, for those that are bound."""
+        listed = self.api.list(_CLAIMS, namespace) if claims else ()
+        bound = {each.spec.volume_name: each.metadata.name for each in listed if each.metadata.name in claims}
+        volumes = self.api.list(_VOLUMES) if bound else ()
+        return {bound[each.metadata.name]: each.selector for each in volumes if each.metadata.name in bound}
+
+    def has_live_controller(self) -> bool:
+        leases = (lease.spec for lease in self.api.list(_LEASES, selector=_CONTROLLER))
+        renewals = (each.renew_time for each in leases if each.holder_identity and each.renew_time)
+        return any(time.time() - renewal.timestamp() < _LEASE_SECONDS for renewal in renewals)
 
     @contextmanager
     def if_allowed(self) -> Iterator[None]:

@@ -126,6 +126,13 @@ def policy(*, closes_quotas=False, adds_base=False, assigns=False, **told):
     }
 
 
+def lease(seconds_ago=0):
+    """The controller's."""
+    labels = {"app.kubernetes.io/part-of": "nvdp", "app.kubernetes.io/component": "controller"}
+    spec = {"holderIdentity": "replica", "renewTime": ago(seconds_ago)}
+    return {"metadata": {"namespace": "gpu", "name": "nvdp", "labels": labels}, "spec": spec}
+
+
 def decoded_pod(pod):
     return msgspec.convert(pod, objects.Pod, dec_hook=lambda _, text: parse_amount(text))
 

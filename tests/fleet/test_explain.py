@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from nvdp.hardware import catalog
@@ -15,6 +17,7 @@ from tests.fleet.fleets import (
     edited,
     holding,
     json_of,
+    lease,
     owned,
     policy,
     served_node,
@@ -184,7 +187,7 @@ def test_closed_quota_is_judged_as_admission_judges_it(api, explain, command, li
     nodes = api.objects["nodes"] = [served_node("n", ALIASES, "8xa100")]
     api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True, adds_base=True)]
     api.objects["resourcequotas"] = [closed(json_of(command, "quota", "-n", "team", "gpu-a100=1"))]
-    api.objects["jobs"] = [controller("team", "train", limits)]
+    api.objects |= {"jobs": [controller("team", "train", limits)], "leases": [lease()]}
     reasons = explain(None, *nodes, target="job/train")
     assert words in reasons["QuotaClosed"] if words else list(reasons) == ["GpusAreFree"]
 
@@ -213,6 +216,7 @@ def test_name_that_no_pod_can_have_reaches_no_server(api, command, name):
 @pytest.fixture
 def two_models(api):
     api.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True, assigns=True)]
+    api.objects["leases"] = [lease()]
     api.objects["deployments"] = [controller("team", "web", {"gpu": 1})]
     api.objects["nodes"] = [served_node("a", ALIASES, "8xa100"), served_node("h", ALIASES, "8xh100")]
     return api.objects["nodes"]
@@ -564,3 +568,80 @@ def test_gpu_that_a_limit_range_gave_a_sidecar_is_named(explain):
     reasons = explain(subject, node("a", t4=1))
     assert list(reasons) == ["TooManyForOneNode", "GpuFromLimitRange"]
     assert "gives nvidia.com/t4 to proxy, which" in reasons["GpuFromLimitRange"]
+
+
+def test_template_is_judged_with_the_gpus_of_its_limit_range(api, explain, command):
+    default = {"type": "Container", "default": {"nvidia.com/t4": "2"}}
+    api.objects["limitranges"] = [{"metadata": {"namespace": "team"}, "spec": {"limits": [default]}}]
+    api.objects["deployments"] = [controller("team", "web", {})]
+    assert list(explain(None, node("a", t4=1), target="deploy/web")) == [
+        "TooManyForOneNode",
+        "GpuFromLimitRange",
+    ]
+    assert "asks for 2 of nvidia.com/t4" in command("explain", "-n", "team", "deploy/web")[1]
+
+
+@pytest.fixture
+def assigning(api, command, two_models):
+    made = json_of(command, "quota", "-n", "team", "--assign", "gpu-a100=8", "gpu-h100=8")
+    api.objects["resourcequotas"] = [made]
+    return made
+
+
+def all_of(model, on):
+    return pod("other", on, wanting({"gpu": 8, model: 8}))
+
+
+def test_assigned_pod_is_told_its_model_and_what_else_its_quota_permits(api, explain, two_models, assigning):
+    def reasons(*others):
+        return explain(waiting, *two_models, others=[all_of("gpu-a100", "a"), *others])
+
+    waiting = pending({"gpu": 1, "gpu-a100": 1})
+    record = {"version": 1, "models": {"nvidia.com/gpu-a100": "nvidia.com/gpu"}}
+    waiting["metadata"]["annotations"] = {"nvdp.local/given": json.dumps(record)}
+    assert list(reasons()) == ["WaitsForModel", "ClusterFull"]
+    assert reasons()["WaitsForModel"] == (
+        "it was given nvidia.com/gpu-a100, and waits for that; its quota permits nvidia.com/gpu-h100 (free now)"
+    )
+    assert "has no node with room for it now" in reasons(all_of("gpu-h100", "h"))["WaitsForModel"]
+    api.objects["leases"] = [lease(seconds_ago=300)]
+    assert "gets no other model" in reasons()["ControllerNotAnswering"]
+    api.forbidden = {"nodes", "pods", "leases", "validatingadmissionpolicies"}
+    assert reasons()["WaitsForModel"].endswith("its quota permits nvidia.com/gpu-h100")
+
+
+def test_template_gets_the_model_that_is_free_and_that_can_mount_its_volume(
+    api, explain, two_models, assigning
+):
+    def given(*others):
+        return explain(None, *two_models, others=others, target="deploy/web")["ModelGiven"].split()[5]
+
+    assert (given(), given(all_of("gpu-a100", "a"))) == ("nvidia.com/gpu-a100,", "nvidia.com/gpu-h100,")
+    on_h = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["h"]}]}
+    volume = {"nodeAffinity": {"required": {"nodeSelectorTerms": [on_h]}}}
+    api.objects |= {
+        "deployments": [
+            controller("team", "web", {"gpu": 1}, volumes=[{"persistentVolumeClaim": {"claimName": "c"}}])
+        ],
+        "persistentvolumeclaims": [
+            {"metadata": {"namespace": "team", "name": "c"}, "spec": {"volumeName": "v"}}
+        ],
+        "persistentvolumes": [{"metadata": {"name": "v"}, "spec": volume}],
+    }
+    assert given() == "nvidia.com/gpu-h100,"
+
+
+def test_controller_that_does_not_answer_is_named_by_its_lease_or_by_a_refusal(
+    api, explain, two_models, assigning
+):
+    def first():
+        return next(iter(explain(None, *two_models, target="deploy/web")))
+
+    api.objects["leases"] = []
+    assert first() == "ControllerNotAnswering"
+    api.forbidden = {"nodes", "pods", "leases", "validatingadmissionpolicies"}
+    assert first() == "ModelGiven"
+    refusal = "denied request: the quota allows nvidia.com/gpu only together with an alias"
+    failure = {"type": "ReplicaFailure", "status": "True", "message": refusal}
+    api.objects["deployments"][0]["status"] = {"conditions": [failure]}
+    assert first() == "ControllerNotAnswering"

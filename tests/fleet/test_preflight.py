@@ -360,9 +360,22 @@ def test_alias_is_needed_by_a_default_model_and_by_a_quota_that_assigns_it(api, 
     ]
     assert preflight(ALIASES)["stranded"] == []
     only_a100 = {"resources": {"aliases": [{"name": "gpu-a100", "patterns": ["*A100*"]}]}}
-    assert codes(preflight(only_a100)["stranded"]) == dict.fromkeys(
-        ["old", "in-old", "gpus", "in-team"], "NameWouldGo"
-    )
+    gone = dict.fromkeys(["old", "in-old", "gpus"], "NameWouldGo")
+    assert codes(preflight(only_a100)["stranded"]) == gone  # the team's pod would get the other model
+    api.objects["deployments"][1]["spec"]["replicas"] = 2
+    listing = api.objects["deployments"][2]["spec"]["template"]
+    listing["metadata"] = {"annotations": {"nvdp.local/models": "gpu-h100"}}
+    assert codes(preflight(only_a100)["stranded"]) == gone | {
+        "in-team": "FewerPodsWouldFit",
+        "in-free": "NameWouldGo",
+    }
+
+
+def test_workload_whose_gpu_comes_from_a_limit_range_is_judged(fleet, preflight):
+    default = {"type": "Container", "default": {"nvidia.com/gpu": "1"}}
+    fleet.objects["limitranges"] = [{"metadata": {"namespace": "team"}, "spec": {"limits": [default]}}]
+    fleet.objects["deployments"] = [controller("team", "web", {}), controller("other", "cpu", {})]
+    assert codes(preflight(BY_MODEL)["stranded"]) == {"web": "NameWouldGo"}
 
 
 def test_sharing_under_a_name_that_quotas_count_as_cards_is_warned_of(api, preflight):

@@ -11,6 +11,7 @@ from tests.fleet.fleets import (
     closed,
     controller,
     json_of,
+    lease,
     owned,
     policy,
     served_node,
@@ -18,7 +19,7 @@ from tests.fleet.fleets import (
     wanting,
 )
 from tests.support.api_server import node, pod, quota
-from tests.support.configs import text_of
+from tests.support.configs import partitioned, text_of
 
 OFFLINE = ("quota", "-n", "team-a", "--node=a100-t4", "--node=workstation", "--default-gpu-name={model}")
 LIMITS = {
@@ -132,7 +133,7 @@ def test_base_gets_the_sum_of_its_aliases_unless_it_has_a_count_of_its_own(alias
 
 
 def test_way_around_a_quota_by_alias_is_named_until_a_policy_closes_it(aliased, command):
-    assert "admission.closedQuotas.enabled" in command("quota", "-n", "a", "gpu-a100=1")[2]
+    assert "admission.closedQuotas, which this cluster lacks" in command("quota", "-n", "a", "gpu-a100=1")[2]
     aliased.objects["validatingadmissionpolicies"] = [policy(closes_quotas=True)]
     assert command("quota", "-n", "a", "gpu-a100=1")[2] == ""
 
@@ -243,27 +244,69 @@ def assigning(aliased):
     aliased.objects["validatingadmissionpolicies"] = [
         policy(closes_quotas=True, adds_base=True, assigns=True)
     ]
+    aliased.objects["leases"] = [lease()]
     return aliased
 
 
-def test_assigning_quota_keeps_the_order_and_the_labels_that_tell_its_models_apart(assigning, command):
-    for each, team in zip(assigning.objects["nodes"], "xy", strict=True):
-        each["metadata"]["labels"] |= {"team": team, "unused": team, "zone": "same"}
-    selector = {"team": "x", "zone": "same"}
-    assigning.objects["deployments"] = [controller("a", "web", {"gpu": 1}, nodeSelector=selector)]
-    made = json_of(command, "quota", "-n", "a", "--assign", "gpu-h100=2", "gpu-a100=1", "gpu=2")
+def test_assigning_quota_keeps_the_order_and_is_the_same_offline(assigning, command):
+    counts = ("quota", "-n", "a", "--assign", "gpu-h100=2", "gpu-a100=1", "gpu=2")
+    made = json_of(command, *counts)
     annotations = {
         key.partition("/")[2]: text.replace("nvidia.com/", "")
         for key, text in made["metadata"]["annotations"].items()
     }
-    assert annotations["assign"] == "gpu-h100 gpu-a100"
-    assert (
-        annotations["only-with-alias"] == "gpu=gpu-a100 gpu=gpu-h100"
-    )  # the base's count only caps the total
+    # The base's count only caps the total.
+    assert annotations == {"assign": "gpu-h100 gpu-a100", "only-with-alias": "gpu=gpu-a100 gpu=gpu-h100"}
     assert hard_limits(made) == {"gpu": 2, "gpu-a100": 1, "gpu-h100": 2}
-    labels = annotations["node-labels"]
-    assert {"gpu-a100=team=x", "gpu-h100=team=y", "gpu-h100=gpu.family=hopper"} <= set(labels.split())
-    assert "unused" not in labels and "zone" not in labels
+    _, output, errors = command(*counts, "--alias=gpu-{model}", "--node=8xa100", "--node=8xh100")
+    assert (yaml.safe_load(output), errors) == (made, "")
+
+
+SHARES = {"sharing": {"timeSlicing": {"resources": [{"name": "gpu", "replicas": 2, "rename": "gpu-shared"}]}}}
+SLICES = partitioned(7) | {"resources": {"aliases": [{"name": "small", "of": "mig-1g.5gb"}]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "others"),
+    [(SHARES, "gpu-shared", {}), (SLICES, "mig-1g.5gb", {"small": 0}), (SLICES, "small", {"mig-1g.5gb": 4})],
+)
+def test_shares_and_slices_are_assigned_to_pods_that_name_no_model(assigning, command, config, name, others):
+    assigning.objects["nodes"] = [served_node("n", config, "8xa100"), served_node("whole", {}, "8xa100")]
+    assigning.objects["deployments"] = [controller("a", "web", {"gpu": 1}, replicas=5)]
+    _, output, errors = command("quota", "-n", "a", "--assign", f"{name}=4")
+    assigning.objects["resourcequotas"] = [made := yaml.safe_load(output)]
+    assert hard_limits(made) == {"gpu": 0, name: 4} | others
+    assert "web in a would get 4 of its 5 pods" in errors
+    assert re.search(
+        rf"is given .*{name}(?s:.*)free GPUs for it on n\n", command("explain", "-na", "deploy/web")[1]
+    )
+    assert command("quota", "--check")[0] == 0
+
+
+def test_pods_of_a_job_are_held_to_one_model_and_a_deployments_are_not(assigning, command):
+    job = controller("a", "train", {"gpu": 1}, replicas=None)
+    job["spec"]["parallelism"] = 4
+    assigning.objects["jobs"] = [job]
+    assigning.objects["deployments"] = [controller("a", "web", {"gpu": 1}, replicas=4)]
+    errors = command("quota", "-n", "a", "--assign", "gpu-a100=2", "gpu-h100=3")[2]
+    assert re.findall(r"(\S+) in a would get (\d)", errors) == [("train", "3")]
+
+
+def test_quotas_by_priority_class_are_closed_only_if_they_count_every_pod(assigning, command):
+    def scoped(operator, count):
+        made = json_of(command, "quota", "-n", "a", "--assign", count, "--name", operator.lower())
+        rule = {"scopeName": "PriorityClass", "operator": operator, "values": ["high"]}
+        made["spec"]["scopeSelector"] = {"matchExpressions": [rule]}
+        return made
+
+    assigning.objects["resourcequotas"] = [scoped("In", "gpu-h100=1")]
+    assert command("quota", "--check")[0] == 2
+    assert json_of(command, "usage", "-n", "a")["namespaces"]["a"]["nvidia.com/gpu-a100"]["quota"] is None
+    assigning.objects["resourcequotas"].append(scoped("NotIn", "gpu-a100=1"))
+    assert command("quota", "--check")[0] == 0
+    for priority, model in (("high", "gpu-h100"), ("low", "gpu-a100")):
+        assigning.objects["jobs"] = [controller("a", "j", {"gpu": 1}, priorityClassName=priority)]
+        assert f"is given nvidia.com/{model}," in command("explain", "-n", "a", "job/j")[1]
 
 
 @pytest.mark.parametrize(
@@ -311,7 +354,7 @@ def test_each_workload_whose_next_pod_would_be_refused_is_named(assigning, comma
     assert warned("--assign", "gpu-a100=2")["web"].startswith("would get 1 of its 2 pods")
     found = warned("--assign", "gpu-a100=20", "gpu-h100=2")
     assert found.keys() == {"pinned", "huge"}
-    assert found["huge"].startswith("may be given nvidia.com/gpu-a100, and no node")
+    assert "no node with nvidia.com/gpu-a100 has 9 of them" in found["huge"]
 
 
 @pytest.mark.parametrize(

@@ -308,7 +308,7 @@ def test_partial_alias_has_its_own_model_and_is_known_by_its_label_alone(api, co
 @pytest.mark.parametrize("strategy", ["mps", "timeSlicing"])
 @pytest.mark.parametrize("prepared", [lambda served: served, unpublished], ids=["status", "labels"])
 def test_name_by_memory_counts_replicas_though_a_card_gives_one(api, command, strategy, prepared):
-    config = {"sharing": {strategy: {"resources": [{"name": "gpu", "memory": "16GB", "rename": "gpu-16gb"}]}}}
+    config = {"sharing": {strategy: {"resources": [{"name": "gpu", "memory": "15GB", "rename": "gpu-16gb"}]}}}
     api.objects["nodes"] = [prepared(served_node("n", config, "a100-t4")), served_node("a", config, "8xa100")]
     api.objects["validatingadmissionpolicies"] = [policy()]
     assert cells(command("usage")[1])[1] == "nvidia.com/gpu-16gb 2 26 26 0 26 0 replicas"
@@ -335,3 +335,13 @@ def test_pods_within_a_class_alias_and_a_model_alias_are_within_both_limits(api,
         assert held_by(command, "team")["gpu-a100"] == (2, None, None)
     api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", "large=1")]
     assert held_by(command, "team")["large"] == (2, None, True)
+
+
+def test_other_plugins_name_is_no_alias_though_it_matches_the_pattern(api, command):
+    served = served_node("n", ALIASES, "8xa100")
+    for part in ("capacity", "allocatable"):
+        served["status"][part]["nvidia.com/gpu-memory"] = "8"
+    api.objects |= {"nodes": [served], "validatingadmissionpolicies": [policy()]}
+    document = json_of(command, "usage")
+    assert "aliasOf" not in document["resources"]["nvidia.com/gpu-memory"]
+    assert document["warningDetails"] == []

@@ -34,18 +34,14 @@ class Quotas:
 
     def limit(self, namespace: str, name: str) -> int | None:
         """The limit that binds every pod of the namespace, or None."""
-        limits = []
-        for quota in self.of(namespace):
-            limit = quota.limits.get(name)
-            if limit is None and self.is_closed(quota):
-                limits.append(0)
-            elif limit is not None and not quota.scope:
-                limits.append(limit)
+        unscoped = (quota for quota in self.of(namespace) if not quota.scope)
+        limits = [q.limits.get(name, 0) for q in unscoped if name in q.limits or self.is_closed(q)]
         return min(limits, default=None)
 
     def is_for_any_model(self, namespace: str, alias: str) -> bool:
         """Whether the alias is at 0 only to keep pods from naming it, as after `nvdp quota gpu=4`."""
-        listing = [quota for quota in self.of(namespace) if alias in quota.limits or self.is_closed(quota)]
+        unscoped = (quota for quota in self.of(namespace) if not quota.scope)
+        listing = [quota for quota in unscoped if alias in quota.limits or self.is_closed(quota)]
         return all(
             not quota.limits.get(alias)
             and self.names.base_of(alias) in quota.metadata.annotations.get(ANY_MODEL, "").split()

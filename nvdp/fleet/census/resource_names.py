@@ -69,6 +69,7 @@ class ResourceNames:
         self._table = NameTable()  # the policies' own
         self._bases: dict[str, str | None] = {}  # what nodes say of a name; None for a real one
         self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
+        self._others: set[str] = set()  # another plugin serves these beside nvdp, whatever pattern they match
         self._problems: list[Reason] = []
 
     def add_node(self, node: ApiNode) -> None:
@@ -88,6 +89,9 @@ class ResourceNames:
         for name, resource in publication.status.resources.items() if publication.status else ():
             if publication.current or name not in self._bases:
                 self._bases[name] = resource.base
+        if (status := publication.current) and not status.omitted:
+            served = (name for name, count in node.status.allocatable.items() if count and "/" in name)
+            self._others.update(name for name in served if name not in status.resources)
 
     def add_policy(self, policy: Object) -> None:
         labels = policy.metadata.labels
@@ -112,6 +116,11 @@ class ResourceNames:
             network=(each.network_resources for each in self._policies),
         )
 
+    @property
+    def tolerates_stock(self) -> bool:
+        """Whether the controller lets GPU pods tolerate the taint nvidia.com/gpu, as with default models."""
+        return any(policy.default_model_label for policy in self._policies)
+
     def is_gpu(self, name: str) -> bool:
         if name in self._bases or any(fnmatchcase(name, pattern) for pattern in self._patterns):
             return True
@@ -121,7 +130,9 @@ class ResourceNames:
         """The real resource that an alias stands beside, or None for any other name."""
         if base := self._given.base_of(name):
             return base
-        return self._bases[name] if name in self._bases else self._table.base_of(name)
+        if name in self._bases:
+            return self._bases[name]
+        return None if name in self._others else self._table.base_of(name)
 
     def on_nodes(self) -> list[str]:
         """The GPU names that nodes list. One at 0 counts too: its nodes may be waiting for their plugin."""
@@ -136,11 +147,9 @@ class ResourceNames:
         return [UNRECOGNISED_NAME(name=name) for name in names_of_gpus if not self.is_gpu(name)]
 
     def doubts(self) -> list[Reason]:
-        suspects = [
-            name
-            for name in self.on_nodes()
-            if self._mirrors_stock[name] and name not in (STOCK_NAME, *self._bases) and not self.base_of(name)
-        ]
+        known = {STOCK_NAME, *self._bases, *self._others}
+        mirroring = (name for name in self.on_nodes() if self._mirrors_stock[name] and name not in known)
+        suspects = [name for name in mirroring if not self.base_of(name)]
         return self._problems + [POSSIBLE_ALIAS(name=name, base=STOCK_NAME) for name in suspects]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nvdp.kube.objects import CONTROLLER_GROUPS, Controller, Object, Owner, Pod, PodSpec
+from nvdp.kube.objects import CONTROLLER_GROUPS, Controller, Object, Owner, Pod
 
 _MIDDLE_OWNERS = {"Deployment": ("ReplicaSet", "-[a-z0-9]+"), "CronJob": ("Job", "-[0-9]+")}
 
@@ -44,9 +44,22 @@ def pods_of(kind: str, controller: Controller, pods: Iterable[Pod]) -> list[Pod]
     return sorted(own, key=lambda pod: (pod.metadata.creation_timestamp, not pod.has_ended), reverse=True)
 
 
+def next_pod(kind: str, controller: Controller) -> Pod:
+    """As the controller sends it to the API server."""
+    own = controller.metadata
+    owner = Owner(_MIDDLE_OWNERS.get(kind, (kind,))[0], own.name, controller=True, uid=own.uid)
+    metadata = replace(controller.pod_metadata, namespace=own.namespace, owner_references=(owner,))
+    return Pod(metadata, controller.pod_spec)
+
+
+def successor(pod: Pod) -> Pod:
+    """The template of a kind that is not built in is not read, but its next pod will be like this one."""
+    return Pod(pod.metadata, replace(pod.spec, node_name=None))
+
+
 class Workload(NamedTuple):
     title: str
-    spec: PodSpec
+    pod: Pod  # its next
     wanted: int
     others: Counter[str]  # what the namespace's other pods ask for
 
@@ -65,7 +78,7 @@ def of_namespace(controllers: Mapping[str, Iterable[Controller]], pods: Iterable
         return key
 
     templates = {
-        key: (controller.pod_spec, controller.wanted)
+        key: (next_pod(key[0], controller), controller.wanted)
         for key, controller in known.items()
         if not controller.has_ended and topmost(key[0], controller) == key
     }
@@ -79,12 +92,10 @@ def of_namespace(controllers: Mapping[str, Iterable[Controller]], pods: Iterable
         if key[0] == "DaemonSet" and key in templates:
             templates[key] = templates[key][0], len(own)
         elif key[0] not in ("Pod", *CONTROLLER_GROUPS):
-            # Another controller's template is not read, but its next pod will be like this one.
-            templates[key] = replace(own[0].spec, node_name=None), 1
+            templates[key] = successor(own[0]), 1
     found = []
-    for (kind, name), (spec, wanted) in sorted(templates.items()):
+    for (kind, name), (template, wanted) in sorted(templates.items()):
         replaced = running[kind, name][: None if kind in CONTROLLER_GROUPS else 1]
         others = total - sum((pod.spec.requests() for pod in replaced), Counter())
-        if spec.requests():
-            found.append(Workload(f"{kind} {name}", spec, wanted, others))
+        found.append(Workload(f"{kind} {name}", template, wanted, others))
     return found

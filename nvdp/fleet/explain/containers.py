@@ -82,9 +82,20 @@ def overrides(spec: PodSpec, nodes: Iterable[ApiNode], names: ResourceNames) -> 
                 yield finding(OWN_SHARED_MEMORY, container=container.name, name=name)
 
 
+def to_be_defaulted(template: PodSpec, completed: PodSpec, names: ResourceNames) -> Iterator[Finding]:
+    pairs = zip(template.all_containers, completed.all_containers, strict=True)
+    added = ((name, old.name) for old, new in pairs for name in new.requests() - old.requests())
+    return _by_name(added, names)
+
+
 def defaulted(pod: Pod, names: ResourceNames) -> Iterator[Finding]:
+    added = _DEFAULTED.findall(pod.metadata.annotations.get(_LIMIT_RANGER, ""))
+    return _by_name((pair for pair in added if pair[0] in pod.spec.requests()), names)
+
+
+def _by_name(added: Iterable[tuple[str, str]], names: ResourceNames) -> Iterator[Finding]:
     containers = defaultdict(list)
-    for name, container in _DEFAULTED.findall(pod.metadata.annotations.get(_LIMIT_RANGER, "")):
+    for name, container in added:
         containers[name].append(container)
-    for name in filter(names.is_gpu, pod.spec.requests().keys() & containers.keys()):
+    for name in filter(names.is_gpu, containers):
         yield finding(GPU_FROM_LIMIT_RANGE, name=name, containers=containers[name])

@@ -4,20 +4,15 @@ from collections.abc import Sequence
 from itertools import islice
 
 from nvdp.fleet.census import workloads
-from nvdp.fleet.choice import admission
-from nvdp.fleet.explain import containers, placed_pods, placement, subjects, updates
+from nvdp.fleet.choice import admission, edits, groups, pod_marks
+from nvdp.fleet.explain import containers, models, placed_pods, placement, subjects, updates
 from nvdp.fleet.explain.findings import Finding, finding, listed
 from nvdp.fleet.explain.pods import NO_GPU_REQUESTED, explain_pod
 from nvdp.fleet.explain.pods import troubles as pod_troubles
 from nvdp.fleet.explain.view import ClusterView, gpu_requests
-from nvdp.kube.objects import Pod, PodSpec
+from nvdp.kube.objects import Controller, Metadata, Pod, PodSpec
 from nvdp.support.reasons import Reason, ReasonType
 
-MODEL_GIVEN = ReasonType(
-    "ModelGiven",
-    "its next pod is given {names}, by its quota or by its namespace's default model",
-    "The pod then waits for that model, even if another is free. To choose, name an alias in its limits.",
-)
 SUSPENDED_BY_KUEUE = ReasonType(
     "SuspendedByKueue",
     "it is suspended, and makes no pod until Kueue admits it from the queue {queue}",
@@ -41,11 +36,13 @@ CONTROLLER_STUCK = ReasonType(
     "ControllerStuck", "its status says {reason}: {message}", "`kubectl describe` has the details."
 )
 _MOST_PODS = 3  # of one controller whose troubles are told
+_WHY_NO_POD = {*admission.REFUSALS, models.CONTROLLER_NOT_ANSWERING.code}
+_NO_METADATA = Metadata()
 _KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def explain_controller(
-    controller: subjects.Controller, pods: Sequence[Pod], cluster: ClusterView
+    kind: str, controller: subjects.Controller, pods: Sequence[Pod], cluster: ClusterView
 ) -> list[Finding]:
     """`pods` are its own, the newest first."""
     conditions = {(each.type, each.status): each for each in controller.status.conditions}
@@ -57,14 +54,13 @@ def explain_controller(
     if controller.spec.suspend:
         queue = controller.metadata.labels.get(_KUEUE_QUEUE_LABEL)
         suspension = [finding(SUSPENDED_BY_KUEUE, queue=queue) if queue else finding(JOB_SUSPENDED)]
-        return suspension + explain_template(controller.metadata.namespace, controller.pod_spec, cluster)
+        return suspension + _next_pod(kind, controller, pods, cluster)
     live = list(filter(workloads.is_live, pods))
     lacks_pods = len(live) < controller.wanted_now + updates.needs_extra_pod(controller)
-    namespace = controller.metadata.namespace
-    next_pod = explain_template(namespace, controller.pod_spec, cluster) if lacks_pods else []
+    next_pod = _next_pod(kind, controller, pods, cluster) if lacks_pods else []
     if deadlock := updates.waits_for_itself(controller, pods, cluster):
         return deadlock + troubles
-    if not any(each.reason.code in admission.REFUSALS for each in next_pod):
+    if not any(each.reason.code in _WHY_NO_POD for each in next_pod):
         stuck = filter(None, map(conditions.get, [("ReplicaFailure", "True"), ("Progressing", "False")]))
         troubles += [finding(CONTROLLER_STUCK, reason=each.reason, message=each.message) for each in stuck]
         since = pods[0].metadata.creation_timestamp if pods else ""
@@ -93,21 +89,47 @@ def _troubles_of_pods(pods: Sequence[Pod], cluster: ClusterView) -> list[Finding
     return list(told.values())
 
 
-def explain_template(namespace: str, spec: PodSpec, cluster: ClusterView) -> list[Finding]:
+def _next_pod(kind: str, controller: Controller, pods: Sequence[Pod], cluster: ClusterView) -> list[Finding]:
+    metadata = workloads.next_pod(kind, controller).metadata
+    siblings = groups.ALONE
+    if groups.group_of(metadata) is not None:
+        given = (pod_marks.given(pod.metadata).models for pod in pods if workloads.is_live(pod))
+        siblings = groups.Siblings(controller.wanted, frozenset[str]().union(*given))
+    since = pods[0].metadata.creation_timestamp if pods else ""
+    failures = [each.message for each in controller.status.conditions if each.type == "ReplicaFailure"]
+    failures += [
+        e.message for e in cluster.events_of(controller) if e.reason == "FailedCreate" and e.time > since
+    ]
+    return explain_template(
+        metadata.namespace, controller.pod_spec, cluster, metadata, siblings, failures[-1:]
+    )
+
+
+def explain_template(
+    namespace: str,
+    template: PodSpec,
+    cluster: ClusterView,
+    metadata: Metadata = _NO_METADATA,
+    siblings: groups.Siblings = groups.ALONE,
+    failures: Sequence[str] = (),
+) -> list[Finding]:
     """What would keep a controller's next pod from its GPUs. A pod that a quota refuses never exists."""
-    if not gpu_requests(spec, cluster.names):
+    names, spec = cluster.names, edits.with_defaults(template, cluster.limit_ranges)
+    if not gpu_requests(spec, names):
         return [finding(NO_GPU_REQUESTED)]
     rules = cluster.admission(namespace)
-    findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in rules.refusals(spec)]
-    if findings and len(rules.outcomes(spec)) > 1:
-        return findings  # with every model full, nothing says which nodes its pod would get
-    pod = rules.completed(spec)
-    asked = spec.requests().keys()
-    if given := pod.requests().keys() - asked - set(map(cluster.names.base_of, asked)):
-        findings.append(finding(MODEL_GIVEN, names=sorted(given)))
-    return [
-        *findings,
-        *containers.unpaired_aliases(pod, cluster.names),
-        *containers.overrides(pod, cluster.nodes or (), cluster.names),
-        *placement.explain_placement(pod, cluster),
-    ]
+    decision = rules.decide(spec, metadata, siblings)
+    refusals = rules.refusals(spec, metadata, siblings)
+    findings = [Finding(reason, admission.REFUSALS[reason.code].advice) for reason in refusals]
+    # With no model left, nothing says which nodes its pod would get.
+    if not (refusals and any(len(choice.verdicts) > 1 or not choice.best for choice in decision.choices)):
+        pod = decision.spec
+        findings += models.additions(spec, pod, cluster, () if refusals else failures)
+        findings += containers.unpaired_aliases(pod, names)
+        findings += placement.explain_placement(pod, cluster)
+        drops_variable = any(map(cluster.quotas.is_closed, rules.quotas))
+        own = containers.overrides(pod, cluster.nodes or (), names)
+        findings += [
+            e for e in own if not (drops_variable and e.reason.code == containers.OWN_DEVICE_VARIABLE.code)
+        ]
+    return [*findings, *containers.to_be_defaulted(template, spec, names)]

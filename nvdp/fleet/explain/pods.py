@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from nvdp.fleet.choice import quota_rules
-from nvdp.fleet.explain import containers, missing_names, placed_pods, placement
+from nvdp.fleet.choice import quota_rules, scopes
+from nvdp.fleet.explain import containers, missing_names, models, placed_pods, placement
 from nvdp.fleet.explain.findings import Finding, finding
 from nvdp.fleet.explain.view import ClusterView, gpu_requests
-from nvdp.fleet.quota import audit
 from nvdp.kube.objects import Pod
 from nvdp.support.reasons import ReasonType
 
@@ -74,11 +73,14 @@ def _while_waiting(pod: Pod, cluster: ClusterView) -> list[Finding]:
     if spec.scheduling_gates:
         findings.append(finding(SCHEDULING_GATED, gates=[gate.name for gate in spec.scheduling_gates]))
     findings += placement.explain_placement(spec, cluster)
-    if not findings or findings[0].reason.code == placement.GPUS_ARE_FREE.code:
+    is_free = bool(findings) and findings[0].reason.code == placement.GPUS_ARE_FREE.code
+    if is_free or not findings:
         if message := scheduler_message(pod):
             findings.insert(0, finding(NOT_SCHEDULED, message=message))
         else:
             findings = placed_pods.warnings(cluster.events_of(pod), "") + findings
+    if not (is_free or spec.scheduling_gates):
+        findings = [*models.awaited(pod, cluster), *findings]
     return findings + list(_lowered_quotas(pod, cluster))
 
 
@@ -117,7 +119,7 @@ def _lowered_quotas(pod: Pod, cluster: ClusterView) -> Iterator[Finding]:
             if (
                 name in quota.limits
                 and quota.used(name) > quota.limits[name]
-                and audit.binds(quota, pod.spec)
+                and scopes.binds(quota, pod.spec)
             ):
                 reason = quota_rules.exceeded(quota, name, count, "a pod that would replace it")
                 yield Finding(reason, quota_rules.QUOTA_EXCEEDED.advice)

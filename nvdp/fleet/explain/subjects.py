@@ -58,7 +58,6 @@ class Strategy(_Part, frozen=True):
 class ControllerSpec(objects.ControllerSpec, frozen=True):
     template: PodTemplate = PodTemplate()
     job_template: JobTemplate | None = None
-    completions: int | None = None
     paused: bool = False
     strategy: Strategy = Strategy()  # a Deployment's
     update_strategy: Strategy = Strategy()  # a DaemonSet's

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from nvdp.fleet.census import workloads
+from nvdp.fleet.choice import edits
 from nvdp.fleet.explain import placement, subjects
 from nvdp.fleet.explain.findings import Finding, finding
 from nvdp.fleet.explain.pods import scheduler_message
@@ -51,7 +52,8 @@ def waits_for_itself(
         return [finding(UPDATE_WAITS_FOR_ITSELF, workload=workload, what="a GPU")]
     admission = cluster.admission(controller.metadata.namespace)
     given_back = admission.charged(Counter({name: -count for name, count in held.items()}))
-    if admission.refusals(controller.pod_spec) and not given_back.refusals(controller.pod_spec):
+    template = edits.with_defaults(controller.pod_spec, cluster.limit_ranges), controller.pod_metadata
+    if admission.refusals(*template) and not given_back.refusals(*template):
         is_alone = len(live) <= controller.wanted_now  # a new pod that is starting will end an old one
         return [finding(UPDATE_WAITS_FOR_ITSELF, workload=workload, what="the quota")] if is_alone else []
     return []

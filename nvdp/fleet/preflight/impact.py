@@ -4,6 +4,7 @@ Equal nodes are planned once. Pods and controllers are judged as they are read, 
 change touches are kept.
 """
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from nvdp.fleet.census.node_gpus import Inventory, UnknownHardware
 from nvdp.fleet.census.quota_marks import assigned_aliases
 from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import ResourceNames
+from nvdp.fleet.choice import edits, pod_marks
 from nvdp.fleet.choice.admission import Admission, default_model
 from nvdp.fleet.preflight.document import (
     AwaitedPod,
@@ -34,9 +36,20 @@ from nvdp.fleet.preflight.document import (
     StrandedWorkload,
 )
 from nvdp.fleet.preflight.forecast import Forecast, forecast
+from nvdp.fleet.quota.effects import room_for
 from nvdp.kube import annotation, scheduling
 from nvdp.kube.node_index import NodeIndex
-from nvdp.kube.objects import CONTROLLER_GROUPS, ApiNode, Controller, Object, Pod, PodSpec
+from nvdp.kube.objects import (
+    CONTROLLER_GROUPS,
+    ApiNode,
+    Controller,
+    LimitRange,
+    Metadata,
+    Object,
+    Pod,
+    PodSpec,
+    ResourceQuota,
+)
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -69,7 +82,7 @@ ONE_REPLICA_PER_CONTAINER = ReasonType(
 NAME_WOULD_BECOME_ALIAS = ReasonType(
     "NameWouldBecomeAlias",
     "{name} would be an alias, and it does not ask for as many {base}",
-    "Add the base to the workload, or turn on the chart's `admission.aliases.enabled`.",
+    "Add the base to the workload, or first install the chart with nvdp's controller, which adds it.",
 )
 QUOTA_WOULD_NOT_LIMIT = ReasonType(
     "QuotaWouldNotLimit",
@@ -122,6 +135,14 @@ class _Offering(NamedTuple):
         return tuple(self.before.items()), tuple(self.after.items()), frozenset(self.one_per_request)
 
 
+class _Fit(NamedTuple):
+    """How many pods of one shape the nodes hold, now and with the config."""
+
+    before: int
+    after: int
+    obstacle: Reason | None = None  # why none would run
+
+
 class Preflight:
     def __init__(
         self, candidate: Candidate, nodes: Iterable[ApiNode], names: ResourceNames, targets: Collection[str]
@@ -160,6 +181,7 @@ class Preflight:
         self._default_names: dict[str, str] = {}  # by namespace
         self._default_aliases: dict[str, str] = {}
         self._in_force = Quotas((), names)
+        self._limit_ranges: dict[str, list[LimitRange]] = defaultdict(list)
         self._quota_warnings: list[NodesReason] = []
         self._usable: dict[bytes, list[tuple[_Offering, int]]] = {}
         self._stranded: dict[tuple[str, str, str], Reason] = {}  # by namespace, kind and name
@@ -239,25 +261,28 @@ class Preflight:
         if controller.has_ended or (owner and owner.is_builtin(*CONTROLLER_GROUPS)):
             return  # a ReplicaSet is judged as its Deployment, and a Job as its CronJob
         wanted = None if kind == "DaemonSet" else controller.wanted
-        self._judge(
-            controller.metadata.namespace, kind, controller.metadata.name, controller.pod_spec, wanted
-        )
+        self._judge(kind, controller.metadata.name, workloads.next_pod(kind, controller), wanted)
 
     def add_pod(self, pod: Pod) -> None:
         if pod.has_ended:
             return
         owner = pod.metadata.controller
         if owner and not owner.is_builtin(*CONTROLLER_GROUPS):
-            # Another controller's template is not read, but its next pod will be like this one.
-            unplaced = msgspec.structs.replace(pod.spec, node_name=None)
-            self._judge(pod.metadata.namespace, workloads.kind_of(owner), owner.name, unplaced, wanted=1)
+            self._judge(workloads.kind_of(owner), owner.name, workloads.successor(pod), wanted=1)
         elif not owner and not pod.spec.node_name:
-            self._judge(pod.metadata.namespace, "Pod", pod.metadata.name, pod.spec, wanted=1)
+            self._judge(
+                "Pod", pod.metadata.name, Pod(Metadata(namespace=pod.metadata.namespace), pod.spec), 1
+            )
         offering = self._offerings.get(pod.spec.node_name or "")
         if offering and (held := sorted(pod.spec.requests().keys() & offering.waits.keys())):
             certain = any(offering.waits[name] for name in held)
             place = pod.metadata
             self._waits.append(AwaitedPod(offering.node.name, place.namespace, place.name, held, certain))
+
+    def add_limit_ranges(self, limit_ranges: Iterable[LimitRange]) -> None:
+        """Give it these before the workloads."""
+        for each in limit_ranges:
+            self._limit_ranges[each.metadata.namespace].append(each)
 
     def add_quotas(self, quotas: Quotas) -> None:
         """Give it the quotas before the workloads."""
@@ -291,25 +316,32 @@ class Preflight:
                 reason = QUOTA_WOULD_COUNT_REPLICAS(name=name, replicas=count, namespaces=counting)
                 yield NodesReason(sorted(affected), **reason.as_dict())
 
-    def _judge(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
-        """`wanted` is how many pods it runs, or None for one on every node."""
-        self._judge_pods(namespace, kind, name, spec, wanted)
-        quotas = [quota for quota in self._in_force.of(namespace) if assigned_aliases(quota)]
+    def _judge(self, kind: str, name: str, pod: Pod, wanted: int | None) -> None:
+        """`wanted` is how many such pods it runs, or None for one on every node."""
+        namespace = pod.metadata.namespace
+        spec = edits.with_defaults(pod.spec, self._limit_ranges[namespace])
+        quotas = [_unused(quota) for quota in self._in_force.of(namespace) if assigned_aliases(quota)]
         default = self._default_aliases.get(namespace)
-        if spec.requests() and (quotas or default) and (namespace, kind, name) not in self._stranded:
-            outcomes = Admission(self._names, quotas, default).outcomes(spec)
-            for outcome in outcomes:  # its pods are spread over these
-                self._judge_pods(namespace, kind, name, outcome, 1 if wanted and outcomes[1:] else wanted)
-
-    def _judge_pods(self, namespace: str, kind: str, name: str, spec: PodSpec, wanted: int | None) -> None:
-        requests = {resource: n for resource, n in spec.requests().items() if self._names.is_gpu(resource)}
-        if not self._at_risk & requests.keys():
+        outcomes = [spec]
+        if spec.requests() and (quotas or default or pod_marks.listed_models(pod.metadata)):
+            admission = Admission(self._names, quotas, default)
+            outcomes = admission.outcomes(admission.as_asked(Pod(pod.metadata, spec)), pod.metadata)
+        if not any(self._at_risk & outcome.requests().keys() for outcome in outcomes):
             return
-        default_name = self._default_names.get(namespace) if STOCK_NAME in requests else None
+        default_name = self._default_names.get(namespace) if STOCK_NAME in outcomes[0].requests() else None
         if default_name:
             self._assumptions.add(ASSUMED_DEFAULT_MODEL(namespace=namespace, name=default_name))
-        if reason := self._why_stranded(spec, requests, wanted, default_name):
-            self._stranded[namespace, kind, name] = reason
+        fits = [self._fit(outcome, default_name, one_per_node=wanted is None) for outcome in outcomes]
+        if len(fits) > 1:  # its pods take another of their models, as far as the quotas have room
+            rooms = [room_for(outcome, quotas, sys.maxsize) for outcome in outcomes]
+            fits = [
+                _Fit(min(f.before, n), min(f.after, n), f.obstacle) for f, n in zip(fits, rooms, strict=True)
+            ]
+        before, after = sum(fit.before for fit in fits), sum(fit.after for fit in fits)
+        if not after and (obstacle := next((fit.obstacle for fit in fits if fit.obstacle), None)):
+            self._stranded[namespace, kind, name] = obstacle
+        elif after < min(wanted or before, before):
+            self._stranded[namespace, kind, name] = FEWER_PODS_WOULD_FIT(after=after, wanted=wanted or before)
 
     def _why_gone(self, name: str) -> Reason | None:
         if name not in self._at_risk or name in self._offered_after:
@@ -320,19 +352,9 @@ class Preflight:
             hint += ", unless a node that is refused or not judged keeps it"
         return NAME_WOULD_GO(name=name, successors=hint)
 
-    def _why_stranded(
-        self, spec: PodSpec, requests: dict[str, int], wanted: int | None, default_name: str | None
-    ) -> Reason | None:
+    def _fit(self, spec: PodSpec, default_name: str | None, *, one_per_node: bool) -> _Fit:
+        requests = {name: count for name, count in spec.requests().items() if self._names.is_gpu(name)}
         future = {default_name if default_name and n == STOCK_NAME else n: c for n, c in requests.items()}
-        for name in sorted(future):
-            if reason := self._why_gone(name):
-                return reason
-        for container in spec.all_containers:
-            counts = container.requests()
-            for name in sorted(counts.keys() & self._aliases.keys()):
-                if counts[self._aliases[name]] != counts[name] and not self._names.adds_base:
-                    return NAME_WOULD_BECOME_ALIAS(name=name, base=self._aliases[name])
-
         several = {name for c in spec.all_containers for name, count in c.requests().items() if count > 1}
         before: Counter[int] = Counter()  # how many nodes have room for so many of its pods
         after: Counter[int] = Counter()
@@ -342,15 +364,19 @@ class Preflight:
             too_many |= refused
             before[_room(offering.before, requests)] += nodes
             after[0 if refused else _room(offering.after, future)] += nodes
-        fitted = _pods_that_fit(before, one_per_node=wanted is None)
-        fitting = _pods_that_fit(after, one_per_node=wanted is None)
-        if fitted and not fitting:
-            if too_many:
-                return ONE_REPLICA_PER_CONTAINER(name=min(too_many))
-            return NO_NODE_WOULD_FIT(request=[f"{count} of {name}" for name, count in future.items()])
-        if fitting < min(wanted or fitted, fitted):
-            return FEWER_PODS_WOULD_FIT(after=fitting, wanted=wanted or fitted)
-        return None
+        fitted, fitting = (_pods_that_fit(each, one_per_node=one_per_node) for each in (before, after))
+
+        if gone := next(filter(None, map(self._why_gone, sorted(future))), None):
+            return _Fit(fitted, 0, gone)
+        for counts in (container.requests() for container in spec.all_containers):
+            for name in sorted(counts.keys() & self._aliases.keys()):
+                if counts[self._aliases[name]] != counts[name] and not self._names.adds_base:
+                    return _Fit(fitted, 0, NAME_WOULD_BECOME_ALIAS(name=name, base=self._aliases[name]))
+        if fitting or not fitted:
+            return _Fit(fitted, fitting)
+        if too_many:
+            return _Fit(fitted, 0, ONE_REPLICA_PER_CONTAINER(name=min(too_many)))
+        return _Fit(fitted, 0, NO_NODE_WOULD_FIT(request=[f"{n} of {name}" for name, n in future.items()]))
 
     def _usable_by(self, spec: PodSpec, requests: dict[str, int]) -> list[tuple[_Offering, int]]:
         """Each kind of offering that the pod may use, with its number of nodes.
@@ -425,6 +451,10 @@ class Preflight:
             before=offering.before,
             after=offering.after,
         )
+
+
+def _unused(quota: ResourceQuota) -> ResourceQuota:
+    return ResourceQuota(quota.metadata, quota.spec)
 
 
 def _may_use(spec: PodSpec, node: ApiNode, requests: dict[str, int]) -> bool:

@@ -6,15 +6,17 @@ Kubernetes accepts and never counts.
 
 import re
 from collections.abc import Iterable, Mapping
-from itertools import permutations
+from itertools import compress, permutations, product
+
+from msgspec.structs import replace
 
 from nvdp.fleet.census.quota_marks import is_labelled_closed, required_aliases
 from nvdp.fleet.census.quotas import Quotas
 from nvdp.fleet.census.resource_names import ResourceNames, nearest
+from nvdp.fleet.choice import scopes
 from nvdp.fleet.quota.document import OpenNamespace
 from nvdp.fleet.quota.limits import BASE_ALONE_ADMITTED
-from nvdp.kube import scheduling
-from nvdp.kube.objects import ApiNode, PodSpec, Requirement, ResourceQuota
+from nvdp.kube.objects import ApiNode, QuotaSpec, ResourceQuota
 from nvdp.support.reasons import Reason, ReasonType
 
 INEFFECTIVE_QUOTA_KEY = ReasonType(
@@ -59,7 +61,7 @@ def unoffered_names(quotas: Quotas) -> list[Reason]:
 
 def unenforced(quotas: Quotas) -> list[Reason]:
     """Quotas by alias that a pod can get around, because no policy enforces closed quotas."""
-    cure = "the quota {} needs the chart's admission.closedQuotas.enabled"
+    cure = "the quota {} needs the chart's policy admission.closedQuotas, which this cluster lacks"
     return [
         BASE_ALONE_ADMITTED(base=base, cure=cure.format(quota.metadata.path))
         for quota in quotas
@@ -84,13 +86,29 @@ def open_namespaces(quotas: Quotas, namespaces: Iterable[str]) -> list[OpenNames
     offered = quotas.names.on_nodes()
     result = []
     for namespace in namespaces:
-        if open_names := [name for name in offered if _is_open(quotas, namespace, name)]:
+        views = [Quotas(counting, quotas.names) for counting in _by_kind_of_pod(quotas.of(namespace))]
+        if open_names := [name for name in offered if any(_is_open(v, namespace, name) for v in views)]:
             titles = [
                 quota.metadata.name + (f" (scope: {quota.scope})" if quota.scope else "")
                 for quota in quotas.of(namespace)
             ]
             result.append(OpenNamespace(namespace, titles, open_names))
     return result
+
+
+def _by_kind_of_pod(quotas: list[ResourceQuota]) -> list[list[ResourceQuota]]:
+    """For each kind of pod that their scopes tell apart, the quotas that count it, without those scopes."""
+    rules = (rule for quota in quotas for rule in quota.spec.scope_selector.match_expressions)
+    classes = {"any other", *(value for rule in rules for value in rule.values)}
+    kinds = product(
+        [("Terminating", ""), ("NotTerminating", "")],
+        [("BestEffort", ""), ("NotBestEffort", "")],
+        [None, ("CrossNamespacePodAffinity", "")],
+        [None, *(("PriorityClass", name) for name in classes)],
+    )
+    verdicts = {tuple(scopes.counts(quota, tuple(filter(None, kind))) for quota in quotas) for kind in kinds}
+    unscoped = [replace(quota, spec=QuotaSpec(quota.spec.hard)) for quota in quotas]
+    return [list(compress(unscoped, counting)) for counting in verdicts]
 
 
 def _is_open(quotas: Quotas, namespace: str, name: str) -> bool:
@@ -141,17 +159,3 @@ def overlaps(limits: Mapping[str, int], nodes: Iterable[ApiNode], names: Resourc
         ALIAS_PASSES_LIMIT(alias=alias, count=limits[alias], other=other, other_count=limits[other])
         for alias, other in sorted(pairs)
     ]
-
-
-def binds(quota: ResourceQuota, spec: PodSpec) -> bool:
-    """Whether the pod is within the quota's scopes. Those on pod affinity and CPU requests are assumed."""
-    scopes = {"NotTerminating" if spec.active_deadline_seconds is None else "Terminating": ""}
-    if spec.priority_class_name:
-        scopes["PriorityClass"] = spec.priority_class_name
-    requirements = [Requirement("Exists", scope_name=scope) for scope in quota.spec.scopes]
-    requirements += quota.spec.scope_selector.match_expressions
-    return all(
-        scheduling.matches(requirement, scopes)
-        for requirement in requirements
-        if requirement.scope_name in ("Terminating", "NotTerminating", "PriorityClass")
-    )

@@ -20,8 +20,8 @@ BASE_BELOW_ALIAS = ReasonType(
 BASE_ALONE_ADMITTED = ReasonType(
     "BaseAloneAdmitted",
     "a pod that asks for {base} alone can take a GPU of any model within that name's limit; {cure}",
-    "The base must have room for its aliases. Only a ResourceQuota from `nvdp quota`, with the chart value "
-    "`admission.closedQuotas.enabled`, refuses a pod that uses this room without an alias.",
+    "The base must have room for its aliases. Only a ResourceQuota from `nvdp quota` refuses a pod that "
+    "uses this room without an alias. That takes Kubernetes 1.30, and `admission.closedQuotas` left on.",
 )
 BASE_PASSES_LIMITS = ReasonType(
     "BasePassesLimits",
@@ -32,7 +32,8 @@ BASE_PASSES_LIMITS = ReasonType(
 )
 NOTHING_ASSIGNS = ReasonType(
     "NothingAssigns",
-    "--assign needs nvdp's controller, and {cause}. Without it, a pod that names no model {outcome}",
+    "--assign needs nvdp's controller, and no installed chart has it assign models, so a pod "
+    "that names no model {outcome}",
     "The chart installs the controller, unless `controller.enabled`, `admission.closedQuotas.enabled` or "
     "`admission.closedQuotas.assign` is off. The counts hold without it, for pods that name a model.",
 )
@@ -125,7 +126,10 @@ def _why_unknown(name: str, on_offer: OnOffer) -> str:
 
 
 def caveats(limits: Limits, format_name: str, cluster: ResourceNames) -> list[Reason]:
-    """Where the manifests hold a namespace to more or less than its counts suggest."""
+    """Where the manifests hold a namespace to more or less than its counts suggest.
+
+    A cluster whose policies were not seen is taken to have those of a plain install.
+    """
     counts = limits.counts
     reasons = [
         BASE_BELOW_ALIAS(alias=alias, count=counts[alias], base=base, base_count=counts[base])
@@ -133,10 +137,10 @@ def caveats(limits: Limits, format_name: str, cluster: ResourceNames) -> list[Re
         if counts[base] < counts[alias]
     ]
     if format_name != "resourcequota":
-        cure = "to refuse it, apply --format resourcequota too, with admission.closedQuotas.enabled"
+        cure = "to refuse it, apply --format resourcequota too"
         reasons += [BASE_ALONE_ADMITTED(base=base, cure=cure) for base in sorted(limits.implied)]
-    elif not cluster.closes_quotas:
-        cure = "it is refused only where the chart has admission.closedQuotas.enabled"
+    elif cluster.has_seen_policies and not cluster.closes_quotas:
+        cure = "it is refused only by the chart's policy admission.closedQuotas, which this cluster lacks"
         reasons += [BASE_ALONE_ADMITTED(base=base, cure=cure) for base in sorted(limits.implied)]
     bases = sorted(set(limits.aliases.values()))
     reasons += [
@@ -144,17 +148,8 @@ def caveats(limits: Limits, format_name: str, cluster: ResourceNames) -> list[Re
         for base in bases
         if counts[base] and base not in limits.implied
     ]
-    if limits.assigned and not cluster.assigns:
-        reasons.append(_why_nothing_assigns(cluster))
+    if limits.assigned and cluster.has_seen_policies and not cluster.assigns:
+        reasons.append(NOTHING_ASSIGNS(outcome="is refused" if cluster.closes_quotas else "is given none"))
     if format_name == "kueue" and bases:
         reasons.append(KUEUE_SEES_ALIAS_ALONE(bases=[f"{base}={counts[base]}" for base in bases]))
     return reasons
-
-
-def _why_nothing_assigns(cluster: ResourceNames) -> Reason:
-    cause = (
-        "no installed chart has it assign models"
-        if cluster.has_seen_policies
-        else "nvdp could not look for it"
-    )
-    return NOTHING_ASSIGNS(cause=cause, outcome="is refused" if cluster.closes_quotas else "is given none")

@@ -18,7 +18,6 @@ from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
 
 Manifest = dict[str, Any]
-NODE_LABELS = "nvdp.local/node-labels"
 _YUNIKORN_QUOTA = "yunikorn.apache.org/namespace.quota"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _NO_LIMIT = {"cpu": "1M", "memory": "1Ei", "ephemeral-storage": "1Ei"}
@@ -35,11 +34,10 @@ NAMESPACE_UNREAD = ReasonType(
 
 
 class Target(NamedTuple):
-    """A namespace, and what the cluster says that its manifest needs."""
+    """A namespace."""
 
     name: str
-    live: Namespace | None = None
-    node_labels: tuple[str, ...] = ()  # the words of NODE_LABELS
+    live: Namespace | None = None  # YuniKorn's manifest needs it
 
 
 def resource_quota(target: Target, name: str, limits: Limits) -> list[Manifest]:
@@ -49,7 +47,6 @@ def resource_quota(target: Target, name: str, limits: Limits) -> list[Manifest]:
             f"{base}={alias}" for alias, base in limits.aliases.items() if base in limits.implied
         ],
         ASSIGN: limits.assigned,
-        NODE_LABELS: target.node_labels,
         ANY_MODEL: sorted(limits.any_model),
     }
     if annotations := {key: " ".join(listed) for key, listed in words.items() if listed}:

@@ -56,6 +56,8 @@ def _describe(census: "Census", candidate: Candidate, selector: str | None) -> P
             preflight.add_namespace(namespace)
     with census.if_allowed():
         preflight.add_quotas(census.quotas())
+    with census.if_allowed():
+        preflight.add_limit_ranges(census.limit_ranges())
     for name, kind in CONTROLLERS.items():
         with census.if_allowed():
             for controller in api.list(kind):

@@ -5,6 +5,7 @@ what could not be seen.
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,10 +15,12 @@ from nvdp.cli import cluster_access, options
 from nvdp.cli.render import explain_text
 from nvdp.fleet.census import workloads
 from nvdp.fleet.census.quotas import Quotas
+from nvdp.fleet.choice import edits
 from nvdp.fleet.choice.admission import default_model
+from nvdp.fleet.choice.supply import Demand, Supply
 from nvdp.fleet.explain import controllers, pods, subjects, updates, view
 from nvdp.fleet.explain.document import ExplainDocument, ExplainedReason
-from nvdp.kube.objects import CONTROLLER_GROUPS
+from nvdp.kube.objects import CONTROLLER_GROUPS, Pod, PodSpec
 from nvdp.support.errors import InputError, quoted
 
 if TYPE_CHECKING:
@@ -105,14 +108,14 @@ def _describe(census: "Census", target: _Target, namespace: str) -> ExplainDocum
             detailed = census.api.list(PODS._replace(decoded_as=subjects.Pod), namespace)
             own_pods = workloads.pods_of(kind, controller, detailed)
 
-    cluster = _view(
-        census, namespace, {each.metadata.uid for each in (subject, *own_pods)}, is_placed=is_placed
-    )
+    spec = subject.spec if isinstance(subject, subjects.Pod) else subject.pod_spec
+    cluster = _view(census, namespace, {each.metadata.uid for each in (subject, *own_pods)})
+    if not is_placed:
+        cluster = _with_admission(census, cluster, namespace, [spec, *(each.spec for each in own_pods)])
     if isinstance(subject, subjects.Controller):
-        spec = subject.pod_spec
-        findings = controllers.explain_controller(subject, own_pods, cluster)
+        spec = edits.with_defaults(spec, cluster.limit_ranges)
+        findings = controllers.explain_controller(kind, subject, own_pods, cluster)
     else:
-        spec = subject.spec
         findings = pods.explain_pod(subject, cluster)
         if isinstance(controller, subjects.Controller):
             findings = updates.waits_for_itself(controller, own_pods, cluster) + findings
@@ -137,22 +140,45 @@ def _get(census: "Census", kind: str, namespace: str, name: str) -> subjects.Pod
     return census.api.get(controllers, namespace, name)
 
 
-def _view(census: "Census", namespace: str, uids: set[str], *, is_placed: bool) -> view.ClusterView:
-    """A pod that is placed needs nothing of what decides where a pod goes."""
-    from nvdp.kube.client.api import PODS
-
+def _view(census: "Census", namespace: str, uids: set[str]) -> view.ClusterView:
     cluster = view.ClusterView(census.names, Quotas((), census.names))
     with census.if_allowed():
         cluster = cluster._replace(nodes=census.nodes())
     with census.if_allowed():
         cluster = cluster._replace(events=census.events(namespace, uids))
-    if is_placed:
-        return cluster
+    return cluster
+
+
+def _with_admission(
+    census: "Census", cluster: view.ClusterView, namespace: str, specs: list[PodSpec]
+) -> view.ClusterView:
+    """Adds all that decides a pod's model and node, which a pod that is placed has no need of."""
+    from nvdp.kube.client.api import PODS
+
+    names = census.names
     with census.if_allowed():
         cluster = cluster._replace(quotas=census.quotas(namespace))
     with census.if_allowed():
-        cluster = cluster._replace(default_model=default_model(census.namespace(namespace), census.names))
-    if cluster.nodes:
+        cluster = cluster._replace(limit_ranges=census.limit_ranges(namespace))
+    with census.if_allowed():
+        cluster = cluster._replace(default_model=default_model(census.namespace(namespace), names))
+    if names.assigns or names.adds_base:
         with census.if_allowed():
-            cluster = cluster._replace(requested=view.requested_by_node(census.api.list(PODS)))
-    return cluster
+            cluster = cluster._replace(lacks_controller=not census.has_live_controller())
+    if cluster.nodes is None:
+        return cluster
+    supply = Supply(cluster.nodes)
+    with census.if_allowed():
+        claims = {claim for spec in specs for claim in spec.claim_names}
+        cluster = cluster._replace(volumes=census.volumes(namespace, claims))
+    with census.if_allowed():
+        cluster = cluster._replace(requested=view.requested_by_node(_taking(supply, census.api.list(PODS))))
+    return cluster._replace(supply=supply)
+
+
+def _taking(supply: Supply, pods: Iterable[Pod]) -> Iterator[Pod]:
+    """So that a large cluster's pods are read once, and none is kept."""
+    for pod in pods:
+        if demand := Demand.of(pod):
+            supply.take(demand)
+        yield pod

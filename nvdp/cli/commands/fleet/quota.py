@@ -4,7 +4,7 @@ It changes nothing in the cluster: the manifest goes to standard output, for `ku
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,14 +19,14 @@ from nvdp.cli.render.words import counted, some_of
 from nvdp.config.name_table import STOCK_NAME, NameTable
 from nvdp.fleet.census import neighbours, node_gpus, partial_aliases, workloads
 from nvdp.fleet.census.resource_names import ResourceNames
-from nvdp.fleet.choice import model_choice
 from nvdp.fleet.choice.admission import Admission, default_model
+from nvdp.fleet.choice.supply import Supply
 from nvdp.fleet.documents import WarningDetail
 from nvdp.fleet.quota import audit, effects, manifests
 from nvdp.fleet.quota.document import AuditDocument
 from nvdp.fleet.quota.effects import WORKLOADS_UNSEEN
 from nvdp.fleet.quota.limits import Limits, OnOffer, caveats, complete, parse
-from nvdp.kube.objects import ApiNode
+from nvdp.kube.objects import ApiNode, ResourceQuota
 from nvdp.planning.steps.partitioning import PROFILES_ASSUMED
 from nvdp.support.errors import InputError, NvdpError, quoted
 from nvdp.support.reasons import Reason
@@ -122,7 +122,11 @@ def command(
             cluster_access.warn_of(audit.overlaps(limits.counts, gpu_nodes, names))
             cluster_access.warn_of(neighbours.karpenter_warnings(limits.assigned, census.karpenter_nodes))
             if format_name == "resourcequota":
-                targets = [_tried(census, each, name, limits, gpu_nodes) for each in namespaces]
+                supply = Supply(gpu_nodes)  # without pods: which cards are free will have changed by then
+                for target in targets:
+                    cluster_access.warn_of(
+                        _refused(census, manifests.as_applied(target, name, limits), supply)
+                    )
                 cluster_access.warn_of(WORKLOADS_UNSEEN(lack=lack) for lack in census.hidden[:1])
     if format_name == "yunikorn":
         targets = _with_live_namespaces(connect, namespaces, limits)
@@ -172,33 +176,29 @@ def _planned(config: options.ConfigOptions, node_names: tuple[str, ...]) -> OnOf
     )
 
 
-def _tried(
-    census: "Census", namespace: str, name: str, limits: Limits, gpu_nodes: list[ApiNode]
-) -> manifests.Target:
-    """Fits the quota to the namespace's workloads, and warns of those that it would hold up."""
+def _refused(census: "Census", quota: ResourceQuota, supply: Supply) -> Iterator[Reason]:
     from nvdp.kube.client.api import CONTROLLERS, PODS
 
+    names, namespace = census.names, quota.metadata.namespace
+    if not names.has_seen_policies:  # as after a plain install
+        names.closes_quotas = names.adds_base = True
+    admission = Admission(names, [quota], supply=supply, tolerates_stock=names.tolerates_stock)
     controllers = {}
-    pods = []
-    live = None
+    pods, limit_ranges = [], []
     for kind_name, kind in CONTROLLERS.items():
         with census.if_allowed():
             controllers[kind_name] = list(census.api.list(kind, namespace))
     with census.if_allowed():
         pods = [pod for pod in census.api.list(PODS, namespace) if pod.spec.requests()]
     with census.if_allowed():
-        live = census.namespace(namespace)
+        limit_ranges = census.limit_ranges(namespace)
+    with census.if_allowed():
+        admission = admission._replace(default_model=default_model(census.namespace(namespace), names))
     found = workloads.of_namespace(controllers, pods)
-    specs = (workload.spec for workload in found)
-    labels = model_choice.record(limits.aliases, gpu_nodes, specs) if limits.assigned else ()
-    target = manifests.Target(namespace, live, labels)
-
-    names = census.names
-    if not names.has_seen_policies:  # the worse case for the workloads
-        names.closes_quotas = True
-    admission = Admission(names, [manifests.as_applied(target, name, limits)], default_model(live, names))
-    cluster_access.warn_of(effects.effects(namespace, found, admission, gpu_nodes))
-    return target
+    claims = {claim for workload in found for claim in workload.pod.spec.claim_names}
+    with census.if_allowed():
+        admission = admission._replace(volumes=census.volumes(namespace, claims))
+    return effects.refused(found, admission, limit_ranges)
 
 
 def _with_live_namespaces(connect: _Connect, namespaces: list[str], limits: Limits) -> list[manifests.Target]:
@@ -251,6 +251,5 @@ def _report_audit(document: AuditDocument, output: str | None) -> None:
     if document.open:
         raise InputError(
             f"a GPU name is open in {counted(len(document.open), 'namespace')}; write each quota with "
-            "`nvdp quota -n NAMESPACE NAME=COUNT ...`, by alias with --assign, and keep it closed with "
-            "admission.closedQuotas.enabled"
+            "`nvdp quota -n NAMESPACE NAME=COUNT ...`, by alias with --assign"
         )
