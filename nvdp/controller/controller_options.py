@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from nvdp.features.switches import Switch
+
+EVICT_GRACE_SECONDS = 5
 WEBHOOK_PORT = 10250  # besides 443, the one port of a pod that a private GKE control plane reaches
 
 
@@ -18,3 +21,5 @@ class ControllerOptions:
     add_base: bool = False
     assign: bool = False
     closed_quotas: bool = False
+    switches: frozenset[Switch] = frozenset()
+    evict_grace_seconds: float = EVICT_GRACE_SECONDS

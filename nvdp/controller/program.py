@@ -16,6 +16,7 @@ from nvdp import __version__
 from nvdp.controller.controller_options import ControllerOptions
 from nvdp.controller.lease import Election
 from nvdp.controller.parts import ControllerParts
+from nvdp.controller.recovery.recovery import Recovery
 from nvdp.controller.watches import Watches
 from nvdp.controller.web import Servers
 from nvdp.controller.webhook.webhook import Webhook
@@ -63,6 +64,8 @@ class FleetController:
             metrics=CollectorRegistry(),
         )
         _add_metrics(parts)
+        if options.switches:
+            Recovery(parts)
         servers = Servers()
         self._webhook = Webhook(parts, servers, owned) if options.webhook_service else None
         if address:

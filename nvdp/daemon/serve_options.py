@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvdp.config.files.envelope import Selection
-from nvdp.config.reader import Overrides
+from nvdp.config.reader import Overrides, read_text
+from nvdp.config.settings import Flags
+from nvdp.features.switches import Switch
 from nvdp.hardware.cdi.specs import DYNAMIC_DIR
 from nvdp.hardware.driver.client import POLL_SECONDS
 from nvdp.kubelet.paths import KubeletPaths
@@ -15,7 +17,6 @@ from nvdp.planning.faults.health import HOLD_DOWN_SECONDS
 
 NODE_LABEL = "nvidia.com/device-plugin.config"
 FENCE_SECONDS = 15
-EVICT_GRACE_SECONDS = 5
 SAMPLE_SECONDS = 5
 
 
@@ -28,13 +29,8 @@ class Options:
     overrides: Overrides = field(default_factory=dict)
     node_name: str | None = None
     node_label: str = NODE_LABEL
-    fence: bool = False
+    switches: frozenset[Switch] = frozenset()
     fence_seconds: float = FENCE_SECONDS
-    publish_status: bool = False
-    evict_on_fault: bool = False
-    evict_grace_seconds: float = EVICT_GRACE_SECONDS
-    delete_rejected_pods: bool = False
-    remote_commands: bool = False
     sample_seconds: float = SAMPLE_SECONDS
     metrics_address: str | None = None
     labels_file: Path | None = None
@@ -43,3 +39,9 @@ class Options:
     hold_down_seconds: float = HOLD_DOWN_SECONDS
     poll_seconds: float = POLL_SECONDS
     stall_seconds: float = 30.0
+
+    @property
+    def alias_flags(self) -> Flags:
+        """The flags about aliases, which no config can set. Any other is at its default here."""
+        names = self.overrides.keys() & {"default_alias", "mixed_aliases"}
+        return read_text("", {name: self.overrides[name] for name in names}).flags

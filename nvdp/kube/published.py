@@ -1,11 +1,10 @@
 """This module holds the format in which each daemon publishes its state, in a Node annotation.
 
-The daemon writes it and the cluster commands read it, and the two may be of different releases. So a field
-that is absent takes its default, and one that is unknown is skipped.
+The daemon writes it, the controller and the commands read it, and they may be of different releases. So a
+field that is absent takes its default, and one that is unknown is skipped.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -35,7 +34,10 @@ VERSION = 1
 MOST_BYTES = 8192
 HEALTHY_CONDITION = "GPUsHealthy"
 CONFIG_CONDITION = "GPUConfigInForce"
-_LISTS = ("withheld", "warnings", "resources", "mig", "models", "failing", "earlier_faults")
+_LISTS = (
+    *("withheld", "warnings", "resources", "mig", "models", "failing", "earlier_faults"),
+    *("on_broken", "over_share"),
+)
 
 
 class _Part(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -70,6 +72,8 @@ class PublishedDevices(_Part, frozen=True):
     mig_capable: bool = False
     cut_cards: int | None = None  # for slices: on how many cards this product's slices are
     card_mib: int | None = None  # for slices: the memory of such a card
+    reserved_mib: int | None = None  # what the driver keeps of a card's memory
+    numa: tuple[int, ...] | None = None  # the NUMA nodes that they are on; None if the daemon does not say
 
 
 class WithheldDevice(_Part, frozen=True):
@@ -89,6 +93,25 @@ class PublishedWarning(_Part, frozen=True):
     code: str
     message: str
     alias: str | None = None  # the alias that is not offered
+    cause: str = ""  # why it is not, as in the facts of AliasNotOffered
+
+
+class BrokenCard(_Part, frozen=True):
+    """A card with a confirmed fault, of its own or of a slice. A doubtful or ended one is only withheld."""
+
+    index: str
+    causes: tuple[str, ...]  # each one's kind, such as "xid"
+    message: str  # for people
+    since: int = 0  # in Unix time, by the node's clock
+
+
+class OverShare(_Part, frozen=True):
+    """A container that has used more than its share of a GPU's memory for 30 s, and still does."""
+
+    pod_uid: str
+    container: str
+    index: str
+    share_mib: int
 
 
 class NodeStatus(_Part, frozen=True):
@@ -106,44 +129,22 @@ class NodeStatus(_Part, frozen=True):
     released: bool = False  # `nvdp release` keeps the driver closed, so health is not watched
     failing: tuple[WithheldDevice, ...] = ()  # GPUs with a fault that withholds nothing, or that are missing
     earlier_faults: tuple[WithheldDevice, ...] = ()  # while no GPU can be seen, those last known
+    devices: tuple[
+        PublishedDevices, ...
+    ] = ()  # in the order of their indices; dropped first if it is too long
+    default_alias: str = ""  # the daemon's flag, also where it gives way
+    mixed_aliases: str = ""  # the daemon's flag: "true" or "auto"
+    broken: tuple[BrokenCard, ...] = ()
+    on_broken: dict[str, str] = {}  # by the UID of each pod that such a fault hits, the card's index
+    over_share: tuple[OverShare, ...] = ()
+
+    def is_of_boot(self, boot_id: str) -> bool:
+        return self.boot_id == boot_id or not (self.boot_id and boot_id)
 
     def faults(self) -> tuple[WithheldDevice, ...]:
         """Every fault that is not known to have ended."""
         withdrawn = (device for device in self.withheld if device.state == "unhealthy")
         return (*withdrawn, *self.failing, *self.earlier_faults)
-
-    devices: tuple[PublishedDevices, ...] = ()  # in the order of their indices; the first releases have none
-
-
-class Condition(NamedTuple):
-    type: str
-    status: str  # "True", "False" or "Unknown"
-    reason: str
-    message: str
-
-
-class FaultHit(NamedTuple):
-    """A pod that holds a faulty GPU or slice."""
-
-    pod: str  # its UID, or else "namespace/name"
-    uuid: str
-    message: str
-
-
-class NodeReport(NamedTuple):
-    """All that a daemon has to publish. Only `status` goes into the annotation."""
-
-    status: NodeStatus
-    conditions: tuple[Condition, ...]
-    hits: tuple[FaultHit, ...] = ()
-    present: frozenset[str] | None = None  # each device's UUID, index and address; None before the first plan
-
-    def status_after(self, before: NodeStatus) -> NodeStatus:
-        """After a reboot, nvdp may start several times before a driver can show that a fault is gone."""
-        if self.present:
-            return self.status
-        unjudged = (device for device in before.faults() if device not in self.status.faults())
-        return replace(self.status, earlier_faults=tuple(dict.fromkeys(unjudged)))
 
 
 class _Header(msgspec.Struct):
@@ -166,7 +167,9 @@ def encode(status: NodeStatus) -> str:
     if len(msgspec.json.encode(status)) > MOST_BYTES:
         status = replace(status, devices=())  # these say nothing that an operator must know
     while len(encoded := msgspec.json.encode(status)) > MOST_BYTES:
-        sizes = {field: len(msgspec.json.encode(getattr(status, field))) for field in _LISTS}
+        # The broken cards go last, since the controller's brake counts them.
+        fields = [field for field in _LISTS if getattr(status, field)] or ["broken"]
+        sizes = {field: len(msgspec.json.encode(getattr(status, field))) for field in fields}
         field = max(sizes, key=sizes.__getitem__)
         entries = getattr(status, field)
         if not entries:
@@ -185,7 +188,7 @@ def staleness(
     There is no heartbeat, which would cost a large fleet many writes. A daemon that crashed says nothing,
     but the kubelet then reports its devices as gone.
     """
-    if status.boot_id and boot_id and status.boot_id != boot_id:
+    if not status.is_of_boot(boot_id):
         return STATUS_BEFORE_REBOOT()
     if status.stopped:
         return STATUS_STOPPED()

@@ -8,6 +8,7 @@ import pytest
 
 from nvdp.cli.commands.node import gpu_drain
 from nvdp.features.remote import remote_client
+from nvdp.features.switches import REMOTE_COMMANDS
 from tests.support.api_node import NODE, container, controlled_by, pod
 from tests.support.configs import shared
 from tests.support.gpu_node import uuid
@@ -36,7 +37,7 @@ class SleeplessTime:
 
 @pytest.fixture
 def daemon(served, node_server):
-    served.start(shared(gpu=2), node_name=NODE, remote_commands=True).expect(gpu=4)
+    served.start(shared(gpu=2), node_name=NODE, switches=frozenset({REMOTE_COMMANDS})).expect(gpu=4)
     eventually(lambda: bool(node_server.watching("nodes")))
     return served
 
@@ -48,7 +49,7 @@ def annotate(node_server, **texts):
 
 
 def publish(node_server, **fields):
-    annotate(node_server, status=json.dumps({"version": 1, "nvdp": "0.1.0"} | fields))
+    annotate(node_server, status=json.dumps({"version": 1, "nvdp": "0.2.0"} | fields))
 
 
 def test_each_command_answers_as_on_the_node_and_leaves_nothing(daemon, node_server, gpus, command):
@@ -82,8 +83,7 @@ NOT_READY = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
     ("arrange", "words"),
     [
         (lambda api: None, "check that nvdp runs there, set the chart value remoteCommands.enabled=true"),
-        (publish, "though nvdp 0.1.0 runs there; set the chart value remoteCommands.enabled=true"),
-        (publish, "upgrade an older nvdp"),
+        (publish, "though nvdp 0.2.0 runs there; set the chart value remoteCommands.enabled=true"),
         (lambda api: publish(api, stopped=True), "nvdp has stopped on this node"),
         (lambda api: publish(api, warnings=[FORBIDDEN]), "nvdp may not watch nodes"),
         (lambda api: api.patch_node(NOT_READY), "node-1 is not ready"),
@@ -165,6 +165,32 @@ def test_drain_waits_for_the_lower_count_and_then_follows_kubectl_drain(daemon, 
     node_server.budgeted = set()
     status, text, _ = drain(*ON)
     assert (status, text.endswith("is drained.\n"), node_server.pod_names()) == (0, True, ["other"])
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_drain_outlives_the_daemons_restart_or_says_what_it_has_done(
+    node_server, drain, monkeypatch, comes_back
+):
+    node_server.patch_node({"status": {"allocatable": {"nvidia.com/gpu": "2"}}})
+    ask_for, silences = gpu_drain.ask_for, []
+
+    def ask_a_daemon_that_goes(*arguments):
+        if node_server.made(EVICT) and (len(silences) < 3 or not comes_back):
+            silences.append(arguments)
+            raise remote_client.NotTaken("nvdp has stopped on this node")
+        return ask_for(*arguments)
+
+    monkeypatch.setattr(gpu_drain, "ask_for", ask_a_daemon_that_goes)
+    status, text, errors = drain("--force")
+    assert text.count("Waiting for the daemon: nvdp has stopped") == 1
+    assert "nothing was done" not in text + errors
+    if comes_back:
+        assert (status, text.endswith("is drained.\n")) == (0, True)
+    else:
+        assert (status, "stays cordoned, and the drain has evicted default/bare, default/web" in errors) == (
+            1,
+            True,
+        )
 
 
 @pytest.fixture

@@ -1,12 +1,17 @@
+import time
+
 import pytest
 
 from nvdp.features.status.node_report import report_of
 from nvdp.features.status.publisher import StatusPublisher
+from nvdp.fleet.top.node_use import OverShare, PodWarning, UseReport
 from nvdp.kube.client.failures import ApiFailure, Status
 from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.published import ANNOTATION
 from nvdp.model import Claim
+from nvdp.planning.facts import Holders
 from nvdp.reporting.view import View
+from nvdp.support.reasons import Reason
 from tests.features.views import GPU, cut, failing, held, report, uuid, whole
 from tests.support.api_node import NODE, pod
 from tests.support.api_server import DOWN
@@ -274,3 +279,54 @@ def test_slice_whose_fault_has_passed_to_its_gpu_has_not_recovered(node_api):
     publisher = start(node_api, report(MIXED, gpus=[cut(1, 2)], faults={"MIG-1-1": "XID 48"}))
     publisher.publish(report(MIXED, gpus=[cut(1, 1)], faults=XID_48))
     assert [reason for reason, _ in messages(node_api)] == ["GpuFault", "GpuFault", "MigLayoutChanged"]
+
+
+def test_applications_xid_is_told_each_time_to_the_pods_that_then_hold_its_gpu(node_api):
+    node_api.objects["pods"] = [pod("culprit"), pod("elsewhere"), pod("later")]
+    claims = [held(1, "culprit", 0), held(0, "elsewhere", 0)]
+
+    def after(times, *more):
+        view = {"application_xids": {(uuid(1), 31): times}, "holders": Holders((*claims, *more))}
+        return report(shared(gpu=2), view=view)
+
+    start(node_api, after(1)).publish(after(2)).publish(after(2, held(1, "later", 1)), 60)
+    assert events_on(node_api, "culprit") == [("GpuApplicationError", 2)]
+    assert len(node_api.objects["events"]) == 1
+    assert (
+        "GPU 1 (Tesla T4), which this pod uses, has caused XID 31" in node_api.objects["events"][0]["message"]
+    )
+    assert len(node_api.made("patch nodes/status")) == 1
+
+
+def test_pod_over_its_share_is_published_and_warned_once_each_time(node_api):
+    node_api.objects["pods"] = [pod("greedy")]
+    use = UseReport(
+        over_share=(OverShare("uid-greedy", "default/greedy", "main", "0", 3814),),
+        pod_warnings=(PodWarning("uid-greedy", Reason("too much", "GpuOverShare")),),
+    )
+    publisher = start(node_api, report(view={"use": use}))
+    publisher.publish(report(view={"use": use}, cordons={uuid(1): "fan"}))
+    (published,) = node_api.annotation()["overShare"]
+    assert published == {"podUid": "uid-greedy", "container": "main", "index": "0", "shareMib": 3814}
+    assert events_on(node_api, "greedy") == [("GpuOverShare", 1)]
+    publisher.publish(report()).publish(report(view={"use": use}))
+    assert events_on(node_api, "greedy") == [("GpuOverShare", 2)]
+
+
+def test_end_of_a_cause_is_published_at_once_though_other_writes_have_spent_the_budget(node_api):
+    publisher = start(node_api, report(faults=XID_48))
+    for n in range(20):
+        publisher.publish(report(faults=XID_48, cordons={uuid(0): str(n)}), 0.5)
+    publisher.publish(report(), 0.5)
+    assert "broken" not in node_api.annotation()
+
+
+@pytest.mark.parametrize(("boot", "since"), [("boot", 100), ("next boot", 200)])
+def test_broken_card_keeps_its_date_through_a_restart_but_not_a_reboot(node_api, monkeypatch, boot, since):
+    monkeypatch.setattr(time, "time", lambda: 100)
+    start(node_api, report(faults=XID_48)).stop()
+    monkeypatch.setattr(time, "time", lambda: 200)
+    publisher = start(node_api, report_of(View(), boot)).wait(60)
+    assert ("broken" in node_api.annotation()) == (boot == "boot")
+    publisher.publish(report(boot=boot, faults=XID_48))
+    assert [card["since"] for card in node_api.annotation()["broken"]] == [since]

@@ -4,6 +4,7 @@ from nvdp.config.reader import read_text
 from nvdp.features.status.node_report import report_of
 from nvdp.model import Check, Claim, FailedCheck, Gpu, Node, Slice
 from nvdp.planning.facts import Facts, Holders
+from nvdp.planning.faults.fault import Cause, Fault, Kind
 from nvdp.planning.plan import plan
 from nvdp.reporting.view import ConfigStatus, View
 from nvdp.support.reasons import Reason
@@ -31,9 +32,11 @@ def report(config=(), *, boot="boot", gpus=None, unreadable=(), claims=(), probl
     gpus = (whole(0), whole(1)) if gpus is None else tuple(gpus)
     node = Node(gpus=gpus, skipped=dict.fromkeys(unreadable, "no answer"), unreadable=unreadable)
     settings = read_text(text_of(dict(config)))
+    worded = facts.get("faults", {}).items()
+    facts["faults"] = {uuid: Fault((Cause(Kind.CHECK, problem=str(words)),)) for uuid, words in worded}
     made = plan(Facts(settings, node, holders=Holders(tuple(claims)), **facts))
     status = ConfigStatus(hash="0123456789ab", problems=tuple(problems))
-    return report_of(View(plan=made, config=status, faults=facts.get("faults", {}), **dict(view)), boot)
+    return report_of(View(plan=made, config=status, faults=facts["faults"], **dict(view)), boot)
 
 
 def failing(check, index, problem, withdraws=False):

@@ -103,17 +103,12 @@ class _Objects(defaultdict):
             self.announce(plural, "DELETED", item)
 
 
-class _Requests(list):
-    def count(self, plural):
-        return sum(request.plural == plural for request in self)
-
-
 class FakeApi:
     def __init__(self, clock=time.monotonic, **objects):
         self.lock = threading.RLock()
         self.objects = _Objects(list, objects)
         self.objects.announce = self._announce
-        self.requests = _Requests()
+        self.requests = []
         self.watchers = []
         self.troubles = {}  # by right, such as "list pods"; under "" for every request
         self.forbidden = set()  # the plurals that may not be read across the cluster

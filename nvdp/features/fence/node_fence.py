@@ -10,11 +10,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from nvdp.features.feature import Feature, Host
 from nvdp.features.fence.state import Count, FenceState, NodeReading, Serving, Verdict
+from nvdp.features.switches import FENCE
 from nvdp.kube.client.api import ApiFailure
 from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiNode, Pod
-from nvdp.kube.purpose import Purpose
 from nvdp.reporting.view import FenceStatus
 from nvdp.support.pacing import Backoff
 from nvdp.support.reasons import ReasonType
@@ -34,8 +35,17 @@ FENCE_UNREACHABLE = ReasonType(
     "An earlier warning, ApiUnavailable or ApiForbidden, gives the cause and the fix.",
 )
 
-_PURPOSE = Purpose("use the fence, so a planned change may fail pods", chart_value="fence.enabled=true")
+_PURPOSE = FENCE.purpose("use the fence, so a planned change may fail pods")
 _BACKOFF = Backoff(first_seconds=0.25, longest_seconds=30.0)
+
+
+class FenceFeature(Feature):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self.fence = NodeFence(host.own_node, host.workers, host.fence_seconds)
+
+    def stop(self, seconds: float) -> None:
+        self.fence.flush(seconds)
 
 
 class NodeFence:

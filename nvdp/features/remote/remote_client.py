@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from nvdp.features.remote import remote_requests
 from nvdp.features.remote.remote_requests import ANSWER_PREFIX, REQUEST_PREFIX
+from nvdp.features.switches import REMOTE_COMMANDS
 from nvdp.kube import annotation
 from nvdp.kube.client.api import NODES, Api, NotFound
 from nvdp.kube.objects import ApiNode
@@ -17,6 +18,12 @@ from nvdp.support.errors import InputError, MachineError, NvdpError, one_line
 _TAKE_SECONDS = 8.0
 _ANSWER_SECONDS = 40.0  # closing a slow driver takes the longest
 _POLL_SECONDS = 0.2
+
+
+class NotTaken(MachineError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"nothing was done, since {why}")
+        self.why = why
 
 
 def exchange(api: Api, node_name: str, line: bytes) -> bytes:
@@ -38,7 +45,7 @@ def exchange(api: Api, node_name: str, line: bytes) -> bytes:
             # The Node as this write leaves it says for certain whether the daemon came first.
             node = annotate({request_key: None})
             if answer_key not in node.metadata.annotations:
-                raise MachineError(f"nothing was done, since {_why_not_taken(node)}")
+                raise NotTaken(_why_not_taken(node))
         if not node.metadata.annotations[answer_key]:
             node = _await_answer(api, node_name, answer_key, _ANSWER_SECONDS, is_taken_enough=False)
         if answer := node.metadata.annotations.get(answer_key):
@@ -72,10 +79,7 @@ def _await_answer(api: Api, node_name: str, key: str, seconds: float, *, is_take
 
 def _why_not_taken(node: ApiNode) -> str:
     silence = f"no daemon on {node.name} took the request in {_TAKE_SECONDS:.0f} s"
-    switch = (
-        "set the chart value remoteCommands.enabled=true (the flag --remote-commands), "
-        "and upgrade an older nvdp that lacks it"
-    )
+    switch = f"set the chart value {REMOTE_COMMANDS.chart_value}=true (the flag {REMOTE_COMMANDS.flag})"
     publication = annotation.read(node)
     if publication.status is None:
         return f"{silence}; check that nvdp runs there, {switch}"

@@ -5,10 +5,10 @@ It lets an operator run a node's commands with `--on NODE` and no exec. `remote_
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
-from typing import NamedTuple
 
+from nvdp.features.feature import Feature, Responder
 from nvdp.features.remote import remote_requests
 from nvdp.features.remote.remote_requests import (
     ANSWER_PREFIX,
@@ -17,28 +17,26 @@ from nvdp.features.remote.remote_requests import (
     TAKEN,
     NewRequest,
 )
+from nvdp.features.switches import REMOTE_COMMANDS
 from nvdp.kube.client.api import ApiFailure
 from nvdp.kube.client.own_node import OwnNode
 from nvdp.kube.objects import ApiNode
-from nvdp.kube.purpose import Purpose
 from nvdp.support.errors import one_line
 from nvdp.support.pacing import Backoff
 from nvdp.support.workers import NEVER, Clock, Workers
 
 log = logging.getLogger(__name__)
 
-_PURPOSE = Purpose("take commands that are sent with --on", chart_value="remoteCommands.enabled=true")
+_PURPOSE = REMOTE_COMMANDS.purpose("take commands that are sent with --on")
 _BACKOFF = Backoff(first_seconds=0.25, longest_seconds=5.0)
 _CONFLICT_SECONDS = 0.05
 _MOST_LOGGED_CHARACTERS = 400
 _NO_ROOM = "the answer does not fit on the Node; try again, or run this in nvdp's pod without --on"
 
 
-class Responder(NamedTuple):
-    """Both give the reply as the control socket would send it."""
-
-    answer: Callable[[bytes], str]
-    refuse: Callable[[str], str]
+class RemoteFeature(Feature):
+    def take_commands(self, responder: Responder) -> None:
+        RemoteCommands(self.host.own_node, self.host.workers, responder)
 
 
 class RemoteCommands:

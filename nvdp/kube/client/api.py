@@ -155,13 +155,13 @@ class Api:
             return False
         return True
 
-    def evict(self, pod: objects.Object, labels: Mapping[str, str] | None = None) -> str | None:
+    def evict(self, pod: objects.Object) -> str | None:
         """Gives the refusal of a disruption budget. A pod that has gone already counts as evicted."""
         metadata = pod.metadata
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
-            "metadata": {"name": metadata.name, "namespace": metadata.namespace, "labels": labels},
+            "metadata": {"name": metadata.name, "namespace": metadata.namespace},
             "deleteOptions": {"preconditions": {"uid": metadata.uid}},
         }
         call = Call("create", "pods/eviction", metadata.namespace)

@@ -1,36 +1,21 @@
-"""This module gives the daemon's features what they share of the API server: its Node, its pods and Events.
+"""This module gives the daemon's features what they share of the API server: its Node and its pods.
 
 Each watch serves every feature that needs it, and starts with its first subscriber.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
-from nvdp.kube.client.api import NODES, PODS, ApiObject, Kind
-from nvdp.kube.client.events import EventQueue
+from nvdp.kube.client.api import NODES, PODS, ApiObject
 from nvdp.kube.client.program import Client
 from nvdp.kube.client.watch import Watch
-from nvdp.kube.objects import ApiNode, Metadata, Pod
+from nvdp.kube.objects import ApiNode, Pod
 from nvdp.kube.purpose import Purpose
 from nvdp.support.workers import Workers
 
 OnNode = Callable[[ApiNode, bool], None]  # with whether the change has only just happened
 OnPods = Callable[[tuple[Pod, ...] | None], None]  # None: there is no watch
-
-_EVENTS = Purpose("publish Events", chart_value="status.enabled=true")
-
-
-class _BoundMetadata(Metadata, frozen=True):
-    finalizers: tuple[str, ...] = ()
-
-
-class BoundPod(Pod, frozen=True):
-    metadata: _BoundMetadata = _BoundMetadata()
-
-
-_PODS: Kind[Pod] = PODS._replace(decoded_as=BoundPod)
 
 
 class OwnNode:
@@ -47,10 +32,6 @@ class OwnNode:
         self._on_node: list[OnNode] = []
         self._on_pods: list[OnPods] = []
 
-    @cached_property
-    def events(self) -> EventQueue:
-        return EventQueue(self.client.api(_EVENTS), self._workers, self.name)
-
     def get(self, purpose: Purpose) -> ApiNode:
         return self.client.api(purpose).get(NODES, None, self.name)
 
@@ -58,7 +39,7 @@ class OwnNode:
         return self.client.api(purpose).patch(NODES, self.name, patch, status=True, expect=expect)
 
     def list_pods(self, purpose: Purpose) -> tuple[Pod, ...]:
-        return tuple(self.client.api(purpose).list(_PODS, node=self.name, cached=True))
+        return tuple(self.client.api(purpose).list(PODS, node=self.name, cached=True))
 
     def pods(self, purpose: Purpose) -> tuple[Pod, ...]:
         """From the watch, or from a list while that is down."""
@@ -84,7 +65,7 @@ class OwnNode:
             api, bound_here = self.client.api(purpose), f"spec.nodeName={self.name}"
             callbacks = self._pods_listed, self._pod_changed
             self.start_watch(
-                Watch(api, _PODS, *callbacks, on_live=self._show_pods, fields=bound_here, cached=True)
+                Watch(api, PODS, *callbacks, on_live=self._show_pods, fields=bound_here, cached=True)
             )
 
     def start_watch(self, watch: Watch[Any]) -> None:

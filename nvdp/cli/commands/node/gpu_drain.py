@@ -8,14 +8,15 @@ import time
 from collections.abc import Callable
 
 from nvdp.daemon.control_socket import Channel, Inspect, InspectReply, ask_for
-from nvdp.features.recovery.eviction_schedule import RETRY_SECONDS, has_lower_counts, is_static
-from nvdp.features.remote.remote_client import read_node
-from nvdp.kube.client.api import PODS, Api
+from nvdp.features.remote.remote_client import NotTaken, read_node
+from nvdp.kube.client.api import PODS, Api, ApiFailure
 from nvdp.kube.objects import Pod
+from nvdp.kube.removal import RETRY_SECONDS, has_lower_counts, is_static
 from nvdp.kube.scheduling import SCHEDULER_SECONDS
 from nvdp.support.errors import InputError, MachineError
 
 _POLL_SECONDS = 1.0
+_RESTART_SECONDS = 300.0  # an upgrade may have to pull an image
 
 
 class GpuDrain:
@@ -33,6 +34,8 @@ class GpuDrain:
         if node is None:
             raise InputError("the daemon does not know its Node, and so its pods; start it with --node-name")
         self._node = node
+        self._evicted: set[str] = set()
+        self._was_cordoned = False
 
     def pods(self) -> list[Pod]:
         """The live pods among the holders that the daemon last named."""
@@ -56,7 +59,19 @@ class GpuDrain:
             raise InputError(*problems)
 
     def run(self) -> None:
+        """A failure says how far the drain has come."""
+        try:
+            self._drain()
+        except MachineError as error:
+            evicted = ", ".join(sorted(self._evicted)) or "no pod"
+            state = "stays cordoned" if self._card.is_cordoned or not self._was_cordoned else "is in service"
+            raise MachineError(
+                f"{error}; {self.name} {state}, and the drain has evicted {evicted}"
+            ) from error
+
+    def _drain(self) -> None:
         self._await(self._is_withdrawn, "the Node to have the lower count")
+        self._was_cordoned = True
         time.sleep(SCHEDULER_SECONDS)
         # A pod that was being admitted as the cordon came is named only later, so ask until none is left.
         while self._inspect().is_cordoned:
@@ -66,11 +81,25 @@ class GpuDrain:
                 return
             self.check_evictable(pods)
             self._evict(pods)
-        raise MachineError(f"someone has lifted the cordon of {self.name} meanwhile")
+        raise MachineError("someone has lifted the cordon meanwhile")
 
     def _inspect(self) -> InspectReply:
-        self._card = ask_for(InspectReply, self._daemon, Inspect(self._gpu))
-        return self._card
+        """It waits out a restart of the daemon, which a long drain may well meet."""
+        give_up_at = None
+        while True:
+            try:
+                self._card = ask_for(InspectReply, self._daemon, Inspect(self._gpu))
+                return self._card
+            except ApiFailure:
+                raise
+            except MachineError as error:
+                why = error.why if isinstance(error, NotTaken) else str(error)
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + _RESTART_SECONDS
+                    print(f"Waiting for the daemon: {why}", flush=True)
+                elif time.monotonic() >= give_up_at:
+                    raise MachineError(f"the daemon has not come back: {why}") from error
+            self._pause("the daemon")
 
     def _is_withdrawn(self) -> bool:
         card = self._inspect()
@@ -90,6 +119,7 @@ class GpuDrain:
                 refusal = self._api.evict(pod)
                 retry_at[uid] = time.monotonic() + RETRY_SECONDS
                 if refusal is None:
+                    self._evicted.add(path)
                     print(f"{path} is evicted.", flush=True)
                 elif refusal != refusals.get(uid):
                     refusals[uid] = refusal
@@ -103,5 +133,5 @@ class GpuDrain:
 
     def _pause(self, awaited: str) -> None:
         if time.monotonic() >= self._deadline:
-            raise MachineError(f"--timeout ended the wait for {awaited}; {self.name} stays cordoned")
+            raise MachineError(f"--timeout ended the wait for {awaited}")
         time.sleep(_POLL_SECONDS)

@@ -3,8 +3,9 @@
 import signal
 from typing import Any
 
-from nvdp.cli import options
-from nvdp.controller.controller_options import WEBHOOK_PORT, ControllerOptions
+from nvdp.cli import options, switch_flags
+from nvdp.controller.controller_options import EVICT_GRACE_SECONDS, WEBHOOK_PORT, ControllerOptions
+from nvdp.features.switches import OF_CONTROLLER
 from nvdp.reporting import logs
 from nvdp.support.workers import Workers
 
@@ -23,6 +24,13 @@ from nvdp.support.workers import Workers
 @options.switch("--add-base", "add its base to an alias that is asked for alone")
 @options.switch("--assign", "give a pod one of the models of a quota from `nvdp quota --assign`")
 @options.switch("--closed-quotas", "under a closed quota, let a container see only the GPUs that it is given")
+@switch_flags.of(OF_CONTROLLER)
+@options.flag(
+    "--evict-grace-seconds",
+    "how long a fault must last before an eviction",
+    options.seconds,
+    EVICT_GRACE_SECONDS,
+)
 @options.flag(
     "--pod-namespace", "that of the Service and the Lease (default: the context's)", options.object_name
 )

@@ -2,16 +2,18 @@
 
 import gc
 import logging
+import os
 import signal
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from nvdp.cli import nodes, options
-from nvdp.config import reader
+from nvdp.cli import nodes, options, switch_flags
+from nvdp.config.fields import BOOLEANS
 from nvdp.daemon.daemon import Daemon
-from nvdp.daemon.serve_options import EVICT_GRACE_SECONDS, FENCE_SECONDS, NODE_LABEL, SAMPLE_SECONDS, Options
+from nvdp.daemon.serve_options import FENCE_SECONDS, NODE_LABEL, SAMPLE_SECONDS, Options
+from nvdp.features.switches import FENCE, OF_CONTROLLER, OF_DAEMON, Switch
 from nvdp.hardware import catalog
 from nvdp.hardware.cdi import specs
 from nvdp.kubelet.paths import KubeletPaths
@@ -24,23 +26,31 @@ log = logging.getLogger(__name__)
 TERMINATION_LOG = Path("/dev/termination-log")
 
 
-@options.command("Run the device plugin. SIGHUP reads the config again.")
+class _ServeCommand(options.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A daemon that skipped one of the controller's switches would leave its user unprotected."""
+        typed = {"--" + word.partition("=")[0].lstrip("-") for word in args if word.startswith("-")}
+        for switch in () if ctx.resilient_parsing else OF_CONTROLLER:
+            is_set = BOOLEANS.get(os.environ.get(switch.variable, "").lower())
+            if is_set or switch.flag in typed:
+                needs = "".join(f", and keep {flag} here" for flag in switch.needs)
+                ctx.fail(
+                    f"{switch.flag} (${switch.variable}) belongs to the controller: set the chart value "
+                    f"{switch.chart_value}=true, or run `nvdp controller {switch.flag}`{needs}"
+                )
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_ServeCommand, help="Run the device plugin. SIGHUP reads the config again.", options_metavar="[FLAGS]"
+)
 @options.config
 @options.flag("--node-name", "this node; with it, the node's label picks one of several configs")
 @options.flag("--node-label", "that label", default=NODE_LABEL)
-@options.switch("--fence", "set a name to 0 on the Node before a planned change takes its devices")
+@switch_flags.of(OF_DAEMON)
 @options.flag(
-    "--fence-timeout", "the seconds after which the change goes ahead", options.seconds, FENCE_SECONDS
+    "--fence-timeout", "the seconds after which a fenced change goes ahead", options.seconds, FENCE_SECONDS
 )
-@options.switch("--publish-status", "show the GPUs' state as Node conditions, Events and an annotation")
-@options.switch("--evict-on-fault", "evict the pods of a faulty GPU, within their disruption budgets")
-@options.flag(
-    "--evict-grace-seconds", "how long a fault must last before that", options.seconds, EVICT_GRACE_SECONDS
-)
-@options.switch(
-    "--delete-rejected-pods", "delete the GPU pods that the kubelet has rejected, as after a reboot"
-)
-@options.switch("--remote-commands", "take the commands that are sent with --on through the Node")
 @options.flag(
     "--sample-seconds",
     "how often GPU use is measured; 0 turns that off",
@@ -63,13 +73,8 @@ def command(
     config: options.ConfigOptions,
     node_name: str | None,
     node_label: str,
-    fence: bool,
+    switches: frozenset[Switch],
     fence_timeout: float,
-    publish_status: bool,
-    evict_on_fault: bool,
-    evict_grace_seconds: float,
-    delete_rejected_pods: bool,
-    remote_commands: bool,
     sample_seconds: float,
     kubelet: KubeletPaths,
     state_dir: Path,
@@ -81,20 +86,6 @@ def command(
     log_format: str,
     log_level: str,
 ) -> None:
-    api_switches = {
-        "--fence": fence,
-        "--publish-status": publish_status,
-        "--evict-on-fault": evict_on_fault,
-        "--delete-rejected-pods": delete_rejected_pods,
-        "--remote-commands": remote_commands,
-    }
-    for name, is_on in api_switches.items():
-        if is_on and not node_name:
-            raise click.UsageError(f"{name} needs --node-name")
-    switch = {name: given for name, given in config.overrides.items() if name == "mixed_aliases"}
-    if reader.read_text("", switch).flags.mixed_aliases and not fence:
-        raise click.UsageError("--mixed-aliases needs --fence")
-    logs.set_up(log_format, log_level)
     daemon_options = Options(
         kubelet=kubelet,
         state_dir=state_dir,
@@ -103,24 +94,31 @@ def command(
         overrides=config.overrides,
         node_name=node_name or None,
         node_label=node_label,
-        fence=fence,
+        switches=switches,
         fence_seconds=fence_timeout,
-        publish_status=publish_status,
-        evict_on_fault=evict_on_fault,
-        evict_grace_seconds=evict_grace_seconds,
-        delete_rejected_pods=delete_rejected_pods,
-        remote_commands=remote_commands,
         sample_seconds=sample_seconds,
         metrics_address=metrics_address,
         labels_file=labels_file,
         reboot_marker=reboot_marker_file,
         cdi_dir=cdi_dir,
     )
+    _check_needs(daemon_options)
+    logs.set_up(log_format, log_level)
     workers = Workers()
     simulated = SimulatedNode(catalog.load(node), workers.wake) if node else None
     if simulated:
         log.warning("serving the simulated node %s: pods get no real GPU", node)
     _run(Daemon(daemon_options, workers, simulated, simulated))
+
+
+def _check_needs(chosen: Options) -> None:
+    given = {switch.flag for switch in chosen.switches} | ({"--node-name"} if chosen.node_name else set())
+    needs = {switch.flag: switch.needs for switch in sorted(chosen.switches)}
+    if chosen.alias_flags.mixed_aliases:
+        needs["--mixed-aliases"] = (FENCE.flag,)
+    for flag, needed in needs.items():
+        if missing := [other for other in needed if other not in given]:
+            raise click.UsageError(f"{flag} needs {' and '.join(missing)}")
 
 
 def _run(daemon: Daemon) -> None:
