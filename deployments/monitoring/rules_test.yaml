@@ -212,3 +212,31 @@ tests:
     exp_alerts:
     - exp_labels: {severity: warning, node: a, namespace: x, pod: greedy}
       exp_annotations: {summary: "x/greedy uses more GPU memory than its share; `nvdp top` says how much"}
+
+- name: the controller is absent once its last replica has gone, and either replica shows the brake
+  interval: 1m
+  input_series:
+  - {series: 'nvdp_controller_build_info{instance="a"}', values: 1x5 stale}
+  - {series: 'nvdp_controller_build_info{instance="b"}', values: 1x20 stale}
+  - {series: 'nvdp_controller_eviction_brake{instance="a"}', values: 0x5 stale}
+  - {series: 'nvdp_controller_eviction_brake{instance="b"}', values: 0 0 1 1 0x16 stale}
+  alert_rule_test:
+  - {eval_time: 1m, alertname: NvdpEvictionHeld, exp_alerts: []}
+  - eval_time: 2m
+    alertname: NvdpEvictionHeld
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "so many GPUs have failed at once that nvdp evicts nobody; see `nvdp status --cluster`"}
+  - {eval_time: 24m, alertname: NvdpControllerAbsent, exp_alerts: []}
+  - &absent
+    eval_time: 27m
+    alertname: NvdpControllerAbsent
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations: {summary: "no replica of nvdp's controller answers, so new pods get no model and nobody is evicted"}
+
+- name: a controller that has never started is absent too
+  interval: 1m
+  input_series:
+  - {series: 'kube_deployment_status_replicas_available{deployment="gpus-nvidia-device-plugin-controller"}', values: 0x30}
+  alert_rule_test: [*absent]

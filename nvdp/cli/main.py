@@ -36,6 +36,7 @@ COMMANDS = {
     "release": Command("node.release", "close the driver for a while, so that a GPU can be reset"),
     "handover": Command("node.handover", "stop waiting for a pod that is gone, or a process of the host"),
     "usage": Command("fleet.usage", "show the cluster's GPU use by model and namespace"),
+    "top": Command("fleet.top", "show what each container really uses of its GPUs, and which are idle"),
     "quota": Command("fleet.quota", "print a namespace's GPU quota as a manifest"),
     "cleanup": Command("fleet.cleanup", "remove what nvdp has left on the Nodes where it no longer runs"),
     "mps-daemon": Command("programs.mps_daemon", "run the MPS control daemons that the plugin needs"),
@@ -43,7 +44,8 @@ COMMANDS = {
     "completion": Command("completion", "print the script that completes nvdp's commands in a shell"),
 }
 COMPLETION_VARIABLE = "_NVDP_COMPLETE"
-_KUBECTL_DEFAULTS: dict[str, object] = {"status": {"cluster": True}}  # no daemon runs beside kubectl
+# No daemon runs beside kubectl.
+_KUBECTL_DEFAULTS: dict[str, object] = {"status": {"cluster": True}, "top": {"cluster": True}}
 
 
 class _Commands(click.Group):

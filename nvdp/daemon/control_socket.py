@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from nvdp.fleet.top.node_use import NodeUse
 from nvdp.reporting.json_formats import JsonObject, StatusDocument
 from nvdp.support.errors import InputError, MachineError, NvdpError
 from nvdp.support.sockets import BoundedServer
@@ -30,6 +31,10 @@ class _Request(msgspec.Struct, tag_field="command", tag=str.lower):
 
 
 class Status(_Request):
+    pass
+
+
+class Top(_Request):
     pass
 
 
@@ -67,7 +72,7 @@ class Release(_Request):
     seconds: Annotated[int, msgspec.Meta(ge=0, le=LONGEST_RELEASE_SECONDS)]
 
 
-Request = Status | Inspect | Clear | Cordon | Uncordon | Handover | Release
+Request = Status | Top | Inspect | Clear | Cordon | Uncordon | Handover | Release
 
 
 class InspectReply(JsonObject):
@@ -103,7 +108,7 @@ class ErrorReply(JsonObject):
     exit_status: int = InputError.exit_status
 
 
-Reply = StatusDocument | InspectReply | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
+Reply = StatusDocument | NodeUse | InspectReply | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
 R = TypeVar("R", bound=Reply)
 # The daemon's state folder, or else a function that sends one line and gives the line that comes back.
 Channel = Path | Callable[[bytes], bytes]

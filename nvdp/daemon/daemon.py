@@ -23,6 +23,7 @@ from nvdp.daemon.outputs import Outputs
 from nvdp.daemon.reconciler import Parts, Reconciler
 from nvdp.daemon.serve_options import Options
 from nvdp.features.steering.steering import Scheduler, Steering
+from nvdp.features.use.meter import MeterParts, UseMeter
 from nvdp.hardware.cdi.resolver import CdiResolver
 from nvdp.hardware.driver.client import DriverClient
 from nvdp.hardware.driver.interface import Driver
@@ -64,6 +65,7 @@ class Daemon:
         self._runtime = runtime or HostRuntimeFiles(options.cdi_dir)
         self._scheduler = scheduler
         self._calls = Calls()
+        self._meter = UseMeter(workers, options.state_dir, options.node_name, options.sample_seconds)
         self._view = View(waiting_for="another nvdp to end")
         self._has_planned = threading.Event()
         self._publishing_failures: list[Reason] = []
@@ -92,7 +94,9 @@ class Daemon:
         self._workers.wake("a request to reload")
 
     def view(self) -> View:
-        return self._view
+        """Of the last pass, with the latest sample."""
+        view, use = self._view, self._meter.report
+        return view._replace(use=use, warnings=(*view.warnings, *use.warnings))
 
     def why_not_alive(self) -> str | None:
         """A sick driver is no reason: a new pod would meet the same one, and meanwhile admit nothing."""
@@ -112,6 +116,7 @@ class Daemon:
         config = ConfigStore(self._options, config_watch.settled, api.node_label)
         config.refresh(None)
         stack.callback(self._driver.stop, _STOP_SECONDS)
+        self._meter.start(MeterParts(self._driver, self.view, api.pods), boot)
         if config.settings:
             self._driver.configure(config.settings.flags)  # it is the slowest to start
         parts, kubelet_watch = self._build_parts(stack, boot, config, api)
@@ -212,7 +217,7 @@ class Daemon:
         self._passed_at = self._workers.clock()
         self._calls.keep(view.plan.resources if view.plan else ())
         try:
-            api.follow(view)
+            api.follow(self.view())
             self._publishing_failures = []
         except Exception as error:
             self._publishing_failures = [side_job_failure("status", error)]
@@ -249,8 +254,8 @@ class Daemon:
             # A remote request that was sent during an upgrade is there before the GPUs are known.
             if not isinstance(request, control_socket.Status | control_socket.Release):
                 self._has_planned.wait(_FIRST_PLAN_SECONDS)
-            reply = requests.answer(request, parts, self._view, self._options.node_name)
-            if not isinstance(request, control_socket.Status | control_socket.Inspect):
+            reply = requests.answer(request, parts, self.view(), self._options.node_name)
+            if not isinstance(request, control_socket.Status | control_socket.Inspect | control_socket.Top):
                 self._workers.wake("an operator's request")
             return reply
 

@@ -26,6 +26,8 @@ def answer(
     match request:
         case control_socket.Status():
             return status_document.describe(view)
+        case control_socket.Top():
+            return view.use.measured
         case control_socket.Inspect():
             return _inspect(_gpus(request.gpu, node), view, node_name)
         case control_socket.Clear():

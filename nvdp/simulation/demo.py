@@ -12,7 +12,10 @@ import grpc
 from nvdp.config.reader import Override
 from nvdp.daemon.daemon import Daemon
 from nvdp.daemon.serve_options import Options
+from nvdp.fleet.top.document import Top
+from nvdp.fleet.top.top import top
 from nvdp.hardware import catalog
+from nvdp.hardware.use.samples import Owner, ProcessSample
 from nvdp.kubelet.paths import KubeletPaths
 from nvdp.model import DEFAULT_DOMAIN, Event, Reading
 from nvdp.reporting import status_document
@@ -25,6 +28,7 @@ from nvdp.support.files import replace_file
 from nvdp.support.workers import NEVER, Workers
 
 RenderStatus = Callable[[StatusDocument], str]
+RenderTop = Callable[[Top], str]
 _ALIASES = """\
 version: v1
 resources:
@@ -45,15 +49,16 @@ sharing:
 _PATIENCE_SECONDS = 20.0
 
 
-def run(render_status: RenderStatus) -> None:
+def run(render_status: RenderStatus, render_top: RenderTop) -> None:
     _say("1. A node of a fleet has eight A100s and no config. Its workloads all say nvidia.com/gpu.")
     with _running("8xa100", "version: v1", render_status) as node:
         _add_aliases(node)
-    _say("5. A workstation has an RTX 3090 and an RTX 4090. With --mixed-aliases it keeps nvidia.com/gpu.")
+        _find_the_idle(node, render_top)
+    _say("6. A workstation has an RTX 3090 and an RTX 4090. With --mixed-aliases it keeps nvidia.com/gpu.")
     _show(_BY_MODEL)
     with _running("workstation", _BY_MODEL, render_status) as node:
         _name_one_card(node)
-    _say("7. A naming rule replaces nvidia.com/gpu instead, here with each card shared in its own way:")
+    _say("8. A naming rule replaces nvidia.com/gpu instead, here with each card shared in its own way:")
     _show(_NAMING_RULE.replace("NAME", "rtx4090"))
     with _running("workstation", _NAMING_RULE.replace("NAME", "rtx4090"), render_status) as node:
         _rename_under_a_pod(node)
@@ -75,9 +80,20 @@ def _add_aliases(node: "_DemoNode") -> None:
     node.start_pod("forgetful", "gpu-a100")
 
 
+def _find_the_idle(node: "_DemoNode", render_top: RenderTop) -> None:
+    _say(
+        "5. Two pods compute, and old-job only sits on its card. The simulated driver lists their processes."
+    )
+    node.kubelet.end("forgetful")
+    node.run_process("old-job", mib=1200, work=0)
+    node.run_process("new-job", mib=31000, work=97)
+    node.run_process("other-old-job", mib=9000, work=40)
+    _show(f"\n$ nvdp top\n{render_top(node.top_once_idle(2))}")
+
+
 def _name_one_card(node: "_DemoNode") -> None:
     node.expect({"gpu": 2, "gpu-rtx3090": 1, "gpu-rtx4090": 1})
-    _say("6. One pod gets the 4090 by name. An unchanged one takes what is left, and the 3090's token goes.")
+    _say("7. One pod gets the 4090 by name. An unchanged one takes what is left, and the 3090's token goes.")
     node.start_pod("render", "gpu", "gpu-rtx4090")
     node.start_pod("old-job", "gpu")
     node.expect({"gpu": 2, "gpu-rtx4090": 1})
@@ -86,11 +102,11 @@ def _name_one_card(node: "_DemoNode") -> None:
 def _rename_under_a_pod(node: "_DemoNode") -> None:
     node.expect({"gpu": 20, "rtx4090": 10})
     node.start_pod("train", "rtx4090")
-    _say("8. The config renames the 4090 to gpu-ada while train still has it. The new name waits.")
+    _say("9. The config renames the 4090 to gpu-ada while train still has it. The new name waits.")
     node.configure(_NAMING_RULE.replace("NAME", "gpu-ada"))
     node.expect({"gpu": 20})
     node.show_status(lambda device: "default/train" in (device.holders or ()) and device.code == "HeldByPod")
-    _say("9. train ends, and the GPU is handed over.")
+    _say("10. train ends, and the GPU is handed over.")
     node.kubelet.end("train")
     node.expect({"gpu": 20, "gpu-ada": 10})
     node.start_pod("infer", "gpu-ada")
@@ -98,12 +114,12 @@ def _rename_under_a_pod(node: "_DemoNode") -> None:
 
 def _fail_and_recover(node: "_DemoNode") -> None:
     uuid = node.hardware.node.gpus[0].uuid
-    _say("10. The 3090 falls off the bus (XID 79). All its replicas go; the 4090 serves on.")
+    _say("11. The 3090 falls off the bus (XID 79). All its replicas go; the 4090 serves on.")
     node.hardware.readings = {uuid: Reading(lost=True)}
     node.hardware.raise_event(Event(uuid, 79))
     node.expect({"gpu-ada": 10})
     node.show_status(lambda device: device.code == "GpuFault")
-    _say("11. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
+    _say("12. It answers again, and returns after a hold-down (1 s here, 10 s on a real node).")
     node.hardware.readings = {}
     node.expect({"gpu": 20, "gpu-ada": 10})
 
@@ -133,6 +149,8 @@ class _DemoNode:
         self.hardware = SimulatedNode(catalog.load(name), daemon_workers.wake)
         self.kubelet = EmbeddedKubelet(KubeletPaths.of(str(folder / "device-plugins/kubelet.sock")))
         self._scheduler = SimulatedScheduler()
+        self._cards: dict[str, str] = {}  # each pod's UUID
+        self._processes: dict[str, list[ProcessSample]] = {}  # by card
         switch = {"mixed_aliases": Override("--mixed-aliases", "true")}
         options = Options(
             self.kubelet.paths, folder / "state", self._config, overrides=switch, hold_down_seconds=1.0
@@ -162,6 +180,19 @@ class _DemoNode:
             return
         gpu = next(gpu for gpu in self.hardware.node.gpus if gpu.uuid == envs["NVIDIA_VISIBLE_DEVICES"])
         _show(f"The pod {pod} ({' + '.join(names)}) runs on {gpu}.")
+        self._cards[pod] = gpu.uuid
+
+    def run_process(self, pod: str, *, mib: int, work: int) -> None:
+        process = ProcessSample(Owner(f"uid-of-{pod}", "main"), mib << 20, work)
+        self._processes.setdefault(self._cards[pod], []).append(process)
+
+    def top_once_idle(self, seconds: int) -> Top:
+        def has_idle_holder() -> bool:
+            self.hardware.send_sample(self._processes)
+            return bool(top([self.daemon.view().use.measured], idle_seconds=seconds).containers)
+
+        self._await(has_idle_holder, "an idle holder")
+        return top([self.daemon.view().use.measured])
 
     def expect(self, counts: dict[str, int]) -> None:
         wanted = {DEFAULT_DOMAIN + name: count for name, count in counts.items()}

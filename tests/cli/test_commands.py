@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -101,6 +102,7 @@ def test_demo_shows_aliases_a_rename_that_waits_and_a_recovery():
     assert "The kubelet has nvidia.com/gpu: 8, nvidia.com/gpu-40gb: 8, nvidia.com/gpu-a100: 8" in done.stdout
     assert "The pod new-job (gpu + gpu-a100) runs on GPU" in done.stdout
     assert "The pod forgetful does not start" in done.stdout
+    assert re.search(r"default +old-job +main +a100 +0 +1.2/40Gi +0% +\d+s", done.stdout)
     assert "The pod render (gpu + gpu-rtx4090) runs on GPU 1 (NVIDIA GeForce RTX 4090)" in done.stdout
     assert "The kubelet has nvidia.com/gpu: 2, nvidia.com/gpu-rtx4090: 1" in done.stdout
     assert "held by default/train as nvidia.com/rtx4090" in done.stdout

@@ -3,29 +3,14 @@
 import json
 import re
 
-import yaml
-
 from tests import PROJECT
 from tests.e2e.charts import kubeconfig_with
-from tests.e2e.prometheus import MONITORING, prometheus, query
+from tests.e2e.prometheus import MONITORING, panel_queries, prometheus, query, rule_queries
 from tests.e2e.rig import Pod, allocatable, api_server_stopped, kill_kubelet, kubectl, restart_kubelet, run
 from tests.support.configs import named
 from tests.support.gpu_node import A100, RTX4090, T4
 from tests.support.served import fetch
 from tests.support.waiting import eventually
-
-
-def expressions():
-    """Each panel's by its title, and each rule's by its name."""
-    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    by_name = {
-        f"{panel['title']} {number}": re.sub(r"\$(resource|namespace)", ".*", target["expr"])
-        for panel in panels
-        for number, target in enumerate(panel["targets"])
-    }
-    groups = yaml.safe_load((MONITORING / "rules.yaml").read_text())["groups"]
-    rules = (rule for group in groups for rule in group["rules"])
-    return by_name | {rule.get("alert") or rule["record"]: rule["expr"] for rule in rules}
 
 
 def config(ada):
@@ -38,7 +23,10 @@ def config(ada):
 
 
 def test_every_rule_and_panel_finds_what_a_real_prometheus_scrapes(node, plugin, tmp_path):
-    unseen = expressions()
+    # What needs processes on the GPUs or a controller is for test_use.py and the rules' own tests.
+    elsewhere = re.compile("container_gpu|_cards|throttled|utilization|controller")
+    queries = panel_queries() | rule_queries()
+    unseen = {name: text for name, text in queries.items() if not elsewhere.search(text)}
     # These two read kube-state-metrics, which the cluster lacks. The rules' own tests cover them.
     del unseen["NvdpCrashLooping"], unseen["NvdpMissing"]
     unregistered = unseen.pop("NvdpResourceUnregistered")

@@ -120,3 +120,33 @@ def test_checks_fail_only_for_what_the_kernel_reports(kernel, plugin):
         shutil.rmtree("/sys/bus")
         for gpu in range(3):
             Path(f"/dev/nvidia{gpu}").unlink(missing_ok=True)
+
+
+def test_each_call_of_a_sample_is_answered_or_refused_without_harm(plugin):
+    command = [sys.executable, "-m", "tests.real_nvml.use_calls"]
+    done = json.loads(subprocess.check_output(command, env=os.environ | plugin.env))
+    print(done)
+    lists = (f"DeviceGet{kind}RunningProcesses_v3" for kind in ("Compute", "Graphics", "MPSCompute"))
+    card = ("MemoryInfo", "PowerUsage", "Temperature", "CurrentClocksEventReasons", "UtilizationRates")
+    gpm = ("QueryDeviceSupport", "SampleAlloc", "MigSampleGet", "MetricsGet", "SampleFree")
+    expected = {
+        *lists,
+        *(f"DeviceGet{name}" for name in (*card, "ProcessUtilization")),
+        *(f"Gpm{n}" for n in gpm),
+    }
+    assert expected <= {function for function, outcome in done["outcomes"].items() if outcome != "absent"}
+    assert done["uuid"] == uuid(0)
+
+
+def test_sampling_keeps_its_child_and_every_gpu(plugin, kubelet):
+    plugin.start({}, "--sample-seconds=1")
+    expect(kubelet, 0, 1, 2)
+    children = open_gpus()
+
+    def sampled():
+        gpus = json.loads(plugin.run("top", "-o", "json").stdout)["gpus"]
+        return [gpu["gpu"] for gpu in gpus if "memoryUsedBytes" in gpu]
+
+    eventually(sampled, [uuid(gpu) for gpu in range(3)])
+    steadily(open_gpus, children, 4)
+    expect(kubelet, 0, 1, 2)

@@ -22,7 +22,7 @@ static u32 percent_of(Gpu *g, int slot) {
 }
 
 Status nvmlDeviceGetPowerUsage(Device h, u32 *out) { GPU(h); return (*out = g->use.milliwatts) ? OK : UNSUPPORTED; }
-Status nvmlDeviceGetCurrentClocksThrottleReasons(Device h, u64 *out) { GPU(h); *out = g->use.clock_events; return OK; }
+Status nvmlDeviceGetCurrentClocksEventReasons(Device h, u64 *out) { GPU(h); *out = g->use.clock_events; return OK; }
 Status nvmlDeviceGetUtilizationRates(Device h, nvmlUtilization_t *out) {
   GPU(h);
   *out = (nvmlUtilization_t){.gpu = percent_of(g, -1)};

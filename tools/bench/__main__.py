@@ -9,7 +9,7 @@ import click
 from nvdp.cli.render.tables import table
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod, cluster_file, namespace
-from tools.bench import admission, api_load, fence, fleet_commands, footprint, pods, recovery
+from tools.bench import admission, api_load, fence, fleet_commands, footprint, pods, recovery, use
 from tools.bench.gauges import Bench
 
 PARTS = {
@@ -27,6 +27,8 @@ PARTS = {
     "eviction": recovery.eviction,
     "remote": recovery.remote,
     "api": api_load.api,
+    "sampling": use.sampling,
+    "top": use.top,
     "usage": fleet_commands.usage,
     "fleet": fleet_commands.fleet,
 }

@@ -73,7 +73,7 @@ class _Client:
 
 
 @contextmanager
-def _client():
+def client_of_plugin():
     (socket,) = (
         path for path in SOCKETS.glob("*.sock") if path.name != "kubelet.sock" and is_listening(path)
     )
@@ -83,27 +83,30 @@ def _client():
         yield client
 
 
-def _device_ids(gpus, replicas):
+def device_ids_of(gpus, replicas):
     suffixes = [f"::{replica}" for replica in range(replicas)] if replicas > 1 else [""]
     return [uuid(gpu) + suffix for gpu in range(gpus) for suffix in suffixes]
 
 
-def _request(device_ids, size, taken):
+def request_for(device_ids, size, taken):
     free = random.sample(device_ids, len(device_ids) - taken)
     container = {"available_deviceIDs": free, "allocation_size": size}
     return api.PreferredAllocationRequest(container_requests=[container]).SerializeToString()
 
 
 def _round(node, command, case):
-    device_ids = _device_ids(case.gpus, case.replicas)
+    device_ids = device_ids_of(case.gpus, case.replicas)
     most_taken = min(case.size, len(device_ids) // 8)
     admissions = []
     empty_calls = []
-    with serving(node, command, replicated(case.replicas), {"gpu": len(device_ids)}), _client() as client:
+    with (
+        serving(node, command, replicated(case.replicas), {"gpu": len(device_ids)}),
+        client_of_plugin() as client,
+    ):
         deadline = time.monotonic() + _ROUND_SECONDS
         while time.monotonic() < deadline or not admissions:
             # The first has every device free, since a slow peer may have time for no other.
-            requests = [_request(device_ids, case.size, turn % (most_taken + 1)) for turn in range(_BATCH)]
+            requests = [request_for(device_ids, case.size, turn % (most_taken + 1)) for turn in range(_BATCH)]
             empty_calls += [client.empty_call_ms() for _ in requests]
             for request in requests:
                 admissions.append(client.admission_ms(request, case.size))
@@ -151,11 +154,11 @@ def _longest_wait_ms(node, pods):
         for pod in [Pod(f"holder-{number}", {"gpu": 100}) for number in range(pods)]:
             pod.running()
         # Of the last GPU, which stays healthy. A held one would make nvdp ask PodResources.
-        device_ids = sorted(set(_device_ids(8, 1000)[-1000:]) - _held_devices())[:20]
-        with _client() as client, ThreadPoolExecutor(1) as pool:
+        device_ids = sorted(set(device_ids_of(8, 1000)[-1000:]) - _held_devices())[:20]
+        with client_of_plugin() as client, ThreadPoolExecutor(1) as pool:
             changing = pool.submit(change)
             while not changing.done():
-                times.append(client.admission_ms(_request(device_ids, 1, 0), 1))
+                times.append(client.admission_ms(request_for(device_ids, 1, 0), 1))
             changing.result()
         assert plugin.status()["resources"]["nvidia.com/gpu"]["healthy"] == 5 * 1003
         kubectl("delete", "pods", "--all")

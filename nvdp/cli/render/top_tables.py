@@ -1,6 +1,6 @@
 """This module draws the tables of `nvdp top`, and says below them what each mark means."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from textwrap import fill
 
@@ -11,6 +11,7 @@ from nvdp.fleet.top.node_use import DeviceUse
 from nvdp.support.errors import one_line
 
 WIDTH = 100
+_GAP = 3  # between a table's columns
 _SHORTEST_CUT = 9
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -20,7 +21,8 @@ def sections(top: Top, width: int = WIDTH) -> Iterator[str]:
     if top.gpus and not is_idle_list:
         yield table("GPU MODEL MEMORY WORK POWER TEMP THROTTLED", map(_gpu_cells, top.gpus))
     if top.containers:
-        yield _containers(top.containers, width, with_nodes=not top.gpus)
+        with_nodes = not top.gpus and any(row.node for row in top.containers)
+        yield _containers(top.containers, width, with_nodes=with_nodes)
     else:
         yield (
             "No holder has been idle for that long." if is_idle_list else "No container holds or uses a GPU."
@@ -34,36 +36,34 @@ def sections(top: Top, width: int = WIDTH) -> Iterator[str]:
 
 
 def _containers(rows: list[ContainerRow], width: int, *, with_nodes: bool) -> str:
-    """To fit, it cuts the names of nodes and containers. A pod's is left whole, for kubectl."""
-    header = f"NAMESPACE POD CONTAINER {'NODE' if with_nodes else ''} MODEL GPU MEMORY WORK IDLE"
+    """To fit, it drops the containers' column, and then cuts the nodes' names. A pod's stays whole."""
+    columns = {
+        "NAMESPACE": [row.namespace for row in rows],
+        "POD": [row.pod for row in rows],
+        "CONTAINER": [row.container for row in rows],
+        **({"NODE": [row.node or "" for row in rows]} if with_nodes else {}),
+        "MODEL": [row.model for row in rows],
+        "GPU": [_indices(row.gpus) + "*" * row.unclaimed for row in rows],
+        "MEMORY": [
+            _memory(row.memory_used_bytes, row.memory_share_bytes) + "!" * row.over_share for row in rows
+        ],
+        "WORK": [_percent(row.utilization_ratio) for row in rows],
+        "IDLE": ["?" if row.idle_seconds is None else _duration(row.idle_seconds) for row in rows],
+    }
 
-    def drawn(rows: list[ContainerRow], longest: int) -> str:
-        return table(header, (_cells(row, longest, with_node=with_nodes) for row in rows))
+    def excess() -> int:
+        return sum(max(map(len, [name, *cells])) + _GAP for name, cells in columns.items()) - _GAP - width
 
-    lengths = [max(len(row.container) for row in rows), max(len(row.node or "") * with_nodes for row in rows)]
-    longest = max(lengths)
-    whole = drawn(rows, longest)
-    excess = max(map(len, whole.splitlines())) - width
-    if excess <= 0:
-        return whole
-    while longest > _SHORTEST_CUT and sum(max(length - longest, 0) for length in lengths) < excess:
-        longest -= 1
-    return drawn(rows, longest)
-
-
-def _cells(row: ContainerRow, longest: int, *, with_node: bool) -> list[str]:
-    memory = _memory(row.memory_used_bytes, row.memory_share_bytes)
-    return [
-        row.namespace,
-        row.pod,
-        _cut(row.container, longest),
-        *([_cut(row.node or "", longest)] if with_node else []),
-        row.model,
-        _indices(row.gpus) + ("*" if row.unclaimed else ""),
-        memory + ("!" if row.over_share else ""),
-        _percent(row.utilization_ratio),
-        "?" if row.idle_seconds is None else _duration(row.idle_seconds),
-    ]
+    if excess() > 0:
+        del columns["CONTAINER"]
+        counts = Counter((row.namespace, row.pod) for row in rows)
+        columns["POD"] = [
+            row.pod + f"/{row.container}" * (counts[row.namespace, row.pod] > 1) for row in rows
+        ]
+    if with_nodes and excess() > 0:
+        longest = max(max(map(len, columns["NODE"])) - excess(), _SHORTEST_CUT)
+        columns["NODE"] = [_cut(name, longest) for name in columns["NODE"]]
+    return table(" ".join(columns), zip(*columns.values(), strict=True))
 
 
 def _gpu_cells(gpu: DeviceUse) -> list[str]:

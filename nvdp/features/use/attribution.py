@@ -39,11 +39,9 @@ def attribute(
     device: DeviceSample, holders: Collection[Container], *, is_slice: bool = False, is_mps: bool = False
 ) -> dict[Container, Measured]:
     """For each holder, and for each other container that has a process on the device."""
-    if device.processes is None:
-        return dict.fromkeys(holders, Measured(unknown=node_use.NOT_LISTED))
     running: _Processes = defaultdict(list)
     servers, ended = [], []
-    for process in device.processes:
+    for process in device.processes or ():
         if process.owner is None:
             ended.append(process)
         elif process.owner.is_mps_server or (is_mps and not process.owner.pod_uid):

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nvdp.features.use.step import History, Inputs, step
+from nvdp.features.use.readings import Inputs
+from nvdp.features.use.step import History, step
 from nvdp.fleet.top.node_use import VERSION, NodeUse, UseReport
 from nvdp.hardware.driver.interface import Driver
 from nvdp.hardware.use.samples import Sample
@@ -65,8 +66,8 @@ class UseMeter:
         elif now < self._stale_at:
             return self._stale_at
         pods = {pod.metadata.uid: pod for pod in parts.pods()}
-        inputs = Inputs(view.plan, view.holders, sample, fresh_seconds, pods)
-        self._history, report = step(self._history, inputs, now)
+        inputs = Inputs(view.plan, view.holders, sample, pods)
+        self._history, report = step(self._history, inputs, now, fresh_seconds)
         self._file.save(self._history)
         self.report = report._replace(
             measured=replace(report.measured, node=self._node_name),

@@ -5,21 +5,24 @@ has been throttled. A missing sample leaves a holder's idle time running, but wo
 ends it.
 """
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
 from nvdp.config.names import model_name
-from nvdp.features.use import holdings
-from nvdp.features.use.attribution import Container, Measured, attribute
-from nvdp.features.use.holdings import Holding
-from nvdp.fleet.top import node_use
-from nvdp.fleet.top.node_use import ContainerUse, DeviceUse, NodeUse, OverShare, PodWarning, UseReport
-from nvdp.hardware.use.samples import CardSample, DeviceSample, Sample
-from nvdp.kube.objects import Pod
-from nvdp.model import EMPTY, Plan, State, Unit
-from nvdp.planning.facts import Holders
+from nvdp.features.use.holdings import cards_of
+from nvdp.features.use.readings import Inputs, Reading, readings
+from nvdp.fleet.top.node_use import (
+    VERSION,
+    ContainerUse,
+    DeviceUse,
+    NodeUse,
+    OverShare,
+    PodWarning,
+    UseReport,
+)
+from nvdp.hardware.use.samples import CardSample
+from nvdp.model import Unit
 from nvdp.support.reasons import Reason, ReasonType
 
 OVER_SHARE = ReasonType(
@@ -53,10 +56,10 @@ class Record(NamedTuple):
     """What is remembered of one container on one device. Times are by the monotonic clock."""
 
     seen_at: float
-    share_mib: int | None = None  # the largest size that it was given; a smaller one is for later pods
+    first_size_mib: int | None = None  # its share when it was first seen, if that was a size
     memory_bytes: int | None = None
     idle_since: float | None = None
-    trespass_since: float | None = None  # while it is over its share, or has none
+    excess_since: float | None = None  # while it is over its share, or on a GPU that it was not given
 
 
 @dataclass(frozen=True)
@@ -68,161 +71,114 @@ class History:
     throttled_since: dict[str, float] = field(default_factory=dict)  # by UUID
 
 
-class Inputs(NamedTuple):
-    plan: Plan
-    holders: Holders
-    sample: Sample | None  # None: there is no fresh one
-    fresh_seconds: float  # two samples that are further apart do not show that something has lasted
-    pods: Mapping[str, Pod] = EMPTY  # the node's, by UID, where the API server gives them
-
-
-class _Row(NamedTuple):
-    unit: Unit
-    container: Container
-    pod: str
-    holding: Holding | None
-    measured: Measured
-    is_unclaimed: bool = False
-
-    @property
-    def key(self) -> str:
-        return f"{self.container.pod_uid or self.pod}/{self.container.name}/{self.unit.uuid}"
-
-
-def step(before: History, inputs: Inputs, now: float) -> tuple[History, UseReport]:
-    units = [unit for unit in inputs.plan.node.units() if unit.gpu]
-    held = holdings.by_device(inputs.plan, inputs.holders)
-    served = {offer.unit.uuid for offer in inputs.plan.offers if offer.state is not State.LEFT_OUT}
-    rows = [
-        row
-        for unit in units
-        if unit.runs_work
-        for row in _rows(unit, held.get(unit.uuid, []), inputs, is_served=unit.uuid in served)
-    ]
-    # An init container's work is its pod's, though the kubelet books the device to a later container.
-    active = {(row.container.pod_uid, row.unit.uuid) for row in rows if _is_active(row)}
+def step(before: History, inputs: Inputs, now: float, fresh_seconds: float) -> tuple[History, UseReport]:
+    """Two samples that are over `fresh_seconds` apart do not show that an excess has lasted."""
+    found = list(readings(inputs))
+    # By pod, since the kubelet books an init container's device to a later container.
+    active = {
+        (reading.container.pod_uid, reading.unit.uuid)
+        for reading in found
+        if reading.measured.work != 0 and not reading.is_missed
+    }
     records = {key: old for key, old in before.records.items() if now - old.seen_at <= LONGEST_GAP_SECONDS}
-    for row in rows:
-        is_active = (row.container.pod_uid, row.unit.uuid) in active
-        records[row.key] = _next_record(before.records.get(row.key), row, is_active, inputs, now)
+    recorded = []
+    for reading in found:
+        uid, name = reading.container
+        key = f"{uid or reading.pod}/{name}/{reading.unit.uuid}"
+        record = _aged(before.records.get(key) or Record(-inf, _size_mib(reading)), now, fresh_seconds)
+        records[key] = _next(record, reading, now, is_active=(uid, reading.unit.uuid) in active)
+        recorded.append((reading, records[key]))
 
     cards = inputs.sample.cards if inputs.sample else {}
-    throttled = {uuid: card for uuid, card in cards.items() if any((card.throttles or {}).values())}
-    history = History(
-        before.boot, records, {uuid: before.throttled_since.get(uuid, now) for uuid in throttled}
-    )
+    throttled = [uuid for uuid, card in cards.items() if any((card.throttles or {}).values())]
+    throttled_since = {uuid: before.throttled_since.get(uuid, now) for uuid in throttled}
+    units = inputs.plan.node.units()
     warnings = tuple(
-        _throttle_warning(unit, throttled[unit.uuid])
+        _throttle_warning(unit, cards[unit.uuid])
         for unit in units
-        if now - history.throttled_since.get(unit.uuid, inf) >= _THROTTLE_SECONDS
+        if now - throttled_since.get(unit.uuid, inf) >= _THROTTLE_SECONDS
     )
     devices = {unit.uuid: _device_use(unit, cards.get(unit.parent)) for unit in units}
-    return history, _report(rows, records, devices, now)._replace(warnings=warnings)
+    report = _report(recorded, devices, now)._replace(warnings=warnings)
+    return History(before.boot, records, throttled_since), report
 
 
-def _rows(unit: Unit, held: list[Holding], inputs: Inputs, *, is_served: bool) -> Iterator[_Row]:
-    sample = inputs.sample
-    card = sample.cards.get(unit.parent) if sample else None
-    device = card.devices.get(unit.uuid) if card else None
-    if not (sample and device and sample.sees_pods):
-        unmeasured = Measured(unknown=node_use.NO_HOST_PID if device else node_use.NOT_SAMPLED)
-        yield from (_Row(unit, own.container, own.pod, own, unmeasured) for own in held if own.is_live)
-        return
-    nameless = [own for own in held if not own.container.pod_uid]
-    unmeasured = Measured(unknown=node_use.CONTAINER_UNKNOWN)
-    yield from (_Row(unit, own.container, own.pod, own, unmeasured) for own in nameless if own.is_live)
-    holders = {own.container: own for own in held if own.container.pod_uid and _is_running(own, device)}
-    names = {own.container.pod_uid: own.pod for own in held}
-    is_mps = any(own.is_mps for own in held)
-    for container, measured in attribute(device, holders, is_slice=bool(unit.slice), is_mps=is_mps).items():
-        pod = inputs.pods.get(container.pod_uid)
-        name = names.get(container.pod_uid) or (pod.metadata.path if pod else f"/{container.pod_uid}")
-        if container in holders:
-            yield _Row(unit, container, name, holders[container], measured)
-        elif container.pod_uid in names:
-            # The kubelet lets an init container use the devices of its pod's later containers.
-            is_sidecar = pod and any(other.name == container.name for other in pod.spec.containers)
-            yield _Row(unit, container, name, None, measured, is_unclaimed=bool(is_sidecar and is_served))
-        elif not nameless:  # else it may be one of those
-            yield _Row(unit, container, name, None, measured, is_unclaimed=is_served)
+def _size_mib(reading: Reading) -> int | None:
+    return reading.holding.share_mib if reading.holding and reading.holding.is_sized else None
 
 
-def _is_running(holding: Holding, device: DeviceSample) -> bool:
-    """PodResources lists neither an init container nor a pod that was force-deleted."""
-    owners = (process.owner for process in device.processes or ())
-    return holding.is_live or any(owner and owner.pod_uid == holding.container.pod_uid for owner in owners)
+def _limit_mib(reading: Reading, record: Record) -> int | None:
+    """A change of the config never holds a pod that runs to less than it was given."""
+    size = _size_mib(reading)
+    return max(size, record.first_size_mib) if size and record.first_size_mib else None
 
 
-def _is_active(row: _Row) -> bool:
-    return row.measured.work != 0 and row.measured.unknown is not node_use.NOT_SAMPLED
+def _aged(record: Record, now: float, fresh_seconds: float) -> Record:
+    if now - record.seen_at > LONGEST_GAP_SECONDS:
+        return Record(now, record.first_size_mib)
+    return record._replace(excess_since=None) if now - record.seen_at > fresh_seconds else record
 
 
-def _next_record(before: Record | None, row: _Row, is_active: bool, inputs: Inputs, now: float) -> Record:
-    size = row.holding.share_mib if row.holding and row.holding.is_sized else None
-    before = before or Record(-inf, size)
-    share_mib = before.share_mib and max(before.share_mib, size or 0)
-    if row.measured.unknown is node_use.NOT_SAMPLED:
-        if now - before.seen_at > LONGEST_GAP_SECONDS:
-            return Record(now, share_mib)
-        return before._replace(share_mib=share_mib, trespass_since=None)
-    memory = row.measured.memory_bytes
-    gap = now - before.seen_at
+def _next(record: Record, reading: Reading, now: float, *, is_active: bool) -> Record:
+    if reading.is_missed:
+        return record
+
+    def since(earlier: float | None, is_so: bool) -> float | None:
+        return (now if earlier is None else earlier) if is_so else None
+
+    memory, limit = reading.measured.memory_bytes, _limit_mib(reading, record)
     # Work of under 1% does not show, but a program that takes or frees memory is plainly awake.
-    is_still_idle = (
-        before.idle_since is not None and gap <= LONGEST_GAP_SECONDS and memory == before.memory_bytes
-    )
-    trespasses = row.is_unclaimed or bool(share_mib and memory and memory > share_mib << 20)
-    still_trespasses = before.trespass_since is not None and gap <= inputs.fresh_seconds
-    return Record(
+    idle_since = record.idle_since if memory == record.memory_bytes else None
+    return record._replace(
         seen_at=now,
-        share_mib=share_mib,
         memory_bytes=memory,
-        idle_since=None if is_active else before.idle_since if is_still_idle else now,
-        trespass_since=None if not trespasses else before.trespass_since if still_trespasses else now,
+        idle_since=since(idle_since, not is_active),
+        excess_since=since(record.excess_since, reading.is_unclaimed or bool(_is_over(memory, limit))),
     )
 
 
-def _report(
-    rows: list[_Row], records: dict[str, Record], devices: dict[str, DeviceUse], now: float
-) -> UseReport:
+def _is_over(memory_bytes: int | None, limit_mib: int | None) -> bool | None:
+    return None if memory_bytes is None or limit_mib is None else memory_bytes > limit_mib << 20
+
+
+def _report(recorded: list[tuple[Reading, Record]], devices: dict[str, DeviceUse], now: float) -> UseReport:
     containers, over_share, pod_warnings = [], [], []
-    for row in rows:
-        record = records[row.key]
+    for reading, record in recorded:
         # One sample proves nothing: a pod may have come or gone between it and the kubelet's claims.
-        lasted = 0.0 if record.trespass_since is None else now - record.trespass_since
-        if row.is_unclaimed and not lasted:
+        lasted = 0.0 if record.excess_since is None else record.seen_at - record.excess_since
+        if reading.is_unclaimed and not lasted:
             continue
-        containers.append(_container_use(row, record, now))
-        uid, name = row.container
-        facts = {"container": name or "(unnamed)", "gpu": str(row.unit)}
-        if row.is_unclaimed:
+        containers.append(_container_use(reading, record, now))
+        uid, name = reading.container
+        facts = {"container": name or "(unnamed)", "gpu": str(reading.unit)}
+        if reading.is_unclaimed:
             pod_warnings.append(PodWarning(uid, UNCLAIMED(**facts)))
-        elif lasted and record.share_mib:
-            pod_warnings.append(PodWarning(uid, OVER_SHARE(**facts, share_mib=record.share_mib)))
+        elif lasted and (limit := _limit_mib(reading, record)):
+            pod_warnings.append(PodWarning(uid, OVER_SHARE(**facts, share_mib=limit)))
             if lasted >= OVER_SHARE_SECONDS:
-                over_share.append(OverShare(uid, row.pod, name, row.unit.index, record.share_mib))
-    measured = NodeUse(node_use.VERSION, devices=devices, containers=tuple(containers))
-    return UseReport(measured, tuple(sorted(over_share)), tuple(sorted(pod_warnings, key=str)))
+                over_share.append(OverShare(uid, reading.pod, name, reading.unit.index, limit))
+    measured = NodeUse(VERSION, devices=devices, containers=tuple(containers))
+    return UseReport(measured, tuple(sorted(over_share)), tuple(sorted(pod_warnings)))
 
 
-def _container_use(row: _Row, record: Record, now: float) -> ContainerUse:
-    namespace, _, pod = row.pod.partition("/")
-    memory, work, unknown = row.measured
-    share_mib = record.share_mib or (row.holding.share_mib if row.holding else None)
+def _container_use(reading: Reading, record: Record, now: float) -> ContainerUse:
+    namespace, _, pod = reading.pod.partition("/")
+    memory, work, unknown = reading.measured
+    limit_mib = _limit_mib(reading, record)
+    share_mib = limit_mib or (reading.holding.share_mib if reading.holding else None)
+    idle_seconds = 0 if record.idle_since is None else int(now - record.idle_since)
     return ContainerUse(
         namespace=namespace,
         pod=pod,
-        container=row.container.name,
-        device=row.unit.uuid,
-        held_cards=row.holding.cards if row.holding else 0.0,
+        container=reading.container.name,
+        device=reading.unit.uuid,
+        held_cards=reading.holding.cards if reading.holding else 0.0,
         memory_used_bytes=memory,
         memory_share_bytes=share_mib and share_mib << 20,
         utilization_ratio=_ratio(work),
-        idle_seconds=None
-        if work is None
-        else int(now - (now if record.idle_since is None else record.idle_since)),
-        over_share=memory > record.share_mib << 20 if record.share_mib and memory is not None else None,
-        unclaimed=row.is_unclaimed,
+        idle_seconds=None if work is None else idle_seconds,
+        over_share=_is_over(memory, limit_mib),
+        unclaimed=reading.is_unclaimed,
         unknown=unknown.code if unknown else None,
     )
 
@@ -235,7 +191,7 @@ def _device_use(unit: Unit, card: CardSample | None) -> DeviceUse:
         gpu=unit.parent,
         index=unit.index,
         model=model_name(unit.gpu.product),
-        cards=holdings.cards_of(unit),
+        cards=cards_of(unit),
         utilization_ratio=_ratio(device.work if device else None),
         memory_used_bytes=whole.memory_used_bytes,
         memory_total_bytes=whole.memory_total_bytes,

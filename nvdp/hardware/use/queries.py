@@ -3,6 +3,7 @@
 Each function raises nvml.Failure only for a GPU that is gone.
 """
 
+import time
 from collections import defaultdict
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ _THROTTLES = {
     "softwareThermal": pynvml.nvmlClocksEventReasonSwThermalSlowdown,
     "hardwareSlowdown": pynvml.nvmlClocksEventReasonHwSlowdown,
 }
+_SHORTEST_GPM_SECONDS = 0.15  # the driver wants two readings over 100 ms apart
 _SLICE_ENGINES = (
     pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL,
     *range(pynvml.NVML_GPM_METRIC_NVDEC_0_UTIL, pynvml.NVML_GPM_METRIC_NVDEC_7_UTIL + 1),
@@ -32,12 +34,12 @@ class ProcessList(NamedTuple):
 
 def card(handle: nvml.Handle) -> CardSample:
     """All but its devices."""
-    memory = nvml.try_call(
-        "DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2
-    )  # v1 counts the reserve as used
+    # The first version counts what the driver reserves as used.
+    memory = nvml.try_call("DeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)
     milliwatts = nvml.try_call("DeviceGetPowerUsage", handle)
-    # Every driver has this name for the call, and only those from 535 on have the newer one.
-    reasons = nvml.try_call("DeviceGetCurrentClocksThrottleReasons", handle)
+    reasons = nvml.try_call("DeviceGetCurrentClocksEventReasons", handle)
+    if reasons is None:  # its name before driver 535
+        reasons = nvml.try_call("DeviceGetCurrentClocksThrottleReasons", handle)
     return CardSample(
         devices={},
         memory_used_bytes=memory.used if memory else None,
@@ -80,7 +82,7 @@ def process_work(handle: nvml.Handle, since_microseconds: int) -> dict[int, int]
     except nvml.Failure as failure:
         if failure.gone:
             raise
-        return {} if failure.code == nvml.NOT_FOUND else None
+        return {} if failure.code in (nvml.NOT_FOUND, pynvml.NVML_SUCCESS) else None
     percents = defaultdict(list)
     for sample in samples:
         percent = max(sample.smUtil, sample.encUtil, sample.decUtil)
@@ -96,6 +98,16 @@ class SliceWork:
         self._readings: dict[str, Any] = {}  # the last of each slice, by its UUID
 
     def measure(self, handle: nvml.Handle, slices: dict[str, nvml.Handle]) -> dict[str, int | None]:
+        is_new = not slices.keys() <= self._readings.keys()
+        work = self._measure(handle, slices)
+        if is_new and self._readings:  # or each new child would leave a sample blank, and end all time idle
+            time.sleep(_SHORTEST_GPM_SECONDS)
+            return work | {
+                uuid: again for uuid, again in self._measure(handle, slices).items() if work[uuid] is None
+            }
+        return work
+
+    def _measure(self, handle: nvml.Handle, slices: dict[str, nvml.Handle]) -> dict[str, int | None]:
         earlier, self._readings = self._readings, {}
         try:
             support = nvml.try_call("GpmQueryDeviceSupport", handle) if slices else None

@@ -72,6 +72,23 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: "{{ $labels.node }} has GPUs but no nvdp; check the DaemonSet's affinity and tolerations"
+  - alert: NvdpControllerAbsent
+    # An install may have no controller, so one counts as absent if it ran in the last day or has a Deployment.
+    expr: |
+      group(
+        last_over_time(nvdp_controller_build_info[1d])
+        or kube_deployment_status_replicas_available{deployment=~".*(nvdp|nvidia-device-plugin).*controller"} == 0
+      )
+      unless group(nvdp_controller_build_info)
+    for: 5m
+    labels: {severity: critical}
+    annotations:
+      summary: "no replica of nvdp's controller answers, so new pods get no model and nobody is evicted"
+  - alert: NvdpEvictionHeld
+    expr: max(nvdp_controller_eviction_brake) == 1
+    labels: {severity: critical}
+    annotations:
+      summary: "so many GPUs have failed at once that nvdp evicts nobody; see `nvdp status --cluster`"
   - alert: NvdpGpuWithdrawn
     # Without `reason`, so that a second cause does not restart the wait.
     expr: min by (node, UUID, device) (nvdp_gpu_healthy) == 0
