@@ -108,7 +108,16 @@ class ErrorReply(JsonObject):
     exit_status: int = InputError.exit_status
 
 
-Reply = StatusDocument | NodeUse | InspectReply | ClearReply | CordonReply | HandoverReply | ReleaseReply | ErrorReply
+Reply = (
+    StatusDocument
+    | NodeUse
+    | InspectReply
+    | ClearReply
+    | CordonReply
+    | HandoverReply
+    | ReleaseReply
+    | ErrorReply
+)
 R = TypeVar("R", bound=Reply)
 # The daemon's state folder, or else a function that sends one line and gives the line that comes back.
 Channel = Path | Callable[[bytes], bytes]

@@ -601,7 +601,8 @@ def test_assigned_pod_is_told_its_model_and_what_else_its_quota_permits(api, exp
     waiting["metadata"]["annotations"] = {"nvdp.local/given": json.dumps(record)}
     assert list(reasons()) == ["WaitsForModel", "ClusterFull"]
     assert reasons()["WaitsForModel"] == (
-        "it was given nvidia.com/gpu-a100, and waits for that; its quota permits nvidia.com/gpu-h100 (free now)"
+        "it was given nvidia.com/gpu-a100, and waits for that; "
+        "its quota permits nvidia.com/gpu-h100 (free now)"
     )
     assert "has no node with room for it now" in reasons(all_of("gpu-h100", "h"))["WaitsForModel"]
     api.objects["leases"] = [lease(seconds_ago=300)]

@@ -15,10 +15,7 @@ from tests import PROJECT
 from tests.support import manual
 from tests.support.configs import ALL_KEYS, short
 
-PAGES = {
-    path: path.read_text()
-    for path in sorted((*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")))
-}
+PAGES = {path: path.read_text() for path in sorted((*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")))}
 EXAMPLES = {path.name: path.read_text() for path in sorted(PROJECT.glob("config/*.yaml"))} | {
     f"{path.name} {number}": block
     for path, text in PAGES.items()

@@ -145,7 +145,7 @@ def _view(census: "Census", namespace: str, uids: set[str]) -> view.ClusterView:
     with census.if_allowed():
         cluster = cluster._replace(nodes=census.nodes())
     with census.if_allowed():
-        cluster = cluster._replace(events=census.events(namespace, uids))
+        return cluster._replace(events=census.events(namespace, uids))
     return cluster
 
 
