@@ -34,7 +34,7 @@ test-cluster: cluster-setup
 	tests/real_nvml/run .tools/nvml -q
 	.venv/bin/python -m tests.e2e $(ARGS)
 
-bench: .venv/.developing .tools/.installed
+bench: cluster-setup
 	scripts/cluster python -m tools.bench $(if $(PEER),--peer $(abspath $(PEER))) $(ARGS)
 
 soak: cluster-setup

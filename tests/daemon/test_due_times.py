@@ -8,6 +8,7 @@ from nvdp.planning.facts import Outcome
 from nvdp.planning.faults.checks import LASTING_SECONDS
 from nvdp.planning.holders.processes import LONGEST_WAIT_SECONDS
 from nvdp.support.workers import NEVER
+from tests.support.api_model import bound_pod, container
 from tests.support.configs import MIXED_ALIASES, domains, partitioned, shared
 from tests.support.reconciled import Reconciled
 
@@ -19,7 +20,8 @@ def node(tmp_path):
 
 def test_idle_node_with_a_pod_runs_no_pass(tmp_path, monkeypatch):
     node = Reconciled(tmp_path, fence=True, overrides=MIXED_ALIASES)
-    node.start({"resources": {"aliases": ["{model}"]}}).admit("a/job")
+    node.start({"resources": {"aliases": ["{model}"]}}).api.bind(bound_pod("job", container(gpu=1)))
+    node.admit("default/job")
     assert node.run(70).reconciler.reconcile() == NEVER
     passes = []
     monkeypatch.setattr(Reconciler, "reconcile", lambda _: passes.append(node.clock()) or NEVER)
@@ -30,7 +32,7 @@ def test_idle_node_with_a_pod_runs_no_pass(tmp_path, monkeypatch):
 def test_gpu_returns_when_its_hold_down_ends(node):
     first = node.driver.node.gpus[0].uuid
     node.driver.readings = {first: Reading(recovery_action=0)}
-    node.start({}).driver.raise_event(Event(first, 119))
+    node.start({}).driver.raise_event(Event(first, 999))
     assert node.run(9.9).offered() == {"gpu": 1}
     assert node.run(0.2).offered() == {"gpu": 2}
 
@@ -84,10 +86,9 @@ def test_imex_channel_that_comes_late_is_offered(node, monkeypatch):
     assert node.run().offered() == {"gpu": 2, "a": 4}
 
 
-def test_pod_that_only_a_process_stands_for_is_not_named_as_a_holder_for_ever(node):
+def test_pod_that_only_a_process_stands_for_is_given_up_in_the_end(node):
     node.kubelet.other_pods = {"kube-system/nvdp"}
     node.driver.processes[node.start({}).admit("a/job")] = frozenset({4242})
-    node.kubelet.end("a/job")
-    node.run(10).kubelet.rewrite_checkpoint()
-    assert node.run().skip(LONGEST_WAIT_SECONDS - 60).status()["devices"][0]["holders"] == ["a/job"]
-    assert node.run(60).status()["devices"][0]["holders"] == []
+    node.run().kubelet.end("a/job")
+    assert node.run(10).skip(LONGEST_WAIT_SECONDS - 60).reconciler.view.holders.processes
+    assert not node.run(60).reconciler.view.holders.processes

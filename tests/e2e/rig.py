@@ -65,9 +65,9 @@ def _api():
     )
 
 
-def ask(path, body=None):
+def ask(path, body=None, method=None):
     """Reads, or posts `body`. For what tests repeat, since each run of kubectl costs about 50 ms of CPU."""
-    answer = _api().post(path, json=body) if body else _api().get(path)
+    answer = _api().request(method or ("POST" if body else "GET"), path, json=body)
     if answer.is_error:
         raise Refused(answer.json()["message"])
     return answer.json()
@@ -142,6 +142,17 @@ def api_server_stopped():
         signal_component("kube-apiserver", signal.SIGCONT)
 
 
+def restart_api_server():
+    pid_file = cluster_file("kube-apiserver.pid")
+    command = Path(f"/proc/{int(pid_file.read_text())}/cmdline").read_text().split("\0")[:-1]
+    signal_component("kube-apiserver", signal.SIGKILL)
+    time.sleep(1)
+    with cluster_file("kube-apiserver.log").open("a") as log:
+        pid_file.write_text(str(subprocess.Popen(command, stdout=log, stderr=log).pid))
+    ready = ["kubectl", "get", "--raw", "/readyz"]
+    eventually(lambda: subprocess.run(ready, capture_output=True).returncode, 0, 90)
+
+
 def refused_at_admission():
     """How many pods the kubelets have turned away so far, from their logs, because a pod's status lags."""
     logs = [cluster_file(f"node-{n + 1}/kubelet.log") for n in range(int(os.environ["NODES"]))]
@@ -209,6 +220,21 @@ class Pod:
 
     def delete(self):
         kubectl("delete", *self.ref)
+
+
+def create_workload(kind, name, count, limits, namespace="default", **pod_spec):
+    """A Job of that many pods at once, or a Deployment or StatefulSet. They have the label app=NAME."""
+    labels = {"app": name}
+    pod = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container("main", limits)]}
+    spec = {"template": {"metadata": {"labels": labels}, "spec": pod | pod_spec}}
+    if kind == "Job":
+        spec["template"]["spec"]["restartPolicy"] = "Never"
+        spec["parallelism"] = count
+    else:
+        spec |= {"replicas": count, "selector": {"matchLabels": labels}}
+    group = "batch" if kind == "Job" else "apps"
+    manifest = {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+    kubectl("create", "-n", namespace, "-f", "-", stdin=json.dumps(manifest))
 
 
 def parked_pod(name, limits, namespace="default"):

@@ -5,29 +5,18 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.rig import Pod, Refused, container, get, kubectl, namespace
-from tests.e2e.three_nodes import FLEET_VALUES
+from tests.e2e.rig import Pod, Refused, create_workload, get, kubectl, namespace
 from tests.support.gpu_node import A100, T4
 from tests.support.plugin import nvdp
 from tests.support.waiting import eventually
 
 TEAM = "ml"
 T4_NAME, A100_NAME = "nvidia.com/gpu-t4", "nvidia.com/gpu-a100"
+DESKTOP_NAMES = ("nvidia.com/gpu-rtx3090", "nvidia.com/gpu-rtx4090")
 
 
 def create(kind, name, count, **pod_spec):
-    labels = {"app": name}
-    pod = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, **pod_spec}
-    pod["containers"] = [container("main", {"gpu": 1})]
-    spec = {"template": {"metadata": {"labels": labels}, "spec": pod}}
-    if kind == "Job":
-        pod["restartPolicy"] = "Never"
-        spec["parallelism"] = count
-    else:
-        spec |= {"replicas": count, "selector": {"matchLabels": labels}}
-    group = "batch" if kind == "Job" else "apps"
-    manifest = {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
-    kubectl("create", "-n", TEAM, "-f", "-", stdin=json.dumps(manifest))
+    create_workload(kind, name, count, {"gpu": 1}, TEAM, **pod_spec)
 
 
 def apply_quota(*counts):
@@ -62,8 +51,8 @@ def test_unedited_deployment_and_job_get_the_models_of_the_quota_and_no_more(fle
         shares = json_of("usage")["namespaces"][TEAM]
         return [(shares[name]["held"], shares[name].get("overLimit")) for name in (T4_NAME, A100_NAME)]
 
-    fleet.install({}, *FLEET_VALUES)
-    eventually(lambda: [len(offer) for offer in fleet.allocatable().values()], [2, 2, 1], 60)
+    fleet.install({})
+    eventually(lambda: [len(offer) for offer in fleet.allocatable().values()], [2, 2, 3], 60)
     namespace(TEAM)
     kubectl("label", "node", fleet.a100.name, "size=large")
 
@@ -72,7 +61,7 @@ def test_unedited_deployment_and_job_get_the_models_of_the_quota_and_no_more(fle
     create("Job", "train", 3, nodeSelector={"size": "large"})
     assert cards("train", 3) == {A100: 3}
     assert held() == [(0, None), (3, True)]
-    assert json_of("quota", "--check")["open"][0]["names"] == [A100_NAME, T4_NAME]
+    assert json_of("quota", "--check")["open"][0]["names"] == [A100_NAME, *DESKTOP_NAMES, T4_NAME]
 
     warnings = apply_quota("--assign", "gpu-t4=2", "gpu-a100=2")
     assert "Job train in ml would get 2 of its 3 pods" in warnings
@@ -98,8 +87,26 @@ def test_unedited_deployment_and_job_get_the_models_of_the_quota_and_no_more(fle
     stranded = {(entry["kind"], entry["name"]) for entry in json_of("plan", "--cluster")["stranded"]}
     assert stranded >= {("ResourceQuota", "gpus"), ("Deployment", "web"), ("Job", "late")}
 
-    # A Job's pods spread over the models as the Deployment's did.
+    # A Job's pods get one model, though the other has room too.
     kubectl("delete", "-n", TEAM, "deployment/web", "job/late", "--cascade=foreground")
     eventually(lambda: get("-n", TEAM, "quota/gpus")["status"]["used"]["requests.nvidia.com/gpu"], "1", 30)
     create("Job", "sweep", 5)
-    assert cards("sweep", 3) == {T4: 2, A100: 1}
+    assert cards("sweep", 2) == {T4: 2}
+    kubectl("delete", "-n", TEAM, "job/sweep", "job/train", "--cascade=foreground")
+
+    # A service outlives the drain of its model's node.
+    create("Deployment", "service", 2)
+    assert cards("service", 2) == {T4: 2}
+    kubectl("drain", fleet.t4.name, "--pod-selector=app=service")
+    assert cards("service", 2) == {A100: 2}
+
+    # With both models away it waits for the first, and then takes the one that comes back.
+    kubectl("drain", fleet.a100.name, "--pod-selector=app=service")
+    eventually(lambda: phases("service"), ["Pending"] * 2, 30)
+    waiting = kubectl("get", "-n", TEAM, "pods", "-o", "name").split()[0]
+    assert "WaitsForModel" in {
+        reason["code"] for reason in json_of("explain", "-n", TEAM, waiting)["reasons"]
+    }
+    kubectl("uncordon", fleet.a100.name)
+    assert cards("service", 2) == {A100: 2}
+    assert "GpuModelRetried" in kubectl("get", "-n", TEAM, "events")

@@ -12,20 +12,20 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.e2e.charts import FULL_NAME, kubeconfig_with
-from tests.e2e.rig import Pod, Refused, cluster_file, container, get, kubectl, run
+from tests.e2e.rig import Pod, Refused, cluster_file, create_workload, get, kubectl, run
 from tests.e2e.three_nodes import PLAIN_OFFER
 from tests.support.plugin import NVDP, nvdp
 from tests.support.waiting import eventually
 
-SWITCHES = {
-    "fence": {"enabled": True},
-    "status": {"enabled": True},
+# The controller is on the one node that is not rebooted.
+VALUES = {
+    "defaultAlias": "",
     "recovery": {"evict": True, "deleteRejected": True},
-    "remoteCommands": {"enabled": True},
+    "controller": {"nodeSelector": {"kubernetes.io/hostname": "node-2"}},
 }
 
 
-def workload(name, *nodes, kind="Deployment", **spec):
+def workload(name, *nodes, kind="Deployment"):
     """Its pods take one GPU each, and go to the first of the nodes if they can."""
 
     def among(*choice):
@@ -36,19 +36,7 @@ def workload(name, *nodes, kind="Deployment", **spec):
         "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [among(*names)]},
         "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": among(names[0])}],
     }
-    pod = {
-        "hostNetwork": True,
-        "terminationGracePeriodSeconds": 1,
-        "affinity": {"nodeAffinity": affinity},
-        "containers": [container("main", {"gpu": 1})],
-        "restartPolicy": "Never" if kind == "Job" else "Always",
-    }
-    spec["template"] = {"metadata": {"labels": {"app": name}}, "spec": pod}
-    if kind != "Job":
-        spec["selector"] = {"matchLabels": {"app": name}}
-    version = "batch/v1" if kind == "Job" else "apps/v1"
-    manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
-    kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+    create_workload(kind, name, 1, {"gpu": 1}, affinity={"nodeAffinity": affinity})
 
 
 def pods_of(app, phase="Running"):
@@ -91,13 +79,13 @@ def pinned(name, limits, node):
     return Pod(name, limits, nodeSelector={"kubernetes.io/hostname": node.name})
 
 
-def test_workloads_recover_with_no_exec_and_each_right_ends_at_its_node(fleet, tmp_path):
+def test_workloads_recover_with_no_exec(fleet, tmp_path):
     with ThreadPoolExecutor() as pool:
         # Each part has nodes of its own, so they run side by side.
         kubectl("label", "node", fleet.mixed.name, "nvidia.com/gpu.present-")
         as_a_service = pool.submit(service_saves_the_pods_of_a_reboot, fleet.mixed)
         with_the_switch_off = pool.submit(request_that_nobody_takes_is_withdrawn, fleet.mixed, as_a_service)
-        fleet.install(SWITCHES)
+        fleet.install(VALUES)
         eventually(lambda: fleet.t4.allocatable() == fleet.a100.allocatable() == {"gpu": 4}, True, 60)
         pods_leave_dead_gpus(fleet.t4, fleet.a100)
         succeeds("health", "clear", "all", "--on", fleet.t4.name)
@@ -107,7 +95,7 @@ def test_workloads_recover_with_no_exec_and_each_right_ends_at_its_node(fleet, t
         one_gpu_is_drained_from_outside(fleet.a100)
         after_a_reboot.result()
         with_the_switch_off.result()
-    rights_end_at_the_node(fleet, tmp_path)
+    token_answers_on_its_own_node_and_makes_no_request(fleet, tmp_path)
     cleanup_follows_an_uninstall(fleet)
 
 
@@ -196,57 +184,24 @@ def request_that_nobody_takes_is_withdrawn(node, service_is_up):
     assert traces(node) == []
 
 
-def rights_end_at_the_node(fleet, folder):
-    def token_of(node):
-        pod = fleet.plugin_pods()[node.name]["metadata"]["name"]
-        bound = ("--bound-object-kind=Pod", f"--bound-object-name={pod}")
-        (folder / node.name).mkdir()
-        return kubeconfig_with(
-            kubectl("-n", "kube-system", "create", "token", FULL_NAME, *bound), folder / node.name
-        )
+def token_answers_on_its_own_node_and_makes_no_request(fleet, folder):
+    pod = fleet.plugin_pods()[fleet.t4.name]["metadata"]["name"]
+    bound = ("--bound-object-kind=Pod", f"--bound-object-name={pod}")
+    token = kubeconfig_with(kubectl("-n", "kube-system", "create", "token", FULL_NAME, *bound), folder)
 
-    def refusal(token, *arguments, body=None):
+    def refusal(node, key):
+        patch = json.dumps({"metadata": {"annotations": {f"nvdp.local/{key}": "{}"}}})
+        flags = ("-f", "-", "--subresource=status", "--dry-run=server", "-p", patch)
+        body = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name}}
         try:
-            kubectl("--kubeconfig", token, *arguments, stdin=json.dumps(body))
+            kubectl("--kubeconfig", token, "patch", *flags, stdin=json.dumps(body))
         except Refused as error:
             return str(error)
         return ""
 
-    def evict(token, name, namespace="default", labels=(("nvdp.local/eviction", "true"),), has_uid=True):
-        uid = get("-n", namespace, f"pod/{name}")["metadata"]["uid"]
-        body = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": name, "labels": dict(labels)},
-        }
-        body["deleteOptions"] = {"preconditions": {"uid": uid} if has_uid else {}}
-        path = f"/api/v1/namespaces/{namespace}/pods/{name}/eviction?dryRun=All"
-        return refusal(token, "create", "--raw", path, "-f", "-", body=body)
-
-    def delete(token, name):
-        return refusal(token, "delete", "--raw", f"/api/v1/namespaces/default/pods/{name}?dryRun=All")
-
-    def annotate(token, node, key):
-        patch = json.dumps({"metadata": {"annotations": {f"nvdp.local/{key}": "{}"}}})
-        flags = ("-f", "-", "--subresource=status", "--dry-run=server", "-p", patch)
-        return refusal(
-            token, "patch", *flags, body={"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name}}
-        )
-
-    t4, a100 = token_of(fleet.t4), token_of(fleet.a100)
-    plugin = fleet.plugin_pods()[fleet.a100.name]["metadata"]["name"]
-    assert evict(a100, "train-0") == ""
-    assert "evict only pods of the node" in evict(t4, "train-0")
-    assert "only with the label" in evict(t4, "train-0", labels=())
-    assert "only with its UID" in evict(a100, "train-0", has_uid=False)
-    assert "only pods with a GPU" in evict(a100, plugin, "kube-system")
-    assert evict(cluster_file("kubeconfig"), plugin, "kube-system", labels=()) == ""
-    assert delete(t4, "bare") == ""
-    assert "delete only pods of the node" in delete(a100, "bare")
-    assert "that the kubelet has rejected" in delete(a100, "train-0")
-    assert annotate(t4, fleet.t4, "answer-1") == ""
-    assert "only the Node that its pod runs on" in annotate(t4, fleet.a100, "answer-1")
-    assert "no annotation but" in annotate(t4, fleet.t4, "request-1")
+    assert refusal(fleet.t4, "answer-1") == ""
+    assert "only the Node that its pod runs on" in refusal(fleet.a100, "answer-1")
+    assert "no annotation but" in refusal(fleet.t4, "request-1")
 
 
 def cleanup_follows_an_uninstall(fleet):

@@ -43,7 +43,7 @@ def test_install_with_no_values_gives_model_names_reports_a_fault_and_leaves_not
     on_mixed = Pod("old", {"gpu": 1}, nodeSelector={"kubernetes.io/hostname": fleet.mixed.name})
     assert fleet.gpus_of(on_mixed.running())[0].card == RTX3090
 
-    assert nvdp("cordon", "3", "--on", fleet.t4.name).returncode == 0
+    assert nvdp("cordon", "3", "--reason=loud", "--on", fleet.t4.name).returncode == 0
     fleet.a100.xid(held[1].index, 79)
     for name in (fleet.a100.name, "gpu-a100"):
         events = ("get", "events", f"--field-selector=involvedObject.name={name}")
@@ -104,7 +104,12 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
     placed = Counter(pod["spec"]["nodeName"] for pod in pods_in_default())
     assert min(placed[node.name] for node in fleet.nodes) > 2
     assert [pod.main() for pod in holders] == [("running", 0)] * 3
-    eventually(fleet.allocatable, OFFER, 60)
+    # A pod that names no model takes a token from the alias of its card.
+    taken = Counter(gpu.card for gpu in held[2:])
+    kubectl("delete", *(pod.ref[-1] for pod in stream))
+    tokens = {"gpu-rtx3090": 100 - taken[RTX3090], "gpu-rtx4090": 100 - taken[RTX4090]}
+    offer = OFFER | {"node-3": {"gpu": 200} | tokens}
+    eventually(fleet.allocatable, offer, 60)
 
     # Neither the rights nor the policy turned a request of nvdp's away.
     for pod in fleet.plugin_pods().values():
@@ -114,7 +119,7 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
 
     fleet.t4.restart_kubelet()
     fleet.a100.xid(held[1].index, 79)
-    eventually(fleet.allocatable, OFFER | {"node-2": {"gpu": 300, "gpu-a100": 300}}, 60)
+    eventually(fleet.allocatable, offer | {"node-2": {"gpu": 300, "gpu-a100": 300}}, 60)
     events = ("get", "events", "--field-selector=involvedObject.kind=Node,involvedObject.name=node-2")
     eventually(lambda: "XID 79" in kubectl(*events))
     eventually(
@@ -122,7 +127,7 @@ def test_rolling_upgrade_under_load_fails_no_pod_and_each_node_recovers_alone(fl
         [False, True, False],
     )
     fleet.a100.reboot()
-    eventually(fleet.allocatable, OFFER, 120)
+    eventually(fleet.allocatable, offer, 120)
     after = Pod("after", {"gpu-a100": 1})
     assert fleet.gpus_of(after.running())[0].card == A100
     assert [holders[0].main(), holders[2].main()] == [("running", 0)] * 2

@@ -41,14 +41,14 @@ def test_fault_names_the_gpu_and_only_the_pods_on_it():
     assert verdicts(faulty)[0] == ("False", "GpuFault")
     assert faulty.conditions[0].message.startswith("GPU 1: ")
     assert "XID 48" in faulty.conditions[0].message
-    (hit,) = faulty.hits
+    (hit,) = faulty.notices
     assert hit.pod == "default/hit"
     assert "XID 48" in hit.message
 
 
 def test_fault_hits_a_pod_that_holds_the_gpu_under_its_old_name():
     faulty = report(named(t4="*T4"), faults={uuid(1): "XID 48"}, claims=[held(1, "old")])
-    assert [hit.pod for hit in faulty.hits] == ["default/old"]
+    assert [hit.pod for hit in faulty.notices] == ["default/old"]
     assert verdicts(faulty)[0] == ("False", "GpuFault")
 
 

@@ -1,4 +1,4 @@
-"""The table of switches, against the programs. tests/e2e/test_switches.py holds the chart to it."""
+"""The switches, against the programs. tests/e2e/rendering/test_switches.py holds the chart to it."""
 
 from pkgutil import resolve_name
 

@@ -24,7 +24,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nvdp.features.steering import steering
+from nvdp.features.steering import admission
 from nvdp.hardware import catalog
 from nvdp.model import Event, Reading, State, Unit, token_number, uuid_of
 from nvdp.planning import withdrawals
@@ -382,7 +382,9 @@ class BusyNode(RuleBasedStateMachine):
         resources = self.plans.plan.resources
         for alias, token in filter(None, (booking.token for booking in self.bookings())):
             assert alias in resources, f"{alias} was dropped under a pod"
-            if resources[alias].tokens.capacity:
+            # A partial alias loses a token with its card, and has it back for a restarted kubelet.
+            offers = resources[resources[alias].base].offers if resources[alias].carriers else ()
+            if resources[alias].tokens.capacity and all(offer.state is State.OFFERED for offer in offers):
                 assert token in self.kubelet.healthy[alias], f"{token} is held, but not healthy"
 
     def teardown(self):
@@ -427,7 +429,7 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
         (handover, "wait_for_holders", lambda *_: None, ({}, 0)),
         (allocation_state, "still_pending", lambda *_: {}, ({}, 0)),
         (withdrawals, "losing_devices", lambda *_: frozenset(), ({}, 1)),
-        (steering, "match", lambda cards, need, *_: cards.free[: need.size] or [None], (BY_MODEL, 2)),
+        (admission, "match", lambda cards, need, *_: cards.free[: need.size] or [None], (BY_MODEL, 2)),
     ],
     ids=["no hand-over", "no pending allocations", "no fence", "no matching"],
 )

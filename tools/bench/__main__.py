@@ -9,7 +9,19 @@ import click
 from nvdp.cli.render.tables import table
 from tests import PROJECT
 from tests.e2e.rig import ClusterNode, Pod, cluster_file, namespace
-from tools.bench import admission, api_load, fence, fleet_commands, footprint, pods, recovery, use
+from tools.bench import (
+    admission,
+    api_load,
+    controller,
+    fence,
+    fleet_commands,
+    footprint,
+    growth,
+    pods,
+    recovery,
+    use,
+    week,
+)
 from tools.bench.gauges import Bench
 
 PARTS = {
@@ -31,6 +43,10 @@ PARTS = {
     "top": use.top,
     "usage": fleet_commands.usage,
     "fleet": fleet_commands.fleet,
+    "webhook": controller.webhook,
+    "deployment": controller.deployment,
+    "growth": growth.growth,
+    "week": week.week,
 }
 
 

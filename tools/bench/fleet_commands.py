@@ -30,11 +30,11 @@ print(open("/proc/self/status").read(), file=sys.stderr)
 """
 _HOST = "kubernetes.io/hostname"
 _POOLS = 20
-_POD_BULK = {"env": [{"name": f"VARIABLE_{n}", "value": "x" * 60} for n in range(40)]}
-_NODE_IMAGES = [
+POD_BULK = {"env": [{"name": f"VARIABLE_{n}", "value": "x" * 60} for n in range(40)]}
+NODE_IMAGES = [
     {"names": [f"registry.example/image-{n}@sha256:{'0' * 64}"], "sizeBytes": n} for n in range(50)
 ]
-_NODE_FEATURES = {f"feature.node.kubernetes.io/cpu-cpuid.FLAG{n}": "true" for n in range(60)}
+NODE_FEATURES = {f"feature.node.kubernetes.io/cpu-cpuid.FLAG{n}": "true" for n in range(60)}
 
 
 def _fleet(size):
@@ -44,15 +44,15 @@ def _fleet(size):
     nodes = []
     for number in range(size):
         kind = kinds[number % len(kinds)]
-        labels = kind["metadata"]["labels"] | _NODE_FEATURES | {"pool": str(number % _POOLS)}
+        labels = kind["metadata"]["labels"] | NODE_FEATURES | {"pool": str(number % _POOLS)}
         labels[_HOST] = f"node-{number}"
         metadata = kind["metadata"] | {"name": f"node-{number}", "labels": labels}
-        nodes.append({"metadata": metadata, "status": kind["status"] | {"images": _NODE_IMAGES}})
+        nodes.append({"metadata": metadata, "status": kind["status"] | {"images": NODE_IMAGES}})
     pods = [
         pod(
             f"team-{n % 200}",
             f"node-{n % size}",
-            wanting({"gpu": 1} if n < size else {}) | _POD_BULK,
+            wanting({"gpu": 1} if n < size else {}) | POD_BULK,
             name=f"p{n}",
         )
         for n in range(10 * size)
@@ -106,7 +106,7 @@ def fleet(bench):
 def _usage(pods):
     objects = {
         "nodes": [node(f"node-{n}", a100=4, t4=16) for n in range(5000)],
-        "pods": [pod(f"team-{n % 200}", f"node-{n % 5000}", asking(t4=1) | _POD_BULK) for n in range(pods)],
+        "pods": [pod(f"team-{n % 200}", f"node-{n % 5000}", asking(t4=1) | POD_BULK) for n in range(pods)],
     }
     with tempfile.TemporaryDirectory() as folder, ApiServer(Path(folder, "kubeconfig"), **objects) as server:
         document, seconds, mib = _measure(server, "usage")

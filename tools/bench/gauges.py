@@ -3,10 +3,11 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -16,15 +17,14 @@ from tests.e2e.rig import CHECKPOINT, SOCKETS, ClusterNode, healthy_in_kubelet
 from tests.support.configs import shared, short
 from tests.support.plugin import Plugin
 from tests.support.processes import children
+from tests.support.served import fetch
+from tests.support.waiting import eventually
 
 NVDP = [Path(sys.executable).with_name("nvdp")]
 FENCED = [*NVDP, "--fence", "--publish-status", "--node-name=node-1"]
 METRICS_ADDRESS = "127.0.0.1:9835"
-EVERY_SWITCH = [
-    *FENCED,
-    *("--mixed-aliases", "--evict-on-fault", "--delete-rejected-pods", "--remote-commands"),
-    f"--metrics-address={METRICS_ADDRESS}",
-]
+EVERY_SWITCH = [*FENCED, "--mixed-aliases", "--remote-commands", f"--metrics-address={METRICS_ADDRESS}"]
+CONTROLLER_ADDRESS = "127.0.0.1:9836"
 
 
 class Bench(NamedTuple):
@@ -80,6 +80,27 @@ def serving(node, command, config, counts, **env):
             plugin.process.wait()
             shutil.rmtree(SOCKETS / "nvdp", ignore_errors=True)  # what nvdp keeps across reboots
             time.sleep(0.2)
+
+
+@contextmanager
+def controller(*flags, **env):
+    """Its process, once it is ready. `ready_seconds` is how long that took."""
+
+    def is_ready():
+        assert process.poll() is None, "the controller has ended"
+        with suppress(OSError):
+            return fetch(f"http://{CONTROLLER_ADDRESS}/readyz")[0] == 200
+        return False
+
+    command = [*NVDP, "controller", f"--metrics-address={CONTROLLER_ADDRESS}", "--log-level=error", *flags]
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=os.environ | env) as process:
+        try:
+            eventually(is_ready, True, 120)
+            process.ready_seconds = time.perf_counter() - began
+            yield process
+        finally:
+            process.terminate()
 
 
 def cpu_percent(pid, seconds):

@@ -1,6 +1,5 @@
 """This module measures how soon a workload leaves a faulty GPU, and how soon a remote command is done."""
 
-import json
 import random
 import tempfile
 import time
@@ -8,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from tests.e2e.rig import allocatable, at_default_timings, container, kubectl
+from tests.e2e.rig import allocatable, at_default_timings, container, create_workload, kubectl
 from tests.support.gpu_node import T4, uuid
 from tests.support.plugin import nvdp
 from tests.support.waiting import eventually
-from tools.bench.gauges import EVERY_SWITCH, serving
+from tools.bench.gauges import EVERY_SWITCH, controller, serving
 from tools.bench.rows import row
 
 _PATIENCE_SECONDS = 60
@@ -24,23 +23,9 @@ def _deployment():
     with tempfile.TemporaryDirectory() as folder:
         command = ["sh", "-c", "trap exit TERM; touch /out/$NVIDIA_VISIBLE_DEVICES; sleep 86400 & wait"]
         mounts = [{"name": "out", "mountPath": "/out"}]
-        pod = {
-            "hostNetwork": True,
-            "containers": [container("main", {"gpu": 1}, command=command, volumeMounts=mounts)],
-            "volumes": [{"name": "out", "hostPath": {"path": folder}}],
-        }
-        labels = {"app": "train"}
-        spec = {
-            "selector": {"matchLabels": labels},
-            "template": {"metadata": {"labels": labels}, "spec": pod},
-        }
-        manifest = {
-            "apiVersion": "apps/v1",
-            "kind": "Deployment",
-            "metadata": {"name": "train"},
-            "spec": spec,
-        }
-        kubectl("create", "-f", "-", stdin=json.dumps(manifest))
+        main = container("main", {"gpu": 1}, command=command, volumeMounts=mounts)
+        volumes = [{"name": "out", "hostPath": {"path": folder}}]
+        create_workload("Deployment", "train", 1, {}, containers=[main], volumes=volumes)
         yield Path(folder)
         kubectl("delete", "deployment/train", "--cascade=foreground")
 
@@ -64,7 +49,8 @@ def _seconds_until_moved(node, command):
 
 def eviction(bench):
     with at_default_timings():
-        times = [_seconds_until_moved(bench.node, EVERY_SWITCH) for _ in range(2 * bench.rounds)]
+        with controller("--evict-on-fault"):
+            times = [_seconds_until_moved(bench.node, EVERY_SWITCH) for _ in range(2 * bench.rounds)]
         peer = bench.peer and _seconds_until_moved(bench.node, bench.peer)
     assert None not in times, "a pod stayed on its faulty GPU"
     yield row("From a fault to the pod on another GPU (s)", median(times), peer, most=10, is_ratio=False)

@@ -267,7 +267,9 @@ TARGETS = {
     "config": Target(read_config, _config_seeds()),
     "command-line": Target(read_command_line, _command_line_seeds()),
     "capture": Target(read_capture, [(FIXTURES / "v1/capture.json").read_bytes()]),
-    "stored-files": Target(read_stored_file, [path.read_bytes() for path in sorted(FIXTURES.glob("v1/*"))]),
+    "stored-files": Target(
+        read_stored_file, [path.read_bytes() for path in sorted(FIXTURES.glob("v1/**/*.json"))]
+    ),
     "control": Target(read_control_request, _json(SEEDS["control"])),
     "checkpoint": Target(read_checkpoint, _json([SEEDS["checkpoint"]])),
     "cdi": Target(read_cdi_spec, _json([SEEDS["cdi"]])),

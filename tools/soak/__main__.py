@@ -4,6 +4,7 @@ Rounds alternate. One has planned changes only, so that no failed pod has an exc
 faults and outages too. After each the nodes are left in peace until their published status must be true.
 """
 
+import json
 import signal
 import sys
 import time
@@ -15,14 +16,16 @@ import click
 
 from tests.e2e.three_nodes import GpuFleet
 from tests.support import processes
+from tests.support.plugin import nvdp
 from tests.support.waiting import eventually
 from tools.soak.churn import ENDING_THE_DAEMON, PLANNED, UNPLANNED, FleetChurn, NodeChurn
-from tools.soak.judge import MOST_SECONDS_ON_DEAD_GPU, Judge
+from tools.soak.judge import MOST_SECONDS_ON_DEAD_GPU, Judge, Slot
 from tools.soak.observer import Observer, log_of
 from tools.soak.pod_watch import PodWatch
 from tools.soak.published import mismatches_once_quiet
-from tools.soak.release import BASE_OF_ALIAS, PARTIAL_ALIASES, Release, offer_at_rest
+from tools.soak.release import BASE_OF_ALIAS, PARTIAL_ALIASES, TEAM_LIMITS, Release, offer_at_rest
 from tools.soak.timeline import KILLED_NVDP, REBOOT, Timeline, clock, failed_pods
+from tools.soak.top import disagreements
 from tools.soak.workload import Workload
 
 ROUND_SECONDS = 60
@@ -55,6 +58,7 @@ class Soak:
         self.seed = seed
         self.findings = []
         self.commands = Counter()  # by whether they succeeded
+        self.top_rows = 0
         self.fleet = GpuFleet()
         self.timeline = Timeline()
         self.judge = Judge()
@@ -66,8 +70,8 @@ class Soak:
         self.churns = [NodeChurn(node, self) for node in self.fleet.nodes]
         self._fleet_churn = FleetChurn(self)
         self._expect("not every GPU was offered", self.fleet.allocatable, self._offer_at_rest(), 60)
-        self.release.apply_quota()
-        self.workload = Workload(self.pods, seed)
+        self.release.apply_quota(TEAM_LIMITS)
+        self.workload = Workload(self.pods, self.judge, seed)
 
     def _offer_at_rest(self):
         return {node.name: offer_at_rest(node) for node in self.fleet.nodes}
@@ -94,6 +98,7 @@ class Soak:
         while self.judge.stranded_since and time.monotonic() < deadline:
             time.sleep(1)
         self._expect("rejected pods stayed", self._rejected_pods, [], 60)
+        self._expect("nvdp top disagreed with the driver", self._top_disagreements, [], 40)
         print(
             clock(time.time()),
             "a round has ended. Findings so far:",
@@ -109,11 +114,16 @@ class Soak:
             self.findings += found
 
     def _rejected_pods(self):
-        def is_rejected(pod):
-            return pod["status"].get("reason", "").startswith(("UnexpectedAdmissionError", "OutOf"))
+        pods = (self.pods.seen[name] for name in self.pods.present.copy())
+        return [pod.name for pod in pods if pod.is_rejected and pod.owner]
 
-        pods = self.pods.present.copy()
-        return [name for name in pods if is_rejected(pods[name]) and self.pods.seen[name].has_controller]
+    def _top_disagreements(self):
+        top = json.loads(nvdp("top", "--cluster", "-o", "json").stdout)
+        sick = {Slot(churn.node.name, index) for churn in self.churns for index in churn.truth().sick}
+        holders = [holder for node in self.fleet.nodes for holder in self.observer.holders(node)]
+        if not (found := disagreements(top, holders, sick)):
+            self.top_rows += len(top["containers"])
+        return found
 
     def footprints_at_rest(self):
         self.workload.delete_all()
@@ -140,6 +150,9 @@ class Soak:
         for pod, excuse in self._failed_pods():
             if not excuse:
                 yield f"a planned change failed {pod}, after {self.timeline.actions_before(pod.node, pod.at)}"
+        for began, ended, why in self.workload.refused_unchanged:
+            if not any(map(self.timeline.may_lack_controller, (began, ended))):
+                yield f"a pod was refused at {clock(began)}, though the controller was up: {why}"
         for end in self.pods.plugin_ends.copy().values():
             # The time is rounded down to a second.
             was_killed = {KILLED_NVDP, REBOOT} & set(self.timeline.excuses_at(end.node, end.at + 1))
@@ -168,6 +181,8 @@ class Soak:
         steered = sum(bool(self.pods.seen[name].names & PARTIAL_ALIASES) for name in self.judge.pods_that_ran)
         if not steered:
             findings.append("no container ran under a partial alias")
+        if not self.top_rows:
+            findings.append("nvdp top was never compared")
 
         with_alias = sum(bool(pod.names & BASE_OF_ALIAS.keys()) for pod in self.pods.seen.values())
         excused = Counter(excuse for _, excuse in self._failed_pods() if excuse)
@@ -175,6 +190,9 @@ class Soak:
         print(f"remote commands: {self.commands[True]} succeeded, {self.commands[False]} failed")
         print(f"pods made: {len(self.pods.seen)}, {with_alias} of them with an alias")
         print(f"pods that the quota refused: {self.workload.refused_by_quota}")
+        print(f"pods refused while the controller was away: {len(self.workload.refused_unchanged)}")
+        print(f"pods that the controller deleted: {dict(self.judge.deleted) or 'none'}")
+        print(f"rows of nvdp top that were compared: {self.top_rows}")
         print(f"pods scheduled: {len(self.pods.scheduled)}")
         print(f"containers that ran on a GPU: {self.judge.containers_seen}, {steered} under a partial alias")
         print(f"pods evicted, by nvdp or by a drain: {len(self.judge.evicted)}")

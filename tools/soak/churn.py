@@ -13,7 +13,8 @@ from contextlib import suppress
 from math import inf
 from pathlib import Path
 
-from tests.e2e.rig import CHECKPOINT, api_server_stopped
+from tests.e2e.charts import CONTROLLER
+from tests.e2e.rig import CHECKPOINT, Refused, api_server_stopped, get, kubectl
 from tests.support import processes
 from tests.support.gpu_node import CRASHES, HANGS
 from tests.support.plugin import nvdp
@@ -23,8 +24,15 @@ from tools.soak.judge import Slot
 from tools.soak.observer import environments
 from tools.soak.pod_watch import connect
 from tools.soak.published import Truth
-from tools.soak.release import AT_REST, INVALID
-from tools.soak.timeline import AFTERMATH_SECONDS, EVERY_NODE, KILLED_NVDP, REBOOT, STOPPED_API_SERVER
+from tools.soak.release import AT_REST, INVALID, TEAM_LIMITS
+from tools.soak.timeline import (
+    AFTERMATH_SECONDS,
+    EVERY_NODE,
+    KILLED_CONTROLLER,
+    KILLED_NVDP,
+    REBOOT,
+    STOPPED_API_SERVER,
+)
 
 _MOST_FLAPS = 3  # each one doubles the hold-down
 # The fence's time limit, what the daemon may take after it, and what an admission may delay the signal.
@@ -62,11 +70,58 @@ class Churn:
 
 class FleetChurn(Churn):
     def __init__(self, soak):
-        super().__init__(EVERY_NODE, soak, pause=(5, 40))
+        super().__init__(EVERY_NODE, soak, pause=(2, 14))
 
     def upgrade(self, _):
         self._soak.release.begin_upgrade()
         self._soak.release.await_rollout()
+
+    def change_quota(self, draw):
+        cards = draw.sample(list(TEAM_LIMITS), len(TEAM_LIMITS))
+        limits = {card: draw.randint(1, 3) for card in cards}
+        self._soak.release.apply_quota(limits)
+        self._soak.judge.quotas.append((time.time(), limits))
+        return str({card.name: limit for card, limit in limits.items()})
+
+    def change_leader(self, _):
+        """A holder is named after its host, which with the host's network is its node."""
+        node = get("-n", "kube-system", f"lease/{CONTROLLER}")["spec"]["holderIdentity"].partition("_")[0]
+        own = ("-l", "app.kubernetes.io/component=controller", f"--field-selector=spec.nodeName={node}")
+        kubectl("-n", "kube-system", "delete", "pods", *own, "--wait=false")
+        self._await_controllers()
+        return node
+
+    def renew_certificate(self, _):
+        self._soak.release.add_certificate()
+
+    def drain_node(self, draw):
+        node = draw.choice(self._soak.fleet.nodes)
+        drained = self._soak.judge.drained_until
+        drained[node.name] = inf
+        with suppress(Refused):  # the time is up
+            kubectl("drain", node.name, "--pod-selector=app in (web, assigned)", "--timeout=12s")
+        drained[node.name] = time.time() + 5
+        kubectl("uncordon", node.name)
+        return node.name
+
+    def burst_on_two_models(self, draw):
+        self._soak.workload.burst(self._soak.fleet.mixed.name, draw)
+
+    def kill_controllers(self, draw):
+        pids = [pid for pid, env in environments("nvdp").items() if "EVICT_ON_FAULT" in env]
+        killed = draw.sample(pids, min(draw.choice([1, 2]), len(pids)))
+        with self._trouble(KILLED_CONTROLLER):
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
+            self._await_controllers()
+        return str(len(killed)) if killed else False
+
+    def _await_controllers(self):
+        def ready():
+            return get("-n", "kube-system", f"deployment/{CONTROLLER}")["status"].get("readyReplicas")
+
+        time.sleep(3)  # for the Deployment to show that one has gone
+        eventually(ready, 2, _START_SECONDS)
 
     def stop_api_server(self, draw):
         with self._trouble(STOPPED_API_SERVER), api_server_stopped():
@@ -239,9 +294,7 @@ class NodeChurn(Churn):
 
     def _sicken(self, draw, cause, aftermath, *, lost=0, recovery_action=0, xid=None):
         """A GPU with a controller's pod is likelier, so that there is something to evict."""
-        held = [
-            holder.slot.index for holder in self._holders() if self._soak.pods.seen[holder.pod].has_controller
-        ]
+        held = [holder.slot.index for holder in self._holders() if self._soak.pods.seen[holder.pod].owner]
         index = draw.choice([*range(len(self.node.cards)), *held * 4])
         is_exempt = index in self._sick or self._flaps[index] == _MOST_FLAPS
         if is_exempt or len(self._sick) == self._most_out_of_service:
@@ -328,7 +381,12 @@ class NodeChurn(Churn):
 
 
 PLANNED = {
-    FleetChurn.upgrade: 1,
+    FleetChurn.upgrade: 2,
+    FleetChurn.change_quota: 3,
+    FleetChurn.change_leader: 2,
+    FleetChurn.renew_certificate: 1,
+    FleetChurn.drain_node: 2,
+    FleetChurn.burst_on_two_models: 4,
     NodeChurn.edit: 14,
     NodeChurn.spoil_config: 2,
     NodeChurn.empty_config_briefly: 1,
@@ -342,7 +400,8 @@ PLANNED = {
     NodeChurn.kill_driver_process: 2,
 }
 UNPLANNED = {
-    FleetChurn.stop_api_server: 1,
+    FleetChurn.stop_api_server: 3,
+    FleetChurn.kill_controllers: 5,
     NodeChurn.fail_gpu: 8,
     NodeChurn.hang_gpu: 3,
     NodeChurn.crash_gpu: 3,

@@ -7,12 +7,14 @@ from math import inf
 from typing import NamedTuple
 
 from tests.support.gpu_node import Card
-from tools.soak.release import CARDS_OF_ALIAS, TEAM, TEAM_LIMITS
+from tools.soak.release import ALIAS_OF_CARD, CARDS_OF_ALIAS, TEAM, TEAM_LIMITS
 from tools.soak.timeline import clock
 
 MOST_SECONDS_ON_DEAD_GPU = 60
 # A mended GPU is held down for up to 40 s here, and a hung one must first be tried again.
 RECOVERY_SECONDS = 60
+MOST_SECONDS_BESIDE_FREE_CARD = 30
+_QUOTA_LAG_SECONDS = 2
 
 
 class Slot(NamedTuple):
@@ -30,10 +32,14 @@ class SeenPod(NamedTuple):
     name: str
     namespace: str = "default"
     names: frozenset[str] = frozenset()  # the resources that it asks for, after admission
-    has_controller: bool = False
+    owner: str | None = None
     has_budget: bool = False
     is_leaving: bool = False
     is_evicted: bool = False
+    node: str | None = None
+    created_at: float = 0
+    is_rejected: bool = False  # by its kubelet
+    is_over: bool = False  # it has ended or is gone, so the scheduler no longer counts it
 
 
 class Holder(NamedTuple):
@@ -49,6 +55,12 @@ class Holder(NamedTuple):
     has_mps: bool = False
     seen_at: float = 0
     ends_at: float = inf
+    node_pid: int = 0  # as its node, and so the driver, numbers it
+
+    @property
+    def mib(self):
+        """What the stand-in driver is told that it uses."""
+        return 100 + self.pid % 400 if self.uses_cuda else 0
 
 
 class Observation(NamedTuple):
@@ -58,6 +70,8 @@ class Observation(NamedTuple):
     pods: Mapping[str, SeenPod]  # by name; those that are gone stay
     bookings: Mapping[str, Slot] = {}  # by pod, from the kubelets' checkpoints
     outages: frozenset[str] = frozenset()  # the nodes on which nvdp cannot act
+    has_controller: bool = True
+    allocatable: Mapping[str, Mapping[str, int]] = {}  # of the nodes that take pods
 
 
 class Judge:
@@ -65,7 +79,11 @@ class Judge:
         self._holders = set()
         self._slots = {}  # where each pod last was
         self._last_dead_at = {}
+        self._hit_at = {}  # when each pod was first on a dead GPU
+        self._left = set()
+        self._waiting_since = {}  # by owner, since a second try replaces the pod
         self.stranded_since = {}  # by pod, for those that should be evicted
+        self.deleted = Counter()  # by the rule that allowed it
         self.evicted = set()
         self.rebooked = set()
         self.containers_seen = 0
@@ -75,13 +93,15 @@ class Judge:
         self.forgotten = set()  # pods whose booking the kubelet has dropped, by force or with its checkpoint
         self.kubelet_killed_at = {}
         self.rebooting = set()
-        self.drained_until = {}
+        self.drained_until = {}  # by slot or node
+        self.deleted_by_soak = set()  # pods and owners
+        self.quotas = [(-inf, TEAM_LIMITS)]  # each with the time at which kubectl had applied it
 
     def see(self, seen):
         self._slots |= dict(seen.bookings) | {holder.pod: holder.slot for holder in seen.holders}
         self._last_dead_at |= {slot: seen.at for slot, gpu in seen.gpus.items() if gpu.is_dead}
-        checks = (self._ends, self._cards, self._overlaps, self._limits, self._evictions, self._dead_gpus)
-        for check in checks:
+        of_cards = (self._ends, self._cards, self._overlaps, self._limits)
+        for check in (*of_cards, self._evictions, self._deletions, self._dead_gpus, self._waits):
             for problem, subject in check(seen):
                 self.findings.setdefault((problem, subject), f"{problem} at {clock(seen.at)}: {subject}")
         self.containers_seen += len(set(seen.holders) - self._holders)
@@ -124,25 +144,83 @@ class Judge:
             if seen.pods[holder.pod].namespace == TEAM and not seen.pods[holder.pod].is_leaving
         }
         for card, count in Counter(cards.values()).items():
-            if count > TEAM_LIMITS.get(card, 0):
-                pods = sorted(pod for pod in cards if cards[pod] == card)
+            pods = sorted(pod for pod in cards if cards[pod] == card)
+            # A lower quota ends no pod, so the one that admitted the newest holds.
+            if count > self._limit_at(max(seen.pods[pod].created_at for pod in pods), card):
                 yield f"over the limit for {card.name}", ", ".join(pods)
+
+    def _limit_at(self, at, card):
+        ends = [since + _QUOTA_LAG_SECONDS for since, _ in self.quotas[1:]] + [inf]
+        in_force = zip(self.quotas, ends, strict=True)
+        return max(
+            limits.get(card, 0)
+            for (since, limits), end in in_force
+            if since - _QUOTA_LAG_SECONDS <= at <= end
+        )
 
     def _evictions(self, seen):
         for name in [name for name, pod in seen.pods.items() if pod.is_evicted and name not in self.evicted]:
             self.evicted.add(name)
             slot = self._slots.get(name)
             was_dead = seen.at - self._last_dead_at.get(slot, -inf) < RECOVERY_SECONDS
-            if not was_dead and seen.at > self.drained_until.get(slot, -inf):
+            drains = (self.drained_until.get(place, -inf) for place in (slot, seen.pods[name].node))
+            if not was_dead and seen.at > max(drains):
                 yield "evicted from a healthy GPU", (name, slot)
 
+    def _deletions(self, seen):
+        for pod in [pod for name, pod in seen.pods.items() if pod.is_leaving and name not in self._left]:
+            self._left.add(pod.name)
+            if pod.is_evicted or self.deleted_by_soak & {pod.name, pod.owner}:
+                continue
+            if pod.owner and pod.is_rejected:
+                self.deleted["rejected"] += 1
+            elif pod.owner and pod.namespace == TEAM and not pod.node:
+                self.deleted["second try"] += 1
+            else:
+                yield "deleted by no rule", pod
+
+    def _waits(self, seen):
+        counted = [pod for pod in seen.pods.values() if not pod.is_over]
+        held = Counter((pod.node, name) for pod in counted for name in pod.names)
+        charged = Counter(name for pod in counted if pod.namespace == TEAM for name in pod.names)
+        limits = {ALIAS_OF_CARD[card]: limit for card, limit in self.quotas[-1][1].items()}
+
+        def could_have(pod, alias):
+            has_room = charged[alias] - (alias in pod.names) < limits[alias]
+            return (has_room and charged["gpu"] <= sum(limits.values())) and any(
+                all(counts.get(name, 0) > held[node, name] for name in ("gpu", alias))
+                for node, counts in seen.allocatable.items()
+            )
+
+        movable = (pod for pod in counted if pod.namespace == TEAM and pod.owner and not pod.node)
+        waiting = {
+            (pod.owner, alias)
+            for pod in movable
+            for alias in limits
+            if seen.has_controller and could_have(pod, alias)
+        }
+        self._waiting_since = {key: self._waiting_since.get(key, seen.at) for key in waiting}
+        for key, since in self._waiting_since.items():
+            if seen.at - since > MOST_SECONDS_BESIDE_FREE_CARD:
+                yield "waited beside a free card", key
+
     def _dead_gpus(self, seen):
+        def is_suspect(pod):
+            """The third in a row is not moved."""
+            earlier = (name for name, at in self._hit_at.items() if at <= pod.created_at)
+            return sum(seen.pods[name].owner == pod.owner for name in earlier) >= 2
+
         def should_go(holder):
             pod = seen.pods[holder.pod]
-            can_go = pod.has_controller and not pod.has_budget and holder.slot.node not in seen.outages
-            return seen.gpus[holder.slot].is_dead and can_go and not pod.is_leaving
+            can_go = pod.owner and not pod.has_budget and holder.slot.node not in seen.outages
+            return seen.gpus[holder.slot].is_dead and can_go and not (pod.is_leaving or is_suspect(pod))
 
-        stranded = list(filter(should_go, seen.holders))
+        for name, slot in dict(seen.bookings).items() | {(each.pod, each.slot) for each in seen.holders}:
+            if seen.gpus[slot].is_dead and name in seen.pods:
+                self._hit_at.setdefault(name, seen.at)
+        lately = [slot for slot, at in self._last_dead_at.items() if seen.at - at < RECOVERY_SECONDS]
+        may_brake = len({slot.node for slot in lately}) > 1 and 3 * len(lately) > len(seen.gpus)
+        stranded = list(filter(should_go, seen.holders)) if seen.has_controller and not may_brake else []
         self.stranded_since = {
             holder.pod: self.stranded_since.get(holder.pod, seen.at) for holder in stranded
         }

@@ -5,13 +5,16 @@ clients of MPS, and copies nvdp's logs, which a kubelet removes with their pod.
 """
 
 import json
+import re
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from tests.e2e.rig import CHECKPOINT, cluster_file
+from tests.support.configs import short
 from tools.soak.judge import Holder, Observation, SeenGpu, Slot
+from tools.soak.pod_watch import connect
 from tools.soak.release import BASE_OF_ALIAS
 from tools.soak.timeline import OUTAGES
 
@@ -25,11 +28,13 @@ class Observer(threading.Thread):
         self._judge = judge
         self._holders = {}  # by PID
         self._logs = {}
+        self._allocatable = {}
 
     def holders(self, node):
         return [holder for holder in self._holders.values() if holder.slot.node == node.name]
 
     def run(self):
+        threading.Thread(target=self._follow_nodes, daemon=True).start()
         while True:
             self._judge.see(self._observe())
             for node in self._nodes:
@@ -37,6 +42,13 @@ class Observer(threading.Thread):
                 self._show_mps_clients(node)
                 self._copy_logs(node)
             time.sleep(0.2)
+
+    def _follow_nodes(self):
+        with connect().stream("GET", "/api/v1/nodes?watch=1&timeoutSeconds=86400") as events:
+            for node in (json.loads(line)["object"] for line in events.iter_lines()):
+                counts = {name: int(n) for name, n in node["status"]["allocatable"].items() if "/" in name}
+                takes_pods = not node["spec"].keys() & {"unschedulable", "taints"}
+                self._allocatable[node["metadata"]["name"]] = short(counts) if takes_pods else {}
 
     def _observe(self):
         # A container counts only if it ran both before and after the hardware was read.
@@ -58,7 +70,9 @@ class Observer(threading.Thread):
         bookings = {pod: _slot(node, device) for (node, pod, _), device in booked.items()}
         names = (node.name for node in self._nodes)
         outages = frozenset(name for name in names if set(self._timeline.excuses_at(name, now)) & {*OUTAGES})
-        return Observation(now, gpus, list(self._holders.values()), pods, bookings, outages)
+        has_controller = not self._timeline.may_lack_controller(now)
+        holders, allocatable = list(self._holders.values()), self._allocatable.copy()
+        return Observation(now, gpus, holders, pods, bookings, outages, has_controller, allocatable)
 
     def _booked_devices(self, node):
         with suppress(OSError, ValueError):
@@ -71,17 +85,17 @@ class Observer(threading.Thread):
                     yield (node.name, pod, resource), device
 
     def _show_processes(self, node):
-        pids = {holder.uuid: holder.pid for holder in reversed(self.holders(node)) if holder.uses_cuda}
-        for index, whole in enumerate(node.card_uuids()):
-            gpu = node.gpus[index]
-            own = {name: pid for name, pid in pids.items() if name[12:] == whole[12:]}
-            gpu.pid = min(own.values(), default=gpu.pid)
-            gpu.busy = whole in own
-            for slot, instance in enumerate(gpu.instances):
-                instance.busy = any(name.startswith(f"MIG-{gpu.generation:04x}{slot:04x}") for name in own)
+        for index in range(len(node.cards)):
+            use = node.gpus[index].use
+            own = (each for each in self.holders(node) if each.slot.index == index and each.uses_cuda)
+            holders = {holder.node_pid: holder for holder in own if holder.node_pid}
+            for pid in {user.pid for user in use.users} - {0, *holders}:
+                use.end(pid)
+            for pid, holder in holders.items():
+                use.run(pid, holder.mib, slot=int(holder.uuid[8:12], 16) if "MIG" in holder.uuid else -1)
 
     def _show_mps_clients(self, node):
-        clients = (holder.pid for holder in self.holders(node) if holder.uses_cuda and holder.has_mps)
+        clients = (holder.node_pid for holder in self.holders(node) if holder.uses_cuda and holder.has_mps)
         draft = node.root / "mps-clients.new"
         draft.write_text("".join(f"{pid}\n" for pid in clients))
         draft.replace(node.root / "mps-clients")
@@ -127,4 +141,11 @@ def _holder(pid, env, booked, now):
         has_mps="CUDA_MPS_PIPE_DIRECTORY" in env,
         seen_at=now,
         ends_at=now + int(env["SOAK_SECONDS"]),
+        node_pid=_node_pid(pid),
     )
+
+
+def _node_pid(pid):
+    with suppress(OSError):
+        return int(re.search(r"NSpid:\s+\d+\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+    return 0

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from datetime import datetime
 from typing import NamedTuple
 
@@ -60,10 +61,14 @@ class PodWatch(threading.Thread):
             name,
             metadata["namespace"],
             names=frozenset().union(*(short(entry["resources"].get("limits", {})) for entry in containers)),
-            has_controller="ownerReferences" in metadata,
+            owner=metadata["ownerReferences"][0]["uid"] if "ownerReferences" in metadata else None,
             has_budget=metadata.get("labels", {}).get("app") == GUARDED,
             is_leaving=is_gone or "deletionTimestamp" in metadata,
             is_evicted="EvictionByEvictionAPI" in reasons,
+            node=spec.get("nodeName"),
+            created_at=self.seen[name].created_at if name in self.seen else time.time(),
+            is_rejected=pod["status"].get("reason", "").startswith(("UnexpectedAdmissionError", "OutOf")),
+            is_over=is_gone or pod["status"]["phase"] in ("Succeeded", "Failed"),
         )
         self.names[metadata["uid"]] = name
         if "nodeName" in spec:

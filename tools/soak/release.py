@@ -2,9 +2,12 @@
 
 import json
 import random
+from base64 import b64encode
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from tests.e2e.charts import FULL_NAME, helm
+from nvdp.controller.webhook import certificates
+from tests.e2e.charts import CONTROLLER, FULL_NAME, helm
 from tests.e2e.rig import MPS_PROGRAMS, kubectl, namespace
 from tests.e2e.three_nodes import DRIVER_ROOT, FLEET_VALUES, VALUES
 from tests.support.configs import named, partitioned, shared, text_of
@@ -18,7 +21,8 @@ BASE_OF_ALIAS = dict.fromkeys(CARDS_OF_ALIAS, "gpu") | {"gpu-small": "t4"}
 PARTIAL_ALIASES = {ALIAS_OF_CARD[RTX3090], ALIAS_OF_CARD[RTX4090]}
 
 TEAM = "team"
-TEAM_LIMITS = {T4: 1, RTX4090: 1, A100: 2}  # in the order in which they are assigned
+TEAM_LIMITS = {T4: 1, RTX4090: 1, A100: 2}  # the first quota, in the order in which they are assigned
+_FIRST_RENEWAL = timedelta(minutes=2)
 
 
 def _with_aliases(config, *names):
@@ -55,11 +59,9 @@ INVALID = {
 }
 
 _MPS_PROGRAM = "nvidia-cuda-mps-control"
-_SWITCHES = {
-    "mixedAliases": {"enabled": True},
-    "recovery": {"evict": True, "deleteRejected": True},
-    "remoteCommands": {"enabled": True},
-    "devicePlugin": VALUES["devicePlugin"] | {"enableHostPID": True},
+# Beside these, it has the chart's defaults and values-fleet.yaml.
+_FOR_THIS_CLUSTER = {
+    "controller": {"hostNetwork": True, "replicas": 2},
     # The stand-in driver must be able to write its state, and no runtime brings NVIDIA's programs.
     "extraEnv": [{"name": "FAKE_NVML_STATE", "value": "/stand-in/nvml.state"}],
     "extraVolumes": [
@@ -84,18 +86,28 @@ class Release:
         for number, sharing in enumerate(_SHARING * 3):
             layout = _WHOLE if sharing in _MPS else draw.choice(_LAYOUTS)  # MPS cannot share a slice
             self.configs[f"config-{number}"] = text_of(draw.choice(_NAMES) | sharing | layout)
-        self._values = _SWITCHES | {"config": {"map": self.configs, "default": AT_REST}}
+        self._values = _FOR_THIS_CLUSTER | {"config": {"map": self.configs, "default": AT_REST}}
         self._flags = [*FLEET_VALUES, *(f"--set={setting}" for setting in settings)]
         self._upgrades = 0
+        namespace(TEAM)
+        kubectl("-n", "kube-system", "create", "secret", "generic", CONTROLLER)
+        self.add_certificate(certificates.RENEW_BEFORE + _FIRST_RENEWAL)
         fleet.install(self._values, *self._flags)
         patch = json.dumps({"data": INVALID})
         kubectl("-n", "kube-system", "patch", f"configmap/{FULL_NAME}-configs", "-p", patch)
 
-    def apply_quota(self):
-        counts = (f"{ALIAS_OF_CARD[card]}={limit}" for card, limit in TEAM_LIMITS.items())
-        written = nvdp("quota", "-n", namespace(TEAM), "--assign", *counts)
+    def apply_quota(self, limits):
+        """With --force, since no node may have one of the aliases just now."""
+        counts = (f"{ALIAS_OF_CARD[card]}={limit}" for card, limit in limits.items())
+        written = nvdp("quota", "-n", TEAM, "--assign", "--force", *counts)
         assert written.returncode == 0, written.stderr
         kubectl("apply", "-f", "-", stdin=written.stdout)
+
+    def add_certificate(self, life=certificates.LIFE):
+        """As a replica does when it renews. The others must come to trust and to serve it."""
+        new = certificates.new(f"{CONTROLLER}.kube-system.svc", datetime.now(UTC), life)
+        patch = {"data": {f"v1-{new.expires.timestamp():.0f}.pem": b64encode(new.whole).decode()}}
+        kubectl("-n", "kube-system", "patch", f"secret/{CONTROLLER}", "-p", json.dumps(patch))
 
     def begin_upgrade(self):
         """With no hook, since a reboot could fail the hook's pod."""
@@ -104,7 +116,8 @@ class Release:
         helm("upgrade", values, "--no-hooks", *self._flags)
 
     def await_rollout(self):
-        kubectl("-n", "kube-system", "rollout", "status", f"daemonset/{FULL_NAME}", "--timeout=5m")
+        for workload in (f"daemonset/{FULL_NAME}", f"deployment/{CONTROLLER}"):
+            kubectl("-n", "kube-system", "rollout", "status", workload, "--timeout=6m")
 
 
 def offer_at_rest(node):

@@ -19,6 +19,7 @@ AFTERMATH_SECONDS = 12.0
 EVERY_NODE = "fleet"
 # In these nvdp cannot act, so it can evict no pod either.
 KILLED_NVDP, STOPPED_API_SERVER, REBOOT = OUTAGES = ("a killed nvdp", "a stopped API server", "a reboot")
+KILLED_CONTROLLER = "a killed controller"  # it excuses no pod that a kubelet fails
 _DENIAL = re.compile(
     r'^I(?P<at>\d{4} [\d:.]+) .*"Pod admission denied".* pod="[\w-]+/(?P<name>[^"]+)" (?P<why>.*)', re.M
 )
@@ -92,7 +93,13 @@ class Timeline:
     def excuses_at(self, node, at):
         """The causes that hold at that time, the latest first."""
         own = (excuse for excuse in reversed(self._excuses) if excuse.node in (node, EVERY_NODE))
-        return [excuse.cause for excuse in own if excuse.start <= at <= excuse.end]
+        causes = (excuse.cause for excuse in own if excuse.start <= at <= excuse.end)
+        return [cause for cause in causes if cause != KILLED_CONTROLLER]
+
+    def may_lack_controller(self, at):
+        """After a reboot the API server still sends some pods to the replica that was on that node."""
+        causes = (KILLED_CONTROLLER, STOPPED_API_SERVER, REBOOT)
+        return any(each.cause in causes and each.start <= at <= each.end for each in self._excuses)
 
     def outlast_excuses(self):
         time.sleep(max([0, *(excuse.end - time.time() for excuse in self._excuses)]))

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http import HTTPStatus
+from itertools import count
 from math import inf
 
 from tests.e2e.rig import container, kubectl
@@ -26,20 +27,22 @@ _DAY_SECONDS = 86400
 _DEPLOYMENTS = {
     "web": ("default", "gpu", 2),
     GUARDED: ("default", "gpu-t4", 1),
-    "assigned": (TEAM, "gpu", 1),
+    "assigned": (TEAM, "gpu", 2),
 }
 _TEAM_NAMES = ["gpu"] * 3 + [ALIAS_OF_CARD[card] for card in TEAM_LIMITS]
 
 
 class Workload:
-    def __init__(self, pods, seed):
+    def __init__(self, pods, judge, seed):
         self._pods = pods
+        self._judge = judge
         self._random = random.Random(f"pods {seed}")
         self._api = connect()
         self._names = {}  # by node; as last offered, which a fence does not hide from those who submit
         self._deleted_at = {}
-        self._attempts = 0
+        self._numbers = count(1)
         self.refused_by_quota = 0
+        self.refused_unchanged = []  # from when until when, and why; the controller had not answered
         kubectl("create", "pdb", GUARDED, f"--selector=app={GUARDED}", "--min-available=1")
 
     def deploy(self):
@@ -64,11 +67,21 @@ class Workload:
 
     def delete(self, name, **options):
         self._deleted_at.setdefault(name, time.time())
+        self._judge.deleted_by_soak.add(name)
         response = self._api.delete(f"{_pods_in(self._pods.seen[name].namespace)}/{name}", params=options)
         if response.status_code != HTTPStatus.NOT_FOUND:
             response.raise_for_status()
 
+    def burst(self, node, draw):
+        """Pods with and without a model, all at once, for one node."""
+        names = [draw.choice(["gpu", "gpu", *sorted(PARTIAL_ALIASES)]) for _ in range(6)]
+        pinned = {"nodeSelector": {"kubernetes.io/hostname": node}}
+        specs = [_running_spec(name, 1, draw, as_init=False) | pinned for name in names]
+        with ThreadPoolExecutor(len(specs)) as pool:
+            list(pool.map(lambda spec: self._create("default", spec), specs))
+
     def delete_all(self):
+        self._judge.deleted_by_soak |= {pod.owner for pod in self._pods.seen.copy().values()} - {None}
         for namespace in ("default", TEAM):
             kubectl("delete", "-n", namespace, "deployments", "--all")
         for pod in self._bare_pods():
@@ -90,7 +103,7 @@ class Workload:
     def _submit(self, draw):
         for node in self._api.get("/api/v1/nodes").raise_for_status().json()["items"]:
             counts = node["status"]["allocatable"]
-            if offered := short({name: int(count) for name, count in counts.items() if "/" in name}):
+            if offered := short({name: int(n) for name, n in counts.items() if "/" in name}):
                 self._names[_name(node)] = sorted(offered)
         namespace = TEAM if draw.random() < _SHARE_OF_TEAM else "default"
         wanted = draw.choice(_TEAM_NAMES if namespace == TEAM else draw.choice(list(self._names.values())))
@@ -100,14 +113,21 @@ class Workload:
             spec = _running_spec(wanted, seconds, draw, as_init=draw.random() < 0.25)
         else:
             spec = _parked_spec({wanted: 1})
+        self._create(namespace, spec)
+
+    def _create(self, namespace, spec):
         spec |= {"hostNetwork": True, "restartPolicy": "Never"}
-        self._attempts += 1
-        pod = {"metadata": {"name": f"pod-{self._attempts}"}, "spec": spec}
+        pod = {"metadata": {"name": f"pod-{next(self._numbers)}"}, "spec": spec}
+        began = time.time()
         response = self._api.post(_pods_in(namespace), json=pod)
-        if namespace == TEAM and response.is_error and "quota" in response.text:
-            self.refused_by_quota += 1
+        if response.is_success:
+            return
+        message = response.json()["message"]
+        if "ValidatingAdmissionPolicy" in message:
+            self.refused_unchanged.append((began, time.time(), message))
         else:
-            assert response.is_success, response.text
+            assert (namespace, "quota" in message) == (TEAM, True), message
+            self.refused_by_quota += 1
 
     def _sweep(self):
         """Pods that have done their job, and the oldest of those that wait for a name that is gone."""

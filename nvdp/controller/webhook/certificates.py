@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 LIFE = timedelta(days=365)
-_RENEW_BEFORE = timedelta(days=120)
+RENEW_BEFORE = timedelta(days=120)
 _CLOCK_SKEW = timedelta(hours=1)
 
 
@@ -58,7 +58,7 @@ def read(texts: Iterable[bytes], host: str) -> list[Certificate]:
 
 def renewed(stored: Sequence[Certificate], host: str, now: datetime) -> list[Certificate]:
     valid = [each for each in stored if each.expires > now]
-    return valid if valid and valid[-1].expires - now > _RENEW_BEFORE else [*valid, new(host, now)]
+    return valid if valid and valid[-1].expires - now > RENEW_BEFORE else [*valid, new(host, now)]
 
 
 def to_serve(valid: Sequence[Certificate], long_trusted: Iterable[Certificate]) -> Certificate:
