@@ -2,7 +2,7 @@
 devicePlugin:
   repository: localhost  # none is published: see docs/deployment.md
   image: nvdp
-  version: 0.2.0
+  version: 0.3.0
   env:  # Helm replaces a list, so add the variables that you set already
   # The Operator's pod has no folder for nvdp's state. This one is the host's /run/nvidia/mps/nvdp.
   - {name: STATE_DIR, value: /mps/nvdp}

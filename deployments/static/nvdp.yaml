@@ -71,7 +71,6 @@ rules:
 - apiGroups: [""]
   resources: [nodes, pods, namespaces, resourcequotas, limitranges, persistentvolumes, persistentvolumeclaims]
   verbs: [list, watch]
-- {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
 - {apiGroups: [batch], resources: [jobs], verbs: [list, watch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 - {apiGroups: [""], resources: [pods], verbs: [delete]}
@@ -210,7 +209,7 @@ spec:
       terminationGracePeriodSeconds: 30  # the fence's time limit, and time to stop
       containers:
       - name: nvdp
-        image: "localhost/nvdp:0.2.0"
+        image: "localhost/nvdp:0.3.0"
         imagePullPolicy: IfNotPresent
         terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows why it ended
         command: [nvdp, serve]
@@ -350,7 +349,7 @@ spec:
               - {key: feature.node.kubernetes.io/pci-10de.present, operator: NotIn, values: ["true"]}
       containers:
       - name: controller
-        image: "localhost/nvdp:0.2.0"
+        image: "localhost/nvdp:0.3.0"
         imagePullPolicy: IfNotPresent
         terminationMessagePolicy: FallbackToLogsOnError  # `kubectl describe pod` shows why it ended
         command: [nvdp, controller]

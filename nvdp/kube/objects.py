@@ -12,6 +12,13 @@ from typing import Any, Self
 
 import msgspec
 
+# A volume's label, and the node's that the scheduler compares it with.
+_ZONE_LABELS = {
+    f"{domain}.kubernetes.io/{key}": f"topology.kubernetes.io/{key}"
+    for domain in ("topology", "failure-domain.beta")
+    for key in ("zone", "region")
+}
+
 
 class Quantity(int):
     """A resource amount. The API client parses its text, in which 1000 may stand as "1k"."""
@@ -440,8 +447,16 @@ class PersistentVolume(Object, frozen=True):
 
     @property
     def selector(self) -> NodeSelector:
-        """The nodes that can mount it. With no terms, all can."""
-        return self.spec.node_affinity.required
+        """The nodes that can mount it. With no terms, all can. An old volume has only labels to say so."""
+        rules = tuple(
+            Requirement("In", _ZONE_LABELS[key], values=tuple(map(str.strip, value.split("__"))))
+            for key, value in self.metadata.labels.items()
+            if key in _ZONE_LABELS
+        )
+        if self.spec.node_affinity.required.node_selector_terms or not rules:
+            return self.spec.node_affinity.required
+        in_no_zone = tuple(Requirement("DoesNotExist", key) for key in _ZONE_LABELS)
+        return NodeSelector((SelectorTerm(rules), SelectorTerm(in_no_zone)))
 
 
 class PodTemplate(_Part, frozen=True):

@@ -18,7 +18,8 @@ from tests.support.served import fetch
 from tests.support.waiting import eventually, steadily
 
 MODELS = ("t4", "a100", "h100")
-LABELS = {"zone": ["a", "b", "c"], "rank": ["1", "5", "9"], "spot": ["true"]}
+ZONE = "topology.kubernetes.io/zone"
+LABELS = {ZONE: ["a", "b", "c"], "rank": ["1", "5", "9"], "spot": ["true"]}
 TAINTS = [
     {"key": key, "value": value, "effect": effect}
     for key, value in (("team", "red"), ("team", "blue"), ("nvidia.com/gpu", "present"), ("old", ""))
@@ -72,7 +73,7 @@ def drawn_spec(draw):
         "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
         "tolerations": [toleration() for _ in range(2)],
         "initContainers": [drawn_container("first", restartPolicy=draw.choice([None, "Always"]))],
-        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": draw.choice(LABELS["zone"])}}],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": draw.choice(LABELS[ZONE])}}],
     }
     spec = {"containers": [drawn_container("main")], "terminationGracePeriodSeconds": 0}
     return spec | {field: value for field, value in optional.items() if draw.random() < 0.3}
@@ -80,11 +81,12 @@ def drawn_spec(draw):
 
 def create_volume_in(zone):
     spec = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    term = {"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]}
-    volume = {"capacity": {"storage": "1Gi"}, "local": {"path": "/data"}}
-    volume["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+    term = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone]}]}
+    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/data"}}
+    labels = {"failure-domain.beta.kubernetes.io/zone": "c__d"} if zone == "c" else {}
+    volume |= {} if labels else {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
     claim = {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": zone}
-    ask("persistentvolumes", {"metadata": {"name": zone}, "spec": spec | volume})
+    ask("persistentvolumes", {"metadata": {"name": zone, "labels": labels}, "spec": spec | volume})
     ask("namespaces/default/persistentvolumeclaims", {"metadata": {"name": zone}, "spec": spec | claim})
     eventually(
         lambda: ask(f"namespaces/default/persistentvolumeclaims/{zone}")["status"]["phase"], "Bound", 30
@@ -119,7 +121,7 @@ def test_model_is_reachable_just_where_the_scheduler_binds_the_pod_in_an_empty_c
     cases = [(drawn_spec(draw), draw.choice(MODELS)) for _ in range(200)]
     verdicts = []
     with installed(values), node_objects.ready(nodes):
-        for zone in LABELS["zone"]:
+        for zone in LABELS[ZONE]:
             create_volume_in(zone)
         eventually(lambda: is_reachable({"containers": [container("main", {"gpu": 9})]}, "t4"), False)
         for number, (spec, model) in enumerate(cases):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.charts import FULL_NAME, installed, only_policies, with_config
+from tests.e2e.charts import FULL_NAME, installed, with_config, with_controller
 from tests.e2e.rig import Pod, allocatable, container, get, kubectl
 from tests.fleet.fleets import ALIASES, BY_MODEL
 from tests.support.configs import text_of
@@ -29,7 +29,7 @@ def as_user(tmp_path):
     kubectl("create", "rolebinding", "fleet", f"--clusterrole={FULL_NAME}-viewer", "--user=tenant")
     kubectl("label", "node/node-1", *(f"nvidia.com/gpu.{key}={value}" for key, value in LABELS.items()))
     values = (
-        only_policies("aliases", "closedQuotas") | with_config(ALIASES) | {"viewerRole": {"enabled": True}}
+        with_controller("aliases", "closedQuotas") | with_config(ALIASES) | {"viewerRole": {"enabled": True}}
     )
     with installed(values):
         yield run

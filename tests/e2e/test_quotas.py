@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.e2e.charts import installed, kubeconfig_with, only_policies, stored_pod
+from tests.e2e.charts import installed, kubeconfig_with, stored_pod, with_controller
 from tests.e2e.prometheus import prometheus, query
 from tests.e2e.rig import (
     Pod,
@@ -23,14 +23,14 @@ MODELS = named(a100="*A100*", t4="*T4")
 
 
 @pytest.fixture
-def default_model_policy():
-    with installed(only_policies("defaultModel", "denyDeviceVariables")):
+def default_models():
+    with installed(with_controller("defaultModel", "denyDeviceVariables")):
         eventually(lambda: "nvidia.com/gpu" in str(stored_pod({"gpu": 1})["spec"]["tolerations"]))
         yield
 
 
 def test_generated_quota_holds_and_every_source_gives_the_same_numbers(
-    node, plugin, default_model_policy, tmp_path
+    node, plugin, default_models, tmp_path
 ):
     node.plug(A100, A100, *[T4] * 6, RTX4090)
     plugin.start(MODELS, "--metrics-address=127.0.0.1:9835")

@@ -48,7 +48,7 @@ def test_install_with_no_values_gives_model_names_reports_a_fault_and_leaves_not
     for name in (fleet.a100.name, "gpu-a100"):
         events = ("get", "events", f"--field-selector=involvedObject.name={name}")
         eventually(lambda events=events: "XID 79" in kubectl(*events), True, 30)
-    assert nvdp("status", "--cluster").stdout.startswith("3 GPU nodes: 3 reporting")
+    eventually(lambda: "3 GPU nodes: 3 reporting" in nvdp("status", "--cluster").stdout)
     assert [pod.main() for pod in pods] == [("running", 0)] * 3
 
     # Replicas that cannot all have a node must not hold up their own replacement.

@@ -11,7 +11,7 @@ from nvdp.kubelet.stubs.podresources_pb2 import ListPodResourcesRequest
 from nvdp.model import TOKEN_PREFIX, uuid_of
 from tests import PROJECT
 from tests.e2e import image
-from tests.e2e.charts import CHART, FULL_NAME, helm, with_config
+from tests.e2e.charts import CHART, FULL_NAME, helm, refusal, with_config
 from tests.e2e.rig import (
     Pod,
     cluster_file,
@@ -207,7 +207,7 @@ def test_default_install_upgrades_and_rolls_back_and_fails_only_pods_that_meet_a
     assert [pods_on(*gpu) for gpu in withheld] == on_withheld
 
 
-def test_fenced_install_upgrades_with_no_pod_failed_and_keeps_its_quota_and_each_nodes_state(
+def test_fenced_install_upgrades_with_no_pod_failed_and_rolls_back_and_keeps_its_quota_and_state(
     fleet, released_chart, tmp_path
 ):
     old_values = CONFIG_VALUES | {"image": {"tag": "released"}}
@@ -253,7 +253,18 @@ def test_fenced_install_upgrades_with_no_pod_failed_and_keeps_its_quota_and_each
     assert get("mutatingadmissionpolicies")["items"] == []
     assert fleet.gpus_of(Pod("assigned", {"gpu": 1}, "team-a").running())[0].node == fleet.a100
 
-    # The new daemon also ends the wait that the old one began.
+    # The old release finds each node's state again, and its policy assigns by the same quota.
+    run("helm", "rollback", "gpus", "-n", "kube-system")
+    kubectl("-n", "kube-system", "rollout", "status", f"daemonset/{FULL_NAME}", "--timeout=5m")
+    assert tags(fleet) == {"released"}
+    eventually(trouble, TROUBLE, 60)
+    kubectl("delete", "-n", "team-a", "pod/assigned")
+    eventually(lambda: refusal({"gpu": 1}, "team-a"), "", 30)
+    assert [pod.main() for pod in holders.values()] == [("running", 0)] * 4
+    assert [booked_twice(node) for node in fleet.nodes] == [[]] * 3
+    assert [pods_on(*gpu) for gpu in withheld] == on_withheld
+
+    # The wait that began before the upgrade ends as ever.
     assert waits.phase() == "Pending"
     holders[ada_holder].delete()
     assert fleet.gpus_of(waits.running()) == [(fleet.mixed, 1)]

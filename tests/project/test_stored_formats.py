@@ -4,6 +4,7 @@ import json
 
 import msgspec
 import pytest
+import yaml
 
 from nvdp.config import reader
 from nvdp.daemon import control_socket
@@ -21,6 +22,7 @@ from nvdp.support import stored
 from nvdp.support.errors import InputError
 from nvdp.support.state_file import StateFile
 from tests import PROJECT
+from tests.controller.webhook.cluster import Cluster, model_of, new_pod
 from tests.support.configs import offered, plan_of
 
 V1 = PROJECT / "tests/fixtures/v1"
@@ -68,6 +70,21 @@ def test_request_of_the_last_releases_command_is_understood():
     (request,) = remote_requests.step({}, annotations, 0, json.loads(text)["sentAt"]).new
     asked = msgspec.json.decode(request.line, type=control_socket.Request)
     assert asked == control_socket.Cordon("1", "its fan rattles")
+
+
+def test_answer_of_the_last_releases_daemon_is_understood():
+    text = (V1 / "0.2.0/answer.json").read_bytes()
+    reply = control_socket.ask_for(control_socket.CordonReply, lambda _: text, control_socket.Cordon("1", ""))
+    assert list(reply.gpus.values()) == ["GPU 1 (Tesla T4)"]
+
+
+def test_quota_of_the_last_release_still_assigns_and_is_closed():
+    cluster = Cluster()
+    cluster.node("small", "t4=4")
+    cluster.node("large", "a100=4 h100=4")
+    cluster.store("resourcequotas", yaml.safe_load((V1 / "0.2.0/quota.yaml").read_text()))
+    assert [model_of(cluster.create(new_pod())) for _ in range(2)] == ["a100", "t4"]
+    assert "env" in cluster.dry(new_pod({"cpu": 1}))["spec"]["containers"][0]
 
 
 def test_version_1_still_means_the_same():

@@ -1,4 +1,4 @@
-# Only the plugin, as the stock chart and nvdp 0.2.0 install it: one pod with no API access, and no model names.
+# Only the plugin, as the stock chart installs it: one pod with no API access, and no model names.
 defaultAlias: ""
 devicePlugin:
   enableHostPID: false

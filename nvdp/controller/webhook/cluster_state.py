@@ -80,7 +80,7 @@ class ClusterState:
             size = groups.stated_size(metadata) or (
                 self._job_size(metadata) if owner and group == owner.uid else None
             )
-            return Siblings(size, self.ledger.names_of_group(metadata.namespace, group))
+            return Siblings(size, self.ledger.names_of_group(metadata.namespace, group), is_group=True)
         history = self.histories.get(owner.uid) if owner else None
         passed_over = history.passed_over if history else {}
         return Siblings(passed_over=frozenset(name for name, until in passed_over.items() if now < until))

@@ -93,7 +93,7 @@ def _entry_of(pod: Pod) -> _Entry | None:
         return None
     demand = Demand.of(pod)
     if demand:
-        demand = Demand(_shared(demand.node), _shared(demand.size))
+        demand = demand._replace(node=_shared(demand.node), size=_shared(demand.size))
     devices = () if pod.metadata.deletion_timestamp else tuple(pod.spec.requests().items())
     if not devices:
         return _Entry(demand) if demand else None

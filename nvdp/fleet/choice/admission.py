@@ -285,7 +285,8 @@ def _why_passed(verdict: Verdict, best: Verdict, siblings: Siblings) -> str:
     if best.name in siblings.models:
         return f"the pods that it works with do not have {verdict.name}"
     if verdict.why_not:
-        return verdict.why_not.message
+        is_longer = verdict.standing is best.standing and verdict.queue > best.queue
+        return verdict.why_not.message + (", and more pods wait for it" if is_longer else "")
     if best.preference > verdict.preference:
         return f"{verdict.name} suits its preferred node affinity less"
     return f"{verdict.name} has room for fewer of the pods that work together"

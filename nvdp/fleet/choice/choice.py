@@ -54,6 +54,7 @@ class Verdict(NamedTuple):
     holds_all: bool = False  # its nodes and the quotas are large enough for the pod's whole group
     places: int = 0  # how many of the group could start now
     preference: int = 0
+    queue: float = 0.0  # for a model with no room now
 
     @property
     def name(self) -> str:
@@ -86,6 +87,7 @@ def choose(
             -verdict.places,
             verdict.standing,
             0 if is_pods_order else -verdict.preference,
+            verdict.queue if siblings.is_group and not is_pods_order else 0,
         )
 
     reachable = (verdict for verdict in verdicts if verdict.standing is not Standing.OUT_OF_REACH)
@@ -130,7 +132,8 @@ def _judge(candidate: Candidate, around: Surroundings, pods: int, is_passed_over
         standing, state = Standing.CONTESTED, "has no more free cards than earlier pods are about to take"
     why_not = MODEL_BUSY(name=name, state=state) if state else None
     holds_all = min(room.ever, quota_ever) == pods
-    return Verdict(candidate, standing, why_not, holds_all, places, supply.preference(spec, room.nodes))
+    preference, queue = supply.preference(spec, room.nodes), 0.0 if places else supply.queue(name)
+    return Verdict(candidate, standing, why_not, holds_all, places, preference, queue)
 
 
 def _room(candidate: Candidate, around: Surroundings, pods: int) -> Room | Reason | None:

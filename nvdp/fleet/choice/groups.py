@@ -22,6 +22,7 @@ class Siblings(NamedTuple):
     size: int | None = 1  # how many pods run together; None if their owner does not say
     models: frozenset[str] = frozenset()  # those that the group's other pods have
     passed_over: frozenset[str] = frozenset()  # models with free cards on which the scheduler placed none
+    is_group: bool = False  # so no second try can change its model
 
 
 ALONE = Siblings()

@@ -30,20 +30,16 @@ class Demand(NamedTuple):
 
     node: str | None
     size: Size
+    is_queued: bool = False  # the scheduler has turned it down, so it takes nothing from another pod
 
     @classmethod
     def of(cls, pod: Pod) -> "Demand | None":
-        """A pod that the scheduler has turned down, or may not try yet, takes nothing from another."""
         spec = pod.spec
-        is_waiting = spec.scheduling_gates or pod.status.condition("PodScheduled", "False")
-        node = spec.node_name or pod.status.nominated_node_name
-        if (
-            pod.has_ended
-            or (not spec.node_name and pod.metadata.deletion_timestamp)
-            or (is_waiting and not node)
-        ):
+        if pod.has_ended or spec.scheduling_gates or (not spec.node_name and pod.metadata.deletion_timestamp):
             return None
-        return cls(node or None, tuple(spec.size().items()))
+        node = spec.node_name or pod.status.nominated_node_name or None
+        is_queued = not node and bool(pod.status.condition("PodScheduled", "False"))
+        return cls(node, tuple(spec.size().items()), is_queued)
 
 
 class Room(NamedTuple):
@@ -73,8 +69,9 @@ class Supply:
         self._most: dict[str, dict[str, int]] = {}  # by node, with every GPU healthy
         self._left: dict[str, Counter[str]] = defaultdict(Counter)  # by node: allocatable, less its pods
         self._with_free: dict[str, set[str]] = defaultdict(set)  # by extended resource
-        self._listed: Counter[str] = Counter()  # how many nodes have each resource
+        self._listed: Counter[str] = Counter()  # how much of each resource the nodes have
         self._unbound: Counter[str] = Counter()
+        self._queued: Counter[str] = Counter()
         for node in nodes:
             self.put_node(node)
         for pod in pods:
@@ -88,13 +85,13 @@ class Supply:
         devices = {name: count for name, count in status.capacity.items() if "/" in name}
         most = {name: amount.milli for name, amount in (status.allocatable | devices).items() if amount.milli}
         self._most[node.name] = most
-        self._listed.update(most.keys())
+        self._listed.update(most)
         self._add(node.name, ((name, amount.milli) for name, amount in status.allocatable.items()), 1)
 
     def remove_node(self, name: str) -> None:
         if node := self.index.nodes.get(name):
             self.index.remove(name)
-            self._listed.subtract(self._most.pop(name).keys())
+            self._listed.subtract(self._most.pop(name))
             self._add(name, ((each, amount.milli) for each, amount in node.status.allocatable.items()), -1)
 
     def take(self, demand: Demand, times: int = 1) -> None:
@@ -102,10 +99,15 @@ class Supply:
         if demand.node:
             self._add(demand.node, demand.size, -times)
         else:
-            self._unbound.update({name: amount * times for name, amount in demand.size if "/" in name})
+            total = self._queued if demand.is_queued else self._unbound
+            total.update({name: amount * times for name, amount in demand.size if "/" in name})
 
     def offers(self, name: str) -> bool:
         return self._listed[name] > 0
+
+    def queue(self, name: str) -> float:
+        """The cards of a model that pods wait for, for each one that the fleet has."""
+        return (self._queued[name] + self._unbound[name]) / self._listed[name]
 
     def has_taint(self, key: str) -> bool:
         return any(taint.key == key for taints in self.index.grouped(taints_of) for taint in taints)

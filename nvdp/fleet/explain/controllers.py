@@ -94,7 +94,7 @@ def _next_pod(kind: str, controller: Controller, pods: Sequence[Pod], cluster: C
     siblings = groups.ALONE
     if groups.group_of(metadata) is not None:
         given = (pod_marks.given(pod.metadata).models for pod in pods if workloads.is_live(pod))
-        siblings = groups.Siblings(controller.wanted, frozenset[str]().union(*given))
+        siblings = groups.Siblings(controller.wanted, frozenset[str]().union(*given), is_group=True)
     since = pods[0].metadata.creation_timestamp if pods else ""
     failures = [each.message for each in controller.status.conditions if each.type == "ReplicaFailure"]
     failures += [

@@ -30,7 +30,9 @@ def refused(
     """`admission` has the new quota, with nothing used."""
     for title, pod, wanted, others in workloads:
         spec = edits.with_defaults(admission.as_asked(pod), limit_ranges)
-        siblings = groups.ALONE if groups.group_of(pod.metadata) is None else groups.Siblings(wanted)
+        siblings = (
+            groups.ALONE if groups.group_of(pod.metadata) is None else groups.Siblings(wanted, is_group=True)
+        )
         state = admission.charged(others)
         admitted = 0
         while spec.requests() and admitted < wanted:  # one turn for each model that its pods fill

@@ -7,6 +7,7 @@ import pytest
 from tests.controller.webhook.cluster import (
     NAMES,
     TEAM,
+    UNSCHEDULABLE,
     Cluster,
     Refused,
     account,
@@ -148,6 +149,18 @@ def test_job_keeps_its_model_when_that_has_filled(cluster):
     assert model_of(cluster.create(new_pod(owner="Job/train"), "small")) == "t4"
     cluster.fill("small", "t4", 3)
     assert model_of(cluster.dry(new_pod(owner="Job/train"))) == "t4"
+
+
+def test_job_that_must_wait_takes_the_shorter_queue_since_it_gets_no_second_try(cluster):
+    cluster.fill("small", "t4", 4)
+    cluster.fill("large", "a100", 4)
+    cluster.job("train", 1)
+    assert model_of(cluster.dry(new_pod(owner="Job/train"))) == "t4"
+    cluster.create(new_pod(), status=UNSCHEDULABLE)
+    given = cluster.dry(new_pod(owner="Job/train"))
+    assert (model_of(given), "more pods wait for it" in account(given)) == ("a100", True)
+    assert model_of(cluster.dry(new_pod(owner="Job/train", models="gpu-t4 gpu-a100"))) == "t4"
+    assert model_of(cluster.dry(new_pod(owner="ReplicaSet/web"))) == "t4"
 
 
 def test_jobs_of_one_job_set_share_a_model(cluster):
