@@ -2,10 +2,10 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
-from tests.e2e.rig import ask, kubectl
+from tests.e2e.rig import Refused, ask, kubectl
 from tests.support.waiting import eventually
 
 _HEARTBEAT_SECONDS = 15
@@ -23,10 +23,6 @@ def node_object(name, model, gpus, cpus=96, labels=(), taints=()):
     }
 
 
-def send(verb, objects, *flags):
-    kubectl(verb, *flags, "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
-
-
 @contextmanager
 def ready(nodes):
     def renew_leases():
@@ -34,7 +30,9 @@ def ready(nodes):
             spec = {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
             lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "spec": spec}
             leases = [lease | {"metadata": {"name": name}} for name in names]
-            send("apply", leases, "--server-side", "-n", "kube-node-lease")
+            manifest = json.dumps({"apiVersion": "v1", "kind": "List", "items": leases})
+            with suppress(Refused):  # a test may have stopped the API server
+                kubectl("apply", "--server-side", "-n", "kube-node-lease", "-f", "-", stdin=manifest)
 
     names = [node["metadata"]["name"] for node in nodes]
     over = threading.Event()

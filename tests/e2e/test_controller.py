@@ -17,6 +17,7 @@ from tests.support.plugin import nvdp
 from tests.support.served import fetch
 from tests.support.waiting import eventually, steadily
 
+NOT_ANSWERING = "nvdp's controller assigns one, and may not be answering"
 MODELS = ("t4", "a100", "h100")
 ZONE = "topology.kubernetes.io/zone"
 LABELS = {ZONE: ["a", "b", "c"], "rank": ["1", "5", "9"], "spot": ["true"]}
@@ -29,7 +30,7 @@ TAINTS = [
 
 @pytest.fixture
 def values():
-    return with_controller("aliases", "closedQuotas")
+    return with_controller("aliases", "closedQuotas") | {"aliases": ["gpu-{model}"]}
 
 
 def drawn_node(draw, number):
@@ -163,7 +164,7 @@ def test_no_pod_is_refused_by_a_renewal_and_no_quota_opens_while_the_controller_
         eventually(lambda: refusal({"gpu": 1}, "team") or given(), ["nvidia.com/gpu-a100"], 60)
 
         kubectl(*scale, "0")
-        eventually(lambda: "only together with an alias" in refusal({"gpu": 1}, "team"), True, 30)
+        eventually(lambda: refusal({"gpu": 1}, "team").rpartition(". ")[2], NOT_ANSWERING, 30)
         assert refusal({"gpu": 1, "gpu-t4": 1}, "team") == refusal({}, "team") == refusal({"gpu": 1}) == ""
         kubectl(*scale, "1")
         await_controller()

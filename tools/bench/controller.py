@@ -17,6 +17,7 @@ from tools.bench.rows import row
 _REVIEWS = 1000  # in a round
 _PAUSE_SECONDS = 0.01
 _REPLICAS = 1000
+_ALIASES = {"aliases": ["gpu-{model}"]}
 _MODELS = ("t4", "a100")
 
 
@@ -70,8 +71,8 @@ def deployment(_):
     nodes = [node_objects.node_object(f"{model}-{n}", model, 10) for model in _MODELS for n in range(50)]
     by_hand = {model: {"gpu": 1, f"gpu-{model}": 1} for model in _MODELS}
     with node_objects.ready(nodes):
-        with installed(only_policies("aliases", "closedQuotas")):
+        with installed(only_policies("aliases", "closedQuotas") | _ALIASES):
             written = _seconds_until_bound("by-hand", by_hand)
-        with installed(with_controller("aliases", "closedQuotas")):
+        with installed(with_controller("aliases", "closedQuotas") | _ALIASES):
             assigned = _seconds_until_bound("assigned", {"web": {"gpu": 1}})
     yield row(f"{_REPLICAS:,} pods are bound, against aliases written by hand (s)", assigned, written, 1.2)

@@ -79,7 +79,7 @@ def choose(
     pods = 1 if siblings.models else pods
     verdicts = [_judge(each, around, pods, each.name in siblings.passed_over) for each in candidates]
 
-    def rank(verdict: Verdict) -> tuple[int, ...]:
+    def rank(verdict: Verdict) -> tuple[float, ...]:
         return (
             verdict.name not in siblings.models,
             max(verdict.standing, Standing.BUSY),
