@@ -9,6 +9,7 @@ from tests.fleet.fleets import (
     BY_MODEL,
     MIXED_ALIASES,
     controller,
+    edited,
     json_of,
     owned,
     policy,
@@ -106,7 +107,7 @@ def test_forecast_from_nvdps_status_or_labels_is_what_the_daemon_would_offer(
         for group in document["groups"]:
             now = settled(present[int(group["nodes"][0])], hardware).node
             real = settled(config, now)
-            expected = short({name: resource.capacity for name, resource in real.resources.items()})
+            expected = short({name: resource.healthy for name, resource in real.resources.items()})
             assert (short(group["after"]), real.errors) == (expected, ()), group
         for name in {name for entry in document["refused"] for name in entry["nodes"]}:
             assert settled(config, settled(present[int(name)], hardware).node).errors
@@ -445,3 +446,43 @@ def test_rollback_to_a_config_map_that_lacks_a_nodes_key_has_the_daemons_outcome
     api.objects["nodes"].append(served_node("other", shared(rename=True, gpu=2), "8xa100"))
     several = preflight(config_map(default={}, mig=partitioned(7)))  # it keeps its last good config
     assert ([entry["nodes"] for entry in several["refused"]], several["stranded"]) == ([["n"]], [])
+
+
+def test_config_alone_keeps_the_aliases_that_each_daemon_has_by_default(api, preflight):
+    both = {"gpu": 2, "gpu-rtx3090": 1, "gpu-rtx4090": 1}
+    served = served_node("n", MIXED_ALIASES, "workstation")
+    api.objects["nodes"] = [edited(served, defaultAlias="nvidia.com/gpu-{model}", mixedAliases="auto")]
+    api.objects["deployments"] = [controller("ml", "train", {"gpu": 1, "gpu-rtx4090": 1})]
+    assert capacities(preflight({"version": "v1"}, "--strict")["resources"]) == both
+    assert codes(preflight({"version": "v1"}, "--default-alias=")["stranded"]) == {"train": "NameWouldGo"}
+    assert codes(preflight(named(ada="*4090"))["stranded"]) == {"train": "NameWouldGo"}
+
+    devices = json.loads(served["metadata"]["annotations"]["nvdp.local/status"])["devices"]
+    api.objects["nodes"] = [edited(served, devices=[each | {"numa": [n]} for n, each in enumerate(devices)])]
+    assert capacities(preflight({"version": "v1"})["resources"]) == {"gpu": 2}
+
+
+@pytest.mark.parametrize("source", ["slices", "status", "MIG manager"])
+def test_cut_cards_are_foreseen_to_be_withheld_under_the_strategy_none(api, preflight, source):
+    cut = {"nvidia.com/mig.capable": "true", "nvidia.com/mig.config": "all-3g.20gb"}
+    whole = served_node("n", {}, "8xa100")
+    api.objects["nodes"] = [
+        {
+            "slices": served_node("n", partitioned(2, "single"), "8xa100"),
+            "status": edited(whole, mig={str(index): "2 x 3g.20gb" for index in range(8)}),
+            "MIG manager": stock_node(
+                "n", A100, 8, 40960, **cut, **{"nvidia.com/mig.config.state": "success"}
+            ),
+        }[source]
+    ]
+    api.objects["deployments"] = [controller("ml", "train", {"gpu": 1})]
+    document = preflight({"flags": {"migStrategy": "none"}})
+    assert (codes(document["stranded"]), "migStrategy" in str(document["warnings"])) == (
+        {"train": "NameWouldGo"},
+        True,
+    )
+    mixed = preflight({"flags": {"migStrategy": "mixed"}})
+    if source == "MIG manager":
+        assert codes(mixed["unjudged"], "nodes") == {"['n']": "SlicesUnlabelled"}
+    else:
+        assert capacities(mixed["resources"]) == {"mig-3g.20gb": 16}

@@ -6,6 +6,7 @@ where a node has two, so the labels are believed only if they add up to what the
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nvdp.config.name_table import SHARED, STOCK_NAME
@@ -65,6 +66,9 @@ class DeviceGroup(NamedTuple):
     mig_capable: bool | None = None  # None: nothing says
     cut_cards: int | None = None  # for slices: on how many cards this product's slices are, if that is known
     card_mib: int | None = None  # for slices: the memory of such a card
+    reserved_mib: int | None = None
+    numa: tuple[int, ...] = ()
+    layouts: tuple[tuple[str, ...], ...] = ()  # for whole cards: the slices of each that is in MIG mode
 
 
 class Inventory(NamedTuple):
@@ -128,13 +132,30 @@ def _from_devices(status: NodeStatus) -> Inventory | None:
             mig_capable=kind.mig_capable,
             cut_cards=kind.cut_cards,
             card_mib=kind.card_mib,
+            reserved_mib=kind.reserved_mib,
+            numa=kind.numa or (),
         )
         for kind in status.devices
     )
     if not _are_plausible(groups):
         return None
+    if not any(group.profile for group in groups):  # as under migStrategy none
+        groups = tuple(_with_layouts(groups, list(map(_profiles_in, status.mig.values()))))
     cards = sum(count or 0 for count in Inventory(groups, 0, confirmed=True).cards().values())
     return Inventory(groups, left_out=max(sum(status.models.values()) - cards, 0), confirmed=True)
+
+
+def _profiles_in(layout: str) -> tuple[str, ...]:
+    """The status writes a layout as "2 x 1g.5gb + 1 x 3g.20gb"."""
+    parts = re.findall(r"\b([1-8]) x (\S+)", layout)[:8]
+    return tuple(name for count, name in parts if _PROFILE.fullmatch(name) for _ in range(int(count)))
+
+
+def _with_layouts(groups: Iterable[DeviceGroup], layouts: list[tuple[str, ...]]) -> Iterator[DeviceGroup]:
+    for group in groups:
+        count = group.devices if group.mig_capable else 0
+        yield group._replace(layouts=tuple(layouts[:count]))
+        layouts = layouts[count:]
 
 
 def _are_plausible(groups: tuple[DeviceGroup, ...]) -> bool:
@@ -143,7 +164,7 @@ def _are_plausible(groups: tuple[DeviceGroup, ...]) -> bool:
         group.devices > 0
         and group.replicas > 0
         and 0 <= (group.cut_cards or 0) <= _MOST_DEVICES
-        and all(0 <= (size or 0) < 10**9 for size in (group.memory_mib, group.card_mib))
+        and all(0 <= (size or 0) < 10**9 for size in (group.memory_mib, group.card_mib, group.reserved_mib))
         and _PROFILE.fullmatch(group.profile or "1g.5gb")
         for group in groups
     )
@@ -181,6 +202,12 @@ def _from_labels(node: ApiNode, status: NodeStatus | None, names: ResourceNames)
     if status and len(sliced_products) == 1:
         mig_cards = max(sum(status.models.values()) - whole, 0) or mig_cards
     capable = {"true": True, "false": False}.get(labels.get("nvidia.com/mig.capable", ""))
+    # Under migStrategy none, only the MIG manager's labels tell that the cards are cut, and not into what.
+    is_all_cut = (
+        not sliced_products
+        and labels.get("nvidia.com/mig.config.state") == "success"
+        and bool(re.fullmatch(r"all-(enabled|balanced|[1-8]g\..*)", labels.get("nvidia.com/mig.config", "")))
+    )
     one_product = len({group.product for group in groups}) == 1
 
     def with_mig(group: DeviceGroup) -> DeviceGroup:
@@ -189,7 +216,8 @@ def _from_labels(node: ApiNode, status: NodeStatus | None, names: ResourceNames)
             return group._replace(mig_capable=True, cut_cards=cut_cards, card_mib=mig_card_mib)
         # The label is the node's. Among several models, MIG came with the A100 and A30, then with Hopper.
         is_likely = one_product or group.compute == (8, 0) or group.compute >= (9,)
-        return group._replace(mig_capable=capable and is_likely)
+        layouts = ((),) * group.devices if is_all_cut and capable and is_likely else ()
+        return group._replace(mig_capable=capable and is_likely, layouts=layouts)
 
     return Inventory(
         groups=tuple(map(with_mig, groups)),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nvdp.config.selectors import Address, pci_address
 from nvdp.config.settings import Settings
-from nvdp.fleet.census.node_gpus import DeviceGroup, Inventory, UnknownHardware
+from nvdp.fleet.census.node_gpus import SLICES_UNLABELLED, DeviceGroup, Inventory, UnknownHardware
 from nvdp.model import Claim, Gpu, MigProfile, Node, Offer, Plan, Slice, Unit
 from nvdp.planning.facts import Facts, Holders
 from nvdp.planning.mig import geometry
@@ -82,6 +82,12 @@ def forecast(inventory: Inventory, settings: Settings) -> Forecast:
         raise UnknownHardware(PARTITIONING_UNFORESEEABLE(missing="whether the GPUs can do MIG"))
     if settings.partitions and any(gpu.mig is not None and not gpu.memory_mib for gpu in node.gpus):
         raise UnknownHardware(PARTITIONING_UNFORESEEABLE(missing="how much memory a whole card has"))
+    if (
+        settings.flags.mig_strategy != "none"
+        and not settings.partitions
+        and any(not layout for group in inventory.groups for layout in group.layouts)
+    ):
+        raise UnknownHardware(SLICES_UNLABELLED())
     future, _ = partitioning.foreseen(settings, node)
     settled = plan(Facts(settings, future))
     return Forecast(
@@ -101,8 +107,13 @@ def _hardware(inventory: Inventory) -> tuple[Node, dict[str, DeviceGroup]]:
         if group.profile:
             sliced[group.product].append(group)
             continue
-        for _ in range(group.devices):
-            gpus.append(_card(len(gpus), group, group.memory_mib, mig=False if group.mig_capable else None))
+        for layout in (*group.layouts, *[None] * (group.devices - len(group.layouts))):
+            index = len(gpus)
+            parts = (
+                Slice(_made_up_uuid(f"MIG-{index}-{n}"), n, name, n) for n, name in enumerate(layout or ())
+            )
+            mig = layout is not None if group.mig_capable else None
+            gpus.append(_card(index, group, group.memory_mib, mig=mig, slices=tuple(parts)))
             groups[gpus[-1].uuid] = group
 
     for product, members in sliced.items():
@@ -143,7 +154,9 @@ def _card(
         index=index,
         product=group.product,
         memory_mib=memory_mib,
+        reserved_mib=group.reserved_mib,
         compute=group.compute,
+        numa=(group.numa[index % len(group.numa)],) if group.numa else (),
         nodes=(f"/dev/nvidia{index}",),
         mig=mig,
         slices=slices,

@@ -50,6 +50,7 @@ from nvdp.kube.objects import (
     PodSpec,
     ResourceQuota,
 )
+from nvdp.kube.published import VERSION, NodeStatus
 from nvdp.support.errors import InputError
 from nvdp.support.reasons import Reason, ReasonType
 
@@ -151,7 +152,7 @@ class Preflight:
         self._candidate = candidate
         self._depends_on_label = candidate.choices.depends_on_label(candidate.selection)
         self._names = names
-        self._settings: dict[str | None, Settings | InputError] = {}
+        self._settings: dict[Hashable, Settings | InputError] = {}
         self._groups: dict[Hashable, _NodeGroup] = {}
         self._refused: dict[Reason, list[str]] = defaultdict(list)
         self._unjudged: dict[Reason, list[str]] = defaultdict(list)
@@ -213,10 +214,15 @@ class Preflight:
             return _Offering(node, before, after={}, is_unknown=True)
         group.nodes.append(node)
         plan = group.forecast.plan
+        # A card in MIG mode keeps its name under migStrategy none, but no pod can have it.
+        has_unusable = not all(offer.unit.runs_work for offer in plan.offers if offer.resource)
+        counts = {
+            name: each.healthy if has_unusable else each.capacity for name, each in plan.resources.items()
+        }
         return _Offering(
             node,
             before,
-            after={name: resource.capacity for name, resource in plan.resources.items() if resource.capacity},
+            after={name: count for name, count in counts.items() if count},
             one_per_request={
                 o.resource for o in plan.offers if o.resource and o.one_per_request and o.replicas > 1
             },
@@ -227,16 +233,21 @@ class Preflight:
         candidate = self._candidate
         label = node.metadata.labels.get(candidate.label) if self._depends_on_label else None
         key = candidate.choices.pick(candidate.selection._replace(label=label))
-        if key not in self._settings:
+        # A config alone does not change the flags that the chart has given the daemon.
+        status = annotation.read(node).current or NodeStatus(VERSION, "")
+        flags = {"default_alias": status.default_alias, "mixed_aliases": status.mixed_aliases}
+        source = (key, *flags.values())
+        if source not in self._settings:
             try:
-                self._settings[key] = reader.read(candidate.choices, key, candidate.overrides)
+                choices = candidate.choices.beneath("the node's daemon", **flags)
+                self._settings[source] = reader.read(choices, key, candidate.overrides)
             except InputError as error:
-                self._settings[key] = error
-        settings = self._settings[key]
+                self._settings[source] = error
+        settings = self._settings[source]
         if isinstance(settings, InputError):
             raise InputError(*settings.reasons)
         hardware = node_gpus.read(node, self._names)
-        likeness = (key, hardware, *before.items())
+        likeness = (source, hardware, *before.items())
         if likeness not in self._groups:
             self._groups[likeness] = _NodeGroup(key, hardware, forecast(hardware, settings))
         return self._groups[likeness]

@@ -27,11 +27,6 @@ def pod_uid(cgroup: str) -> str:
     return uids[-1].replace("_", "-") if uids else ""
 
 
-def pod_of(pid: int) -> str | None:
-    """The UID of the process's pod. None for a process of the host, or one that has ended."""
-    return _pod_of(_PROC / str(pid)) or None
-
-
 def _pod_of(process: Path) -> str:
     return _owner(process, read_text(process / "cgroup") or "").pod_uid
 
