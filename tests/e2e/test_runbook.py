@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.e2e.charts import stored_pod
 from tests.e2e.rig import Pod, Refused, kubectl, namespace, refused_at_admission
 from tests.e2e.three_nodes import PLAIN_OFFER
 from tests.support.manual import terminal_for
@@ -54,6 +55,10 @@ def test_every_step_and_every_way_back_leaves_running_pods_alone(fleet, stock_re
     gpus.append(fleet.gpus_of(pods[-1].running()))
     assert sorted(gpus[1] + gpus[-1]) == [(fleet.mixed, 0), (fleet.mixed, 1)]
     terminal.follow("4. Quotas")
+    assert (
+        "nvidia.com/gpu-t4"
+        in stored_pod({"gpu": 1}, "team-a")["spec"]["containers"][0]["resources"]["limits"]
+    )
     with pytest.raises(Refused, match="exceeded quota"):
         Pod("second", {"gpu-a100": 2}, "team-a")
     pods.append(Pod("new", {"gpu-t4": 3}))
