@@ -7,6 +7,7 @@ The config reader, the plan and the cluster commands all ask it. The chart's adm
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from nvdp.config.settings import Settings
 from nvdp.model import DEFAULT_DOMAIN
@@ -83,7 +84,7 @@ class NameTable:
         self.aliases = dict(aliases)
         self.real = {STOCK_NAME, *real, *self.aliases.values()}
         self._entries = PossibleNames([*self.real, *self.aliases])
-        self._bases: dict[str, str | None] = {}  # the answers so far, since a fleet's pods ask for few names
+        self._base_of = lru_cache(maxsize=4096)(self._look_up)  # pods ask for few names, but may ask for any
         self._network = [re.compile(pattern) for pattern in (NETWORK_DEVICES, *network)]
 
     @classmethod
@@ -107,9 +108,7 @@ class NameTable:
 
     def base_of(self, name: str) -> str | None:
         """The real resource that an alias stands beside, or None for any other name."""
-        if name not in self._bases:
-            self._bases[name] = self._look_up(name)
-        return self._bases[name]
+        return self._base_of(name)
 
     def _look_up(self, name: str) -> str | None:
         def rank(entry: str) -> tuple[object, ...]:

@@ -17,6 +17,7 @@ from tests.fleet.fleets import (
     policy,
     served_node,
     stock_node,
+    unlabelled,
     unpublished,
     wanting,
 )
@@ -335,6 +336,14 @@ def test_pods_within_a_class_alias_and_a_model_alias_are_within_both_limits(api,
         assert held_by(command, "team")["gpu-a100"] == (2, None, None)
     api.objects["resourcequotas"] = [json_of(command, "quota", "-n", "team", "large=1")]
     assert held_by(command, "team")["large"] == (2, None, True)
+
+
+def test_alias_that_the_status_does_not_list_yet_is_still_an_alias(api, command):
+    served = unlabelled(served_node("n", {}, "8xa100"))
+    for part in ("capacity", "allocatable"):
+        served["status"][part]["nvidia.com/gpu-a100"] = "8"
+    api.objects |= {"nodes": [served], "validatingadmissionpolicies": [policy()]}
+    assert json_of(command, "usage")["resources"]["nvidia.com/gpu-a100"]["aliasOf"] == "nvidia.com/gpu"
 
 
 def test_other_plugins_name_is_no_alias_though_it_matches_the_pattern(api, command):

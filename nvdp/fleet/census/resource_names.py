@@ -69,7 +69,8 @@ class ResourceNames:
         self._table = NameTable()  # the policies' own
         self._bases: dict[str, str | None] = {}  # what nodes say of a name; None for a real one
         self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
-        self._others: set[str] = set()  # another plugin serves these beside nvdp, whatever pattern they match
+        self._unlisted: set[str] = set()  # a node offers these, and nvdp's status there does not list them
+        self._kinds: set[tuple[str, str]] = set()  # the fleet's products, each with a MIG profile or none
         self._problems: list[Reason] = []
 
     def add_node(self, node: ApiNode) -> None:
@@ -91,7 +92,9 @@ class ResourceNames:
                 self._bases[name] = resource.base
         if (status := publication.current) and not status.omitted:
             served = (name for name, count in node.status.allocatable.items() if count and "/" in name)
-            self._others.update(name for name in served if name not in status.resources)
+            self._unlisted.update(name for name in served if name not in status.resources)
+            self._kinds.update((product, "") for product in status.models)
+            self._kinds.update((kind.product, kind.profile or "") for kind in status.devices)
 
     def add_policy(self, policy: Object) -> None:
         labels = policy.metadata.labels
@@ -105,7 +108,9 @@ class ResourceNames:
             if listed.version != 1:
                 raise ValueError(f"their format version is {listed.version}")
             re.compile(listed.network_resources)
-        except (ValueError, RecursionError, re.error) as error:
+            for alias in listed.aliases:
+                alias.name = names.template(alias.name, "product", "model", "profile")
+        except (Invalid, ValueError, RecursionError, re.error) as error:
             self._problems.append(UNREADABLE_ALIAS_POLICY(policy=policy.metadata.name, problem=str(error)))
             return
         self._policies.append(listed)
@@ -132,7 +137,14 @@ class ResourceNames:
             return base
         if name in self._bases:
             return self._bases[name]
-        return None if name in self._others else self._table.base_of(name)
+        return None if self._is_other_plugins(name) else self._table.base_of(name)
+
+    def _is_other_plugins(self, name: str) -> bool:
+        """Whatever pattern it matches. A status can lag, so not if an alias gives it to one of the cards."""
+        templates = (alias.name for policy in self._policies for alias in policy.aliases)
+        return name in self._unlisted and not any(
+            names.render(template, *kind) == name for template in templates for kind in self._kinds
+        )
 
     def on_nodes(self) -> list[str]:
         """The GPU names that nodes list. One at 0 counts too: its nodes may be waiting for their plugin."""
@@ -147,7 +159,7 @@ class ResourceNames:
         return [UNRECOGNISED_NAME(name=name) for name in names_of_gpus if not self.is_gpu(name)]
 
     def doubts(self) -> list[Reason]:
-        known = {STOCK_NAME, *self._bases, *self._others}
+        known = {STOCK_NAME, *self._bases, *self._unlisted}
         mirroring = (name for name in self.on_nodes() if self._mirrors_stock[name] and name not in known)
         suspects = [name for name in mirroring if not self.base_of(name)]
         return self._problems + [POSSIBLE_ALIAS(name=name, base=STOCK_NAME) for name in suspects]
