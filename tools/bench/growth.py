@@ -20,6 +20,7 @@ from tools.bench.large_fleet import drawn_pod, large_fleet
 from tools.bench.rows import row
 
 _MARKS = (100, 600, 2000, 5000, 10_000)
+_LABEL = "nvidia.com/device-plugin.config"
 _NAMES = ("gpu", "card", "t4", "other")
 _CONFIGS = {
     f"{name}-{replicas}": named(**{name: "*"}) | shared(**{name: replicas})
@@ -51,13 +52,16 @@ def _daemon(folder):
         flags = (f"--kubelet-socket={served.kubelet.paths.socket}", f"--metrics-address={address}")
 
         def change(number):
-            key = random.choice(list(_CONFIGS))
-            server.patch_node({"metadata": {"labels": {"nvidia.com/device-plugin.config": key}}})
+            key = random.choice(
+                [key for key in _CONFIGS if key != server.node["metadata"].get("labels", {}).get(_LABEL)]
+            )
+            server.patch_node({"metadata": {"labels": {_LABEL: key}}})
             name, _, replicas = key.partition("-")
             eventually(served.offered, {name: 4 * int(replicas)}, 60)
             if number % 10 == 0:
-                served.admit(f"team/pod-{number}", name)
                 fetch(f"http://{address}/metrics")
+            if number % 1000 == 1:  # seldom, since the next change waits up to 10 s for such a short pod
+                served.admit(f"team/pod-{number}", name)
                 served.kubelet.end(f"team/pod-{number}")
             server.requests.clear()
 
