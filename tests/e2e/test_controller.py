@@ -169,4 +169,4 @@ def test_no_pod_is_refused_by_a_renewal_and_no_quota_opens_while_the_controller_
         kubectl(*scale, "1")
         await_controller()
         eventually(lambda: refusal({"gpu": 1}, "team"), "", 30)
-        assert days_left() == 365
+        assert len(ask(f"namespaces/kube-system/secrets/{CONTROLLER}")["data"]) == 2
