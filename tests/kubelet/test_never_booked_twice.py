@@ -423,22 +423,29 @@ def test_no_gpu_is_booked_twice_and_every_idle_one_is_offered_in_the_end():
     run_state_machine_as_test(BusyNode, settings=settings(max_examples=300, stateful_step_count=40))
 
 
+def test_the_model_catches_a_plugin_that_takes_any_free_card(monkeypatch):
+    """A search would be slow to find it, since most of its steps leave this config."""
+    monkeypatch.setattr(admission, "match", lambda cards, need, *_: cards.free[: need.size])
+    node = BusyNode()
+    node.begin(MIXED | BY_MODEL, pod_resources=True, is_old_kubelet=False, switches=2)
+    with pytest.raises(AssertionError, match="lacks its alias"):
+        node.admit(1, init_only=False, with_alias=True, recorded=True)
+    shutil.rmtree(node.folder)
+
+
 @pytest.mark.parametrize(
     ("module", "name", "broken", "start_with"),
     [
         (handover, "wait_for_holders", lambda *_: None, ({}, 0)),
         (allocation_state, "still_pending", lambda *_: {}, ({}, 0)),
         (withdrawals, "losing_devices", lambda *_: frozenset(), ({}, 1)),
-        (admission, "match", lambda cards, need, *_: cards.free[: need.size] or [None], (BY_MODEL, 2)),
     ],
-    ids=["no hand-over", "no pending allocations", "no fence", "no matching"],
+    ids=["no hand-over", "no pending allocations", "no fence"],
 )
 def test_the_model_catches_a_plugin_that_is_wrong(monkeypatch, module, name, broken, start_with):
     monkeypatch.setattr(BusyNode, "start_with", start_with)
     monkeypatch.setattr(module, name, broken)
     monkeypatch.setattr(BusyNode, "check_that_every_idle_gpu_is_offered_in_the_end", lambda _: None)
     quick = settings(max_examples=500, phases=[Phase.generate], report_multiple_bugs=False)
-    with pytest.raises(
-        AssertionError, match=r"booked twice|was repartitioned|withdrawn unfenced|lacks its alias"
-    ):
+    with pytest.raises(AssertionError, match=r"booked twice|was repartitioned|withdrawn unfenced"):
         run_state_machine_as_test(BusyNode, settings=quick)
