@@ -81,10 +81,10 @@ def test_unedited_deployment_and_job_get_the_models_of_the_quota_and_no_more(fle
     assert {reason["code"] for reason in reasons} == {"QuotaExceeded"}
 
     # No node has a label for its model, and one has two models.
-    assert (
-        json_of("plan", "--cluster", "--alias=gpu-{model}")["resources"]["nvidia.com/gpu"]["capacity"] == 10
-    )
-    stranded = {(entry["kind"], entry["name"]) for entry in json_of("plan", "--cluster")["stranded"]}
+    unchanged = json_of("plan", "--cluster")
+    assert (unchanged["resources"]["nvidia.com/gpu"]["capacity"], unchanged["stranded"]) == (10, [])
+    without_aliases = json_of("plan", "--cluster", "--default-alias=")
+    stranded = {(entry["kind"], entry["name"]) for entry in without_aliases["stranded"]}
     assert stranded >= {("ResourceQuota", "gpus"), ("Deployment", "web"), ("Job", "late")}
 
     # A Job's pods get one model, though the other has room too.
