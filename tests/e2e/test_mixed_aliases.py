@@ -87,4 +87,5 @@ def test_pod_that_ends_during_anothers_wait_does_not_fail_it_under_the_fence(nod
     plain = Pod("plain", {"gpu": 1}, nodeName="node-1")
     eventually(lambda: "startTime" in plain.status(), True, 30)
     assert refused_at_admission() == refused
+    plain.delete()  # it may have the replica that goes, and its card would wait for it
     eventually(lambda: allocatable().get("gpu"), 14, 30)
