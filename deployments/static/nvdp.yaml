@@ -410,13 +410,13 @@ webhooks:
 - name: gpus.nvdp.local
   clientConfig:
     service: {name: "nvidia-device-plugin-daemonset-controller", namespace: "kube-system", path: /mutate, port: 443}
-  rules:
-  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
   admissionReviewVersions: [v1]
   failurePolicy: Ignore
   reinvocationPolicy: IfNeeded  # another webhook may add a container
   sideEffects: NoneOnDryRun
   timeoutSeconds: 5
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
   matchConditions:
   - name: asks-for-a-gpu
     expression: "(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(name, (name.matches(\"^(nvidia\\\\.com/(([^gm]|g[^p]|gp[^u]|gpu[^-.]|m[^i]|mi[^g]|mig[^-]).*[-_.])?(rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_).*|nvidia\\\\.com/(bf[0-9]?|ib|cx[0-9])[-_].*)$\") ? name in [\"nvidia.com/gpu\",\"nvidia.com/gpu.shared\"] : name.startsWith('nvidia.com/') || name.matches(\"^(nvidia\\\\.com/gpu)(\\\\.shared)?$\"))))"
@@ -426,21 +426,22 @@ webhooks:
 - name: variables.nvdp.local
   clientConfig:
     service: {name: "nvidia-device-plugin-daemonset-controller", namespace: "kube-system", path: /mutate, port: 443}
-  rules:
-  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
   admissionReviewVersions: [v1]
   failurePolicy: Ignore
   reinvocationPolicy: IfNeeded  # another webhook may add a container
   sideEffects: NoneOnDryRun
   timeoutSeconds: 5
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+  - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers], scope: Namespaced}
   namespaceSelector:
     matchExpressions:
     - key: kubernetes.io/metadata.name
       operator: NotIn
       values: ["kube-system","gpu-operator"]
   matchConditions:  # the controller adds one that lists the namespaces with a closed quota
-  - name: asks-for-no-gpu
-    expression: "!(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(name, (name.matches(\"^(nvidia\\\\.com/(([^gm]|g[^p]|gp[^u]|gpu[^-.]|m[^i]|mi[^g]|mig[^-]).*[-_.])?(rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_).*|nvidia\\\\.com/(bf[0-9]?|ib|cx[0-9])[-_].*)$\") ? name in [\"nvidia.com/gpu\",\"nvidia.com/gpu.shared\"] : name.startsWith('nvidia.com/') || name.matches(\"^(nvidia\\\\.com/gpu)(\\\\.shared)?$\"))))"
+  - name: is-debugged-or-asks-for-no-gpu
+    expression: "request.operation == 'UPDATE' || !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?limits.orValue({}).exists(name, (name.matches(\"^(nvidia\\\\.com/(([^gm]|g[^p]|gp[^u]|gpu[^-.]|m[^i]|mi[^g]|mig[^-]).*[-_.])?(rdma|sriov|host[-_]?dev|mlnx|mellanox|roce|infiniband|ipoib|bf_).*|nvidia\\\\.com/(bf[0-9]?|ib|cx[0-9])[-_].*)$\") ? name in [\"nvidia.com/gpu\",\"nvidia.com/gpu.shared\"] : name.startsWith('nvidia.com/') || name.matches(\"^(nvidia\\\\.com/gpu)(\\\\.shared)?$\"))))"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -12,7 +12,7 @@ from nvdp.controller.webhook import certificates
 from tests.e2e import node_objects
 from tests.e2e.charts import CONTROLLER, await_controller, installed, refusal, stored_pod, with_controller
 from tests.e2e.node_objects import node_object
-from tests.e2e.rig import Refused, ask, container, kubectl, namespace, restart_api_server
+from tests.e2e.rig import Pod, Refused, ask, container, kubectl, namespace, restart_api_server
 from tests.support.plugin import nvdp
 from tests.support.served import fetch
 from tests.support.waiting import eventually, steadily
@@ -133,6 +133,24 @@ def test_model_is_reachable_just_where_the_scheduler_binds_the_pod_in_an_empty_c
             eventually(lambda name=name: verdict_on(name), str(verdicts[-1]))
             ask(f"namespaces/default/pods/{name}", method="DELETE")
     assert 50 < sum(verdicts) < 150
+
+
+def test_debug_container_sees_no_gpu_under_a_closed_quota_also_in_a_pod_that_has_one(values):
+    def variables_after_debugging(team, *flags):
+        kubectl("debug", "-n", team, "a", "--image=x", "--profile=general", *flags)
+        return ask(f"namespaces/{team}/pods/a")["spec"]["ephemeralContainers"][-1].get("env")
+
+    void = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    closed, other = namespace("debugged"), namespace("unlimited")
+    with installed(values):
+        for team in (closed, other):
+            Pod("a", {"gpu": 1}, team, schedulerName="none")
+        assert variables_after_debugging(closed) is None
+        written = nvdp("quota", "-n", closed, "gpu=1", "--node", "8xa100")
+        kubectl("apply", "-f", "-", stdin=written.stdout)
+        eventually(lambda: variables_after_debugging(closed), void)
+        assert variables_after_debugging(closed, "--env=NVIDIA_VISIBLE_DEVICES=all") == void
+        assert variables_after_debugging(other) is None
 
 
 def test_no_pod_is_refused_by_a_renewal_and_no_quota_opens_while_the_controller_is_away(values):

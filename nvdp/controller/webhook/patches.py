@@ -4,7 +4,7 @@ A patch that does not apply refuses the pod. So each operation is an `add` of a 
 that the request itself has, and that applies whether or not the field is there.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nvdp.kube.objects import Container, PodSpec
@@ -35,34 +35,49 @@ def patch(
     ):
         for index, (old, new) in enumerate(zip(olds, news, strict=True)):
             given = pod["spec"][key][index]
-            changes = dict(_container_fields(given, old, new, gpu_names, defaulted))
-            fields |= {f"/spec/{key}/{index}/{field}": value for field, value in changes.items()}
+            if old.requests() != new.requests():
+                fields[f"/spec/{key}/{index}/resources"] = _resources(given, old, new, defaulted)
+            if gpu_names is not None:
+                has_gpu = not new.requests().keys().isdisjoint(gpu_names)
+                fields |= _confined(f"/spec/{key}/{index}", given, has_gpu=has_gpu)
     if added := after.tolerations[len(before.tolerations) :]:
         written = ({"key": each.key, "operator": each.operator, "effect": each.effect} for each in added)
         fields["/spec/tolerations"] = [*pod["spec"].get("tolerations", ()), *written]
     if annotations:
         fields["/metadata/annotations"] = pod["metadata"].get("annotations", {}) | dict(annotations)
+    return _operations(fields)
+
+
+def patch_debug_containers(pod: Json, old_pod: Json) -> list[Json]:
+    """They can ask for no GPU. Only those that are being added may be changed."""
+    earlier = {each["name"] for each in old_pod["spec"].get("ephemeralContainers", ())}
+    fields: dict[str, object] = {}
+    for index, given in enumerate(pod["spec"].get("ephemeralContainers", ())):
+        if given["name"] not in earlier:
+            fields |= _confined(f"/spec/ephemeralContainers/{index}", given, has_gpu=False)
+    return _operations(fields)
+
+
+def _operations(fields: Mapping[str, object]) -> list[Json]:
     return [{"op": "add", "path": path, "value": value} for path, value in fields.items()]
 
 
-def _container_fields(
-    given: Json, old: Container, new: Container, gpu_names: Collection[str] | None, defaulted: Collection[str]
-) -> Iterator[tuple[str, object]]:
+def _resources(given: Json, old: Container, new: Container, defaulted: Collection[str]) -> Json:
     had, has = old.requests(), new.requests()
-    if had != has:
-        counts = {name: "0" for name in had if name in defaulted} | {name: str(n) for name, n in has.items()}
-        resources = dict(given["resources"])
-        for part in ("limits", "requests"):
-            resources[part] = {
-                name: n for name, n in resources.get(part, {}).items() if name not in had
-            } | counts
-        yield "resources", resources
-    if gpu_names is None or (given.get("securityContext") or {}).get("privileged"):
-        return
+    counts = {name: "0" for name in had if name in defaulted} | {name: str(n) for name, n in has.items()}
+    resources = dict(given["resources"])
+    for part in ("limits", "requests"):
+        resources[part] = {name: n for name, n in resources.get(part, {}).items() if name not in had} | counts
+    return resources
+
+
+def _confined(path: str, given: Json, *, has_gpu: bool) -> dict[str, object]:
+    """The container's variables by their path, if they must change for it to see only its own GPUs."""
+    if (given.get("securityContext") or {}).get("privileged"):
+        return {}
     variables = given.get("env") or []
     kept = [each for each in variables if each.get("name") != VARIABLE or each.get("value") in _SHOWS_NONE]
     # A CUDA image says "all". For a container with a GPU, the daemon's answer already overrides that.
-    if has.keys().isdisjoint(gpu_names) and not any(each.get("name") == VARIABLE for each in kept):
+    if not has_gpu and not any(each.get("name") == VARIABLE for each in kept):
         kept.append({"name": VARIABLE, "value": _SHOWS_NONE[0]})
-    if kept != variables:
-        yield "env", kept
+    return {f"{path}/env": kept} if kept != variables else {}

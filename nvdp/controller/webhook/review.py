@@ -16,6 +16,8 @@ from nvdp.kube.client.api import decode
 from nvdp.kube.objects import Pod
 
 _MOST_ACCOUNT_CHARACTERS = 2000
+_CREATION = ("CREATE", "pods", "")
+_DEBUGGING = ("UPDATE", "pods", "ephemeralcontainers")
 
 
 class ReviewRequest(msgspec.Struct, rename="camel"):
@@ -26,6 +28,11 @@ class ReviewRequest(msgspec.Struct, rename="camel"):
     dry_run: bool = False
     resource: dict[str, str] = {}
     object: msgspec.Raw = msgspec.Raw(b"null")
+    old_object: msgspec.Raw = msgspec.Raw(b"null")
+
+    @property
+    def action(self) -> tuple[str, str, str]:
+        return self.operation, self.resource.get("resource", ""), self.sub_resource
 
 
 class _Review(msgspec.Struct):
@@ -43,14 +50,10 @@ class Answer(NamedTuple):
 
 
 def read(body: bytes) -> tuple[ReviewRequest, Pod | None]:
-    """Raises ValueError unless it is a review. The pod is None unless one is being created."""
+    """Raises ValueError unless it is a review. The pod is None unless one is being created or debugged."""
     try:
         request = decode(body, _Review).request
-        if (request.operation, request.resource.get("resource"), request.sub_resource) != (
-            "CREATE",
-            "pods",
-            "",
-        ):
+        if request.action not in (_CREATION, _DEBUGGING):
             return request, None
         pod = decode(request.object, Pod)
     except RecursionError:
@@ -59,6 +62,12 @@ def read(body: bytes) -> tuple[ReviewRequest, Pod | None]:
 
 
 def answer(request: ReviewRequest, pod: Pod, state: ClusterState, own_namespace: str, now: float) -> Answer:
+    is_closed = state.names.closes_quotas and request.namespace in state.closed_namespaces
+    hides = is_closed and request.namespace != own_namespace  # the daemon needs every GPU
+    if request.action == _DEBUGGING:
+        pods = map(msgspec.json.decode, (request.object, request.old_object))
+        return Answer(patches.patch_debug_containers(*pods) if hides else ())
+
     state.ledger.expire(now)
     siblings = state.siblings(pod.metadata, now)
     decision = state.admission(pod).decide(pod.spec, pod.metadata, siblings)
@@ -76,15 +85,13 @@ def answer(request: ReviewRequest, pod: Pod, state: ClusterState, own_namespace:
         annotations[pod_marks.GIVEN] = msgspec.json.encode(given).decode()
         if not (request.dry_run or _is_over_quota(decision)):
             state.ledger.expect(request.uid, replace(pod, spec=decision.spec), now)
-    is_closed = state.names.closes_quotas and request.namespace in state.closed_namespaces
-    hides = is_closed and request.namespace != own_namespace  # the daemon needs every GPU
     asked = (name for container in decision.spec.all_containers for name in container.requests())
     patch = patches.patch(
         msgspec.json.decode(request.object),
         pod.spec,
         decision.spec,
         annotations,
-        gpu_names=set(filter(state.names.is_gpu, asked)) if hides else None,
+        gpu_names=set(filter(state.names.has_cards, asked)) if hides else None,
         defaulted=state.defaulted_names(request.namespace),
     )
     return Answer(patch, models=tuple(models))

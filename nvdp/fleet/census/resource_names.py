@@ -69,6 +69,7 @@ class ResourceNames:
         self._table = NameTable()  # the policies' own
         self._bases: dict[str, str | None] = {}  # what nodes say of a name; None for a real one
         self._mirrors_stock: dict[str, bool] = {}  # for every extended resource that a node lists
+        self._has_cards: dict[str, bool] = {}  # by the nodes' statuses; False for an IMEX domain
         self._unlisted: set[str] = set()  # a node offers these, and nvdp's status there does not list them
         self._kinds: set[tuple[str, str]] = set()  # the fleet's products, each with a MIG profile or none
         self._problems: list[Reason] = []
@@ -90,6 +91,8 @@ class ResourceNames:
         for name, resource in publication.status.resources.items() if publication.status else ():
             if publication.current or name not in self._bases:
                 self._bases[name] = resource.base
+            if resource.capacity:
+                self._has_cards[name] = bool(resource.cards or resource.base or self._has_cards.get(name))
         if (status := publication.current) and not status.omitted:
             served = (name for name, count in node.status.allocatable.items() if count and "/" in name)
             self._unlisted.update(name for name in served if name not in status.resources)
@@ -130,6 +133,10 @@ class ResourceNames:
         if name in self._bases or any(fnmatchcase(name, pattern) for pattern in self._patterns):
             return True
         return self._table.is_own(name) or bool(self._given.base_of(name))
+
+    def has_cards(self, name: str) -> bool:
+        """As `is_gpu`, but not for an IMEX domain. Without a status, only its name can tell."""
+        return self.is_gpu(name) and self._has_cards.get(name, "imex" not in name)
 
     def base_of(self, name: str) -> str | None:
         """The real resource that an alias stands beside, or None for any other name."""

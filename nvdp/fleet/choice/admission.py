@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from nvdp.config.name_table import STOCK_NAME
 from nvdp.config.names import name_problem
-from nvdp.fleet.census import node_gpus
 from nvdp.fleet.census.quota_marks import assigned_aliases
 from nvdp.fleet.census.resource_names import ResourceNames
 from nvdp.fleet.choice import edits, pod_marks, quota_rules
@@ -247,10 +246,8 @@ class Admission(NamedTuple):
             return decision
         base = self._base_of(model)
         requests = spec.requests()
-        others = (
-            name for name in requests if name not in (STOCK_NAME, base, model) and self.names.is_gpu(name)
-        )
-        chose_by_name = model not in requests and any(not node_gpus.is_channel(name, None) for name in others)
+        others = requests.keys() - {STOCK_NAME, base}
+        chose_by_name = model not in requests and any(map(self.names.has_cards, others))
         candidate = self._candidate(spec, STOCK_NAME, model)
         is_changed = candidate.spec.all_containers != spec.all_containers
         if chose_by_name or (base and spec.node_name) or not is_changed:

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from nvdp.controller.webhook import review
 from tests.controller.webhook.cluster import Refused, container, full, new_pod
+from tests.fleet.fleets import served_node
+from tests.support.configs import named
 
 ALL = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
 VOID = ALL | {"value": "void"}
@@ -26,6 +28,8 @@ OTHER = {"name": "HOME", "value": "/"}
         ({"cpu": 1}, {}, [VOID]),
         ({"cpu": 1}, {"env": [ALL, OTHER, ALL]}, [OTHER, VOID]),
         ({"gpu": 0}, {}, [VOID]),
+        ({"imex-a": 1}, {}, [VOID]),
+        ({"imex-a": 1, "gpu": 1}, {}, None),
         ({"cpu": 1}, {"env": [ALL], "securityContext": {"privileged": True}}, [ALL]),
     ],
 )
@@ -34,6 +38,27 @@ def test_under_a_closed_quota_a_container_sees_only_what_it_is_given(cluster, li
     assert cluster.dry(pod)["spec"]["containers"][0].get("env") == env
     cluster.namespace("open")
     assert cluster.dry(pod, "open") == pod
+
+
+def test_imex_domain_is_told_from_a_gpu_by_its_node_whatever_their_names(cluster):
+    config = named(**{"gpu-imex": "*"}) | {"imex": {"domains": [{"name": "fabric", "channel": 1}]}}
+    cluster.store("nodes", served_node("rack", config, "gb200"))
+    pod = new_pod(containers=[container(name, {name: 1}) for name in ("fabric", "gpu-imex")])
+    assert [each.get("env") for each in cluster.dry(pod)["spec"]["containers"]] == [[VOID], None]
+
+
+def test_under_a_closed_quota_a_new_debug_container_sees_no_gpu_and_nothing_else_changes(cluster):
+    def debugged(namespace):
+        update = {"operation": "UPDATE", "subResource": "ephemeralcontainers", "oldObject": old}
+        return cluster.review(new_pod(ephemeralContainers=[earlier, plain, own, root]), namespace, **update)
+
+    earlier, plain, own = {"name": "earlier"}, {"name": "plain"}, {"name": "own", "env": [ALL, OTHER]}
+    root = {"name": "root", "securityContext": {"privileged": True}}
+    old = new_pod(ephemeralContainers=[earlier])
+    confined = [earlier, plain | {"env": [VOID]}, own | {"env": [OTHER, VOID]}, root]
+    assert debugged("team") == new_pod(ephemeralContainers=confined)
+    cluster.namespace("open")
+    assert debugged("open") == new_pod(ephemeralContainers=[earlier, plain, own, root])
 
 
 amounts = st.dictionaries(st.sampled_from(["gpu", "gpu-t4", "gpu-a100", "cpu"]), st.integers(0, 2)).map(full)

@@ -162,6 +162,8 @@ metadata:
 webhooks:
 - name: gpus.nvdp.local
   {{- include "nvdp.webhook" . | nindent 2 }}
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
   matchConditions:
   - name: asks-for-a-gpu
     expression: {{ quote $asksForOwnName }}
@@ -171,10 +173,13 @@ webhooks:
 {{- if $on.closedQuotas }}
 - name: variables.nvdp.local
   {{- include "nvdp.webhook" . | nindent 2 }}
+  rules:
+  - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
+  - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers], scope: Namespaced}
   {{- include "nvdp.outsideExemptNamespaces" . | nindent 2 }}
   matchConditions:  # the controller adds one that lists the namespaces with a closed quota
-  - name: asks-for-no-gpu
-    expression: {{ print "!" $asksForOwnName | quote }}
+  - name: is-debugged-or-asks-for-no-gpu
+    expression: {{ print "request.operation == 'UPDATE' || !" $asksForOwnName | quote }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -182,8 +187,6 @@ webhooks:
 {{- define "nvdp.webhook" -}}
 clientConfig:
   service: {name: {{ include "nvdp.controllerName" . | quote }}, namespace: {{ include "nvdp.namespace" . | quote }}, path: /mutate, port: 443}
-rules:
-- {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods], scope: Namespaced}
 admissionReviewVersions: [v1]
 failurePolicy: Ignore
 reinvocationPolicy: IfNeeded  # another webhook may add a container
