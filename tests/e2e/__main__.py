@@ -108,7 +108,8 @@ def main():
             result = future.result()
             heading = f"{result.job.title} ({result.seconds:.0f} s)"
             if result.passed:
-                print(f"ok    {heading}: {result.output.splitlines()[-1]}", flush=True)
+                summaries = [line for line in result.output.splitlines() if " passed" in line]
+                print(f"ok    {heading}: {' '.join(summaries)}", flush=True)
             else:
                 print(f"FAIL  {heading}\n{result.output}", flush=True)
                 failed.append(result.job.title)
