@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -29,6 +30,10 @@ def pytest_collection_modifyitems(items):
         return hasattr(item.module, "run_state_machine_as_test")
 
     items.sort(key=lambda item: (not is_state_machine(item), not is_hypothesis_test(item.obj)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every test and module again
 
 
 @pytest.fixture(scope="session")
