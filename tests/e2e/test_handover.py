@@ -12,6 +12,7 @@ from tests.e2e.rig import (
     Pod,
     allocatable,
     container,
+    healthy_in_kubelet,
     kill_kubelet,
     kubectl,
     parked_pod,
@@ -117,6 +118,20 @@ def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_stil
     holder.delete()
     node.gpus[0].busy = 0
     eventually(allocatable, {"ada": 1})
+
+
+def test_old_form_of_a_pod_that_the_kubelet_has_forgotten_draws_no_new_pod(node, plugin):
+    holder = holder_of_the_gpu(node, plugin)
+    plugin.configure(RENAMED)
+    eventually(allocatable, {})
+    kill_kubelet()
+    eventually(lambda: "waiting for the kubelet" in plugin.log())
+    kubectl("delete", *holder.ref, "--force", "--grace-period=0")
+    CHECKPOINT.unlink()
+    restart_kubelet()
+    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    eventually(healthy_in_kubelet, {})
+    steadily(Pod("new", {"gpu": 1}).phase, "Pending", 5)
 
 
 def test_allocation_in_flight_holds_the_gpu(node, plugin):

@@ -97,6 +97,19 @@ def test_pod_that_ended_during_a_kubelet_restart_does_not_keep_old_devices_liste
     assert listed == [False, True, True, False]
 
 
+@pytest.mark.parametrize(("is_recorded", "expected"), [(True, [A]), (False, [])])
+def test_restarted_kubelet_is_shown_no_old_device_that_it_would_take_for_free(is_recorded, expected):
+    claim = Claim(GPU, A, "a/old", pod_uid="its-uid")
+    listing = Listing(frozenset({"a/old"}), (claim._replace(listed=True),))
+    state = allocation_state.observe(None, KubeletSnapshot(0, "first", Checkpoint(1, (claim,)), listing))
+    after = Checkpoint(2, (claim,) if is_recorded else ())
+    state = allocation_state.observe(state, KubeletSnapshot(1, "second", after, Listing()))
+    holders = allocation_state.holders(state, {}, {})
+    result = plan_of({"resources": {"defaultGpuName": "new"}}, holders=holders)
+    assert offered(result) == {"new": 1}  # it is held either way
+    assert [device.id for device in result.resources[GPU].devices()] == expected
+
+
 def test_pending_allocation_outlasts_a_checkpoint_that_an_older_write_replaces():
     record, state = Claim(GPU, A, "an init container", mps=False), None
     allocations = {record._replace(holder="a pod being admitted"): 0.0}

@@ -348,10 +348,13 @@ def _merged_claims(state: AllocationState) -> dict[tuple[str, str], Claim]:
 
 
 def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
+    """A kubelet checks only the devices in its checkpoint. It would give any other to a new pod."""
     restart = state.restart
     if restart is None or state.snapshot.at >= restart.admitted_at + _SETTLE_SECONDS:
         return frozenset()
-    return frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
+    held = frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
+    recorded = state.snapshot.recorded
+    return held if recorded is None else held & {claim.key for claim in recorded}
 
 
 def may_be_listed(claim: Claim, state: AllocationState) -> bool:
