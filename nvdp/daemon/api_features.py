@@ -61,6 +61,12 @@ class ApiFeatures:
         """The node's pods, if a feature watches them. It never blocks."""
         return (self._node and self._node.watched_pods) or ()
 
+    def live_pods(self) -> dict[str, str] | None:
+        """The names by UID of those that have not ended, or None without a live watch."""
+        if self._node is None or (pods := self._node.watched_pods) is None:
+            return None
+        return {pod.metadata.uid: pod.metadata.path for pod in pods if not pod.has_ended}
+
     def problems(self) -> tuple[Reason, ...]:
         return self._node.client.problems() if self._node else ()
 

@@ -156,7 +156,7 @@ class Daemon:
         plans = PlanStore(history, self._workers.clock)
         reader = KubeletReader(options.kubelet, self._workers.clock)
         stack.callback(reader.close)
-        watcher = KubeletWatcher(reader.read, self._workers, admitted_pods)
+        watcher = KubeletWatcher(reader.read, self._workers, admitted_pods, api.live_pods)
         stack.callback(watcher.stop)
         scheduler = self._scheduler or api.fence
         steering = Steering(plans, scheduler, watcher, self._workers) if scheduler else None

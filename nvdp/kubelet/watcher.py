@@ -109,11 +109,13 @@ class KubeletWatcher:
         read: Callable[[KubeletSnapshot | None], KubeletSnapshot],
         workers: Workers,
         stored: Mapping[str, AdmittedPod],
+        live_pods: Callable[[], Mapping[str, str] | None],
     ) -> None:
         self.state: AllocationState | None = None  # None until the kubelet has been read once
         self._read = read
         self._workers = workers
         self._stored = stored
+        self._live_pods = live_pods
         self._lock = threading.Lock()
         self._polls_fast = False
         self._held_until = -inf
@@ -137,7 +139,7 @@ class KubeletWatcher:
         with self._lock:
             before = self.state
             snapshot = self._read(before.snapshot if before else None)
-            state = self.state = allocation_state.observe(before, snapshot, self._stored)
+            state = self.state = allocation_state.observe(before, snapshot, self._stored, self._live_pods())
         if before is None or self._polls_fast or allocation_state.is_news(before, state):
             self._workers.wake("a reading of the kubelet")
         return snapshot

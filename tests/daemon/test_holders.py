@@ -102,6 +102,25 @@ def test_init_container_that_the_kubelet_forgot_keeps_its_gpu(node, nvdp_restart
     assert node.run().offered() == HANDED_OVER
 
 
+@pytest.mark.parametrize("nvdp_restarts", [False, True])
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_forgotten_init_container_is_told_from_its_neighbour_by_the_api_servers_name(
+    node, nvdp_restarts, is_watched
+):
+    node.kubelet.live_pods = {"uid-a/job": "a/job"} if is_watched else None
+    node.run(10).kubelet.other_pods.add("a/neighbour")
+    node.admit("a/job", init_only=True)
+    node.kubelet.live_pods = None  # a watch that is down is no sign that the pod has gone
+    node.kubelet.stop()
+    node.kubelet.lose_checkpoint()
+    node.kubelet.start()
+    node.start(RENAMED) if nvdp_restarts else node.edit(RENAMED)
+    node.kubelet.has_pods = True
+    assert node.run().skip(120).skip(120).offered() == WAITING
+    node.kubelet.end("a/job")
+    assert node.run().offered() == (HANDED_OVER if is_watched else WAITING)
+
+
 def test_gpu_of_an_init_container_is_not_cut_while_the_checkpoint_is_damaged(tmp_path):
     node = Reconciled(tmp_path, "8xa100").start(partitioned("none"))
     node.admit("a/job", init_only=True)

@@ -23,12 +23,13 @@ from tests.support.gpu_node import RTX4090, T4, uuid
 from tests.support.waiting import eventually, steadily
 
 RENAMED = named(ada="*4090")
+WATCHING_PODS = ("--fence", "--node-name=node-1")
 UNTIL_TOLD = ["sh", "-c", "trap exit TERM; until [ -f /done ]; do sleep 0.2; done"]
 
 
-def holder_of_the_gpu(node, plugin, **spec):
+def holder_of_the_gpu(node, plugin, *flags, **spec):
     node.plug(RTX4090)
-    plugin.start({})
+    plugin.start({}, *flags)
     eventually(allocatable, {"gpu": 1})
     return Pod("old", {"gpu": 1}, **spec).running()
 
@@ -120,9 +121,22 @@ def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_stil
     eventually(allocatable, {"ada": 1})
 
 
-def test_old_form_of_a_pod_that_the_kubelet_has_forgotten_draws_no_new_pod(node, plugin):
-    holder = holder_of_the_gpu(node, plugin)
+def test_running_pod_outlives_the_kubelets_checkpoint(node, plugin):
+    holder = holder_of_the_gpu(node, plugin, *WATCHING_PODS)
     plugin.configure(RENAMED)
+    eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
+    kill_kubelet()
+    eventually(lambda: "waiting for the kubelet" in plugin.log())
+    CHECKPOINT.unlink()
+    restart_kubelet()
+    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    steadily(holder.phase, "Running", 6)
+
+
+def test_old_form_of_a_deleted_pod_that_the_kubelet_has_forgotten_draws_no_new_pod(node, plugin):
+    holder = holder_of_the_gpu(node, plugin, *WATCHING_PODS)
+    plugin.configure(RENAMED)
+    eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
     eventually(allocatable, {})
     kill_kubelet()
     eventually(lambda: "waiting for the kubelet" in plugin.log())
@@ -132,6 +146,27 @@ def test_old_form_of_a_pod_that_the_kubelet_has_forgotten_draws_no_new_pod(node,
     eventually(lambda: "the kubelet has lost its record" in plugin.log())
     eventually(healthy_in_kubelet, {})
     steadily(Pod("new", {"gpu": 1}).phase, "Pending", 5)
+
+
+def test_gpu_of_a_forgotten_init_container_returns_while_its_neighbour_runs_on(node, plugin):
+    node.plug(RTX4090)
+    plugin.start({}, *WATCHING_PODS)
+    eventually(allocatable, {"gpu": 1})
+    neighbour = Pod("neighbour", {}).running()
+    first = container("first", {"gpu": 1}, command=UNTIL_TOLD)
+    holder = Pod("old", {}, initContainers=[first])
+    eventually(lambda: "running" in holder.status().get("initContainerStatuses", [{}])[0].get("state", {}))
+    plugin.configure(RENAMED)
+    eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
+    kill_kubelet()
+    eventually(lambda: "waiting for the kubelet" in plugin.log())
+    CHECKPOINT.unlink()
+    restart_kubelet()
+    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    steadily(lambda: "ada" in allocatable(), False, 5)
+    holder.delete()
+    eventually(allocatable, {"ada": 1})
+    assert neighbour.phase() == "Running"
 
 
 def test_allocation_in_flight_holds_the_gpu(node, plugin):

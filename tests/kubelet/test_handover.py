@@ -97,14 +97,28 @@ def test_pod_that_ended_during_a_kubelet_restart_does_not_keep_old_devices_liste
     assert listed == [False, True, True, False]
 
 
-@pytest.mark.parametrize(("is_recorded", "expected"), [(True, [A]), (False, [])])
-def test_restarted_kubelet_is_shown_no_old_device_that_it_would_take_for_free(is_recorded, expected):
-    claim = Claim(GPU, A, "a/old", pod_uid="its-uid")
-    listing = Listing(frozenset({"a/old"}), (claim._replace(listed=True),))
-    state = allocation_state.observe(None, KubeletSnapshot(0, "first", Checkpoint(1, (claim,)), listing))
-    after = Checkpoint(2, (claim,) if is_recorded else ())
-    state = allocation_state.observe(state, KubeletSnapshot(1, "second", after, Listing()))
-    holders = allocation_state.holders(state, {}, {})
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize(
+    ("watched_before", "watched_after", "expected"),
+    [
+        pytest.param({"its-uid": "a/old"}, {"its-uid": "a/old"}, [A], id="it runs"),
+        pytest.param({"its-uid": "a/old"}, None, [A], id="the watch is down"),
+        pytest.param({}, {}, [A], id="the watch is behind"),
+        pytest.param({"its-uid": "a/old"}, {}, [], id="it is gone"),
+        pytest.param({"its-uid": "a/old"}, {"another": "a/old"}, [], id="it is replaced"),
+    ],
+)
+def test_restarted_kubelet_is_shown_an_old_device_unless_its_pod_is_gone(
+    is_recorded, watched_before, watched_after, expected
+):
+    claim = Claim(GPU, A, "its-uid", pod_uid="its-uid")
+    listing = Listing(frozenset({"a/old"}), (Claim(GPU, A, "a/old", listed=True),))
+    before = KubeletSnapshot(0, "first", Checkpoint(1, (claim,)), listing)
+    after = KubeletSnapshot(1, "second", Checkpoint(2, (claim,) if is_recorded else ()), Listing())
+    state = allocation_state.observe(None, before, live_pods=watched_before)
+    holders = allocation_state.holders(
+        allocation_state.observe(state, after, live_pods=watched_after), {}, {}
+    )
     result = plan_of({"resources": {"defaultGpuName": "new"}}, holders=holders)
     assert offered(result) == {"new": 1}  # it is held either way
     assert [device.id for device in result.resources[GPU].devices()] == expected

@@ -103,6 +103,7 @@ class ModelledKubelet(KubeletModel):
 
     def __init__(self):
         super().__init__()
+        self.live_pods = None  # names by UID, as the daemon's watch of its pods has them
         self._is_stalled = False
 
     def connect(self, workers, stored):
@@ -110,7 +111,9 @@ class ModelledKubelet(KubeletModel):
         self._delivered = {}
         self._must_rewrite = False
         self._workers = workers
-        self.watcher = KubeletWatcher(lambda _: self.read(workers.clock()), workers, stored)
+        self.watcher = KubeletWatcher(
+            lambda _: self.read(workers.clock()), workers, stored, lambda: self.live_pods
+        )
         self._job = workers.essential_job("lists", self.get_lists)
 
     def serve(self, resources):

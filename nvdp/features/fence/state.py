@@ -13,7 +13,7 @@ A paused name is at 0 for an admission that is about to take one of its cards. T
 part of the proof, since the kubelet admits no other pod meanwhile.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import inf
@@ -167,6 +167,7 @@ class FenceState:
     def serving(self, serving: Serving) -> Self:
         """A count falls as soon as the plan says so, but rises only once the kubelet has the devices."""
         resources = serving.plan.resources
+        forgotten = {claim.key for claim in serving.claims if claim.forgotten}
         names = {}
         for name in resources.keys() | serving.own_names:
             resource = resources.get(name)
@@ -175,11 +176,10 @@ class FenceState:
                 continue
             # For a name that it does not have from a plugin, the kubelet makes any capacity allocatable for
             # good. So such a name has none, whether it is retired or has never been registered.
-            count = (
-                Count(resource.capacity, min(resource.healthy, known.healthy))
-                if resource and known
-                else Count()
-            )
+            count = Count()
+            if resource and known:
+                allocatable = min(_allocatable(resource, forgotten), _allocatable(known, forgotten))
+                count = Count(max(resource.capacity, allocatable), allocatable)
             is_delivered = resource is None or (known is not None and known.listing == resource.listing)
             entry = self.names.get(name, _Name())
             is_reopening = entry.is_reopening and (serving.is_ending or not is_delivered)
@@ -284,6 +284,11 @@ class FenceState:
         if self.heartbeat_at is None:
             return now
         return now + seconds_until_clear_of_update(now - self.heartbeat_at, now - min(self._zero_times()))
+
+
+def _allocatable(resource: Resource, forgotten: Set[tuple[str, str]]) -> int:
+    """A restarted kubelet rejects a running pod that fits neither its checkpoint nor the Node's count."""
+    return resource.healthy + sum((resource.name, device.id) in forgotten for device in resource.readmitted)
 
 
 def _on_node(entry: _Name, now: float) -> _Name:

@@ -70,7 +70,14 @@ class AdmittedPod:
     recorded_by: str | None = None  # the last run that is known to have had its allocations
     ended: bool = False  # kubelets before 1.32 keep their last pod in the checkpoint, dead or not
     forgotten: bool = False  # the kubelet came back without its allocations
-    possible_names: frozenset[str] = frozenset()  # while it has no name: the pods that arrived with it
+    possible_names: frozenset[str] = frozenset()  # while it has no name: the pods that it may be
+
+
+class ApiPod(NamedTuple):
+    """A pod that the daemon's watch has shown. One that it has not may just be newer than the watch."""
+
+    name: str
+    is_gone: bool = False
 
 
 class KubeletRestart(NamedTuple):
@@ -87,6 +94,7 @@ class AllocationState:
     admitted: dict[str, AdmittedPod] = field(default_factory=dict)
     first_seen: dict[Claim, float] = field(default_factory=dict)
     pods: dict[str, float] = field(default_factory=dict)  # with the time when each was first listed
+    api_pods: dict[str, ApiPod] = field(default_factory=dict)  # of the admitted ones, by UID
     written_after: float = -inf  # the checkpoint is known to be newer than this
     unreadable_since: float = inf
     restart: KubeletRestart | None = None
@@ -108,9 +116,16 @@ class AllocationState:
 
 
 def observe(
-    state: AllocationState | None, snapshot: KubeletSnapshot, stored: Mapping[str, AdmittedPod] | None = None
+    state: AllocationState | None,
+    snapshot: KubeletSnapshot,
+    stored: Mapping[str, AdmittedPod] | None = None,
+    live_pods: Mapping[str, str] | None = None,
 ) -> AllocationState:
-    """The state after one more snapshot. `stored` is an earlier process's record, for the first."""
+    """The state after one more snapshot.
+
+    `stored` is an earlier process's record, for the first. `live_pods` has the names by UID of the node's
+    pods that have not ended, while the API server is watched.
+    """
     before = state or AllocationState(snapshot, snapshot.at, dict(stored or {}))
     restart = _restart_at_start(before) if state is None else _restart(before, snapshot)
     just_restarted = restart and snapshot.at - restart.at < _OTHER_PLUGIN_RETURN_SECONDS
@@ -124,9 +139,12 @@ def observe(
         written_after=before.snapshot.at if _is_rewritten(before, snapshot) else before.written_after,
         unreadable_since=min(before.unreadable_since, snapshot.at) if is_unreadable else inf,
         pods=_pods(before, snapshot, restart),
+        api_pods=_api_pods(before, live_pods),
         restart=restart,
     )
-    after = replace(after, admitted=_admitted_pods(before, after))
+    admitted = _admitted_pods(before, after)
+    api_pods = {uid: pod for uid, pod in after.api_pods.items() if uid in admitted}
+    after = replace(after, admitted=admitted, api_pods=api_pods)
 
     claims = [*(snapshot.listing.claims if snapshot.listing else ())]
     claims += [claim for pod in after.admitted.values() if not pod.ended for claim in pod.claims]
@@ -154,6 +172,13 @@ def _pods(
         return before.pods
     listed = {name: before.pods.get(name, snapshot.at) for name in snapshot.listing.pods}
     return before.pods | listed if restart else listed
+
+
+def _api_pods(before: AllocationState, live_pods: Mapping[str, str] | None) -> dict[str, ApiPod]:
+    if live_pods is None:
+        return before.api_pods
+    earlier = {uid: pod._replace(is_gone=True) for uid, pod in before.api_pods.items()}
+    return earlier | {uid: ApiPod(name) for uid, name in live_pods.items()}
 
 
 def _restart_at_start(state: AllocationState) -> KubeletRestart | None:
@@ -250,7 +275,13 @@ def _with_presence(pod: AdmittedPod, state: AllocationState) -> AdmittedPod:
 
 
 def _possible_names(pod: AdmittedPod, state: AllocationState, listing: Listing) -> frozenset[str]:
-    """Pods that nvdp finds at its start may be of any age, so they count only if nothing else is known."""
+    """Without the API server's word, the pods that arrived with it.
+
+    Pods that nvdp finds at its start may be of any age, so they count only if nothing else is known.
+    """
+    for claim in pod.claims:
+        if watched := state.api_pods.get(claim.pod_uid):
+            return frozenset({watched.name})
     if pod.possible_names and pod.first_seen < state.started_at:
         return pod.possible_names
     arrivals = {
@@ -265,7 +296,7 @@ def _is_forgotten(pod: AdmittedPod, state: AllocationState) -> bool:
     """Whether a pod that has left the checkpoint may still run, because the kubelet lost that file.
 
     PodResources never names a pod whose init containers alone have devices. So such a pod counts while any
-    pod that arrived within a minute of it is listed, for an hour at most.
+    of its possible names is listed, for an hour at most.
     """
     snapshot = state.snapshot
     if pod.ended or pod.recorded_by == snapshot.kubelet:
@@ -348,13 +379,20 @@ def _merged_claims(state: AllocationState) -> dict[tuple[str, str], Claim]:
 
 
 def _readmitting(state: AllocationState) -> frozenset[tuple[str, str]]:
-    """A kubelet checks only the devices in its checkpoint. It would give any other to a new pod."""
+    """The devices without which a restarted kubelet would reject a running pod, checkpoint or not.
+
+    That of a pod that is gone would only draw new pods, which Allocate must refuse.
+    """
     restart = state.restart
     if restart is None or state.snapshot.at >= restart.admitted_at + _SETTLE_SECONDS:
         return frozenset()
-    held = frozenset(claim.key for claim, seen in state.first_seen.items() if seen <= restart.at)
-    recorded = state.snapshot.recorded
-    return held if recorded is None else held & {claim.key for claim in recorded}
+    gone = {uid: pod.name for uid, pod in state.api_pods.items() if pod.is_gone}
+    return frozenset(
+        claim.key
+        for claim, seen in state.first_seen.items()
+        if seen <= restart.at
+        and not (claim.holder in gone.values() if claim.listed else claim.pod_uid in gone)
+    )
 
 
 def may_be_listed(claim: Claim, state: AllocationState) -> bool:
