@@ -61,7 +61,14 @@ def test_xids_arrive_and_a_release_closes_every_gpu(plugin, kubelet, kernel):
     assert plugin.run("health", "clear", "1").returncode == 0
     assert plugin.run("release", "--seconds", "0").returncode == 0
     eventually(lambda: {device["health"] for device in plugin.status()["devices"]}, {"healthy"})
-    kernel.xid(2, 79)
+
+    def hears_an_xid():
+        """The release ends a moment before the new child listens, and the driver keeps no earlier event."""
+        kernel.xid(2, 79)
+        return plugin.status()["devices"][2]["health"] == "unhealthy"
+
+    eventually(lambda: list(open_gpus().values()), [minors])
+    eventually(hears_an_xid)
     expect(kubelet, 0, 1)
 
 
