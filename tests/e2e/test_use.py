@@ -50,7 +50,7 @@ def warnings():
 
 def test_use_of_a_fleet_reaches_top_the_events_and_every_panel(fleet, tmp_path):
     t4, a100, _ = fleet.nodes
-    fleet.install(with_config(CONFIG))
+    fleet.install(with_config(CONFIG) | {"controller": {"nodeSelector": {"kubernetes.io/hostname": t4.name}}})
     eventually(lambda: (t4.allocatable().get("t4"), a100.allocatable().get("gpu-a100")), (12, 4), 60)
     on_a100 = {"gpu": 1, "gpu-a100": 1}
     trainer, notebook = (Pod(name, on_a100, namespace(f"team-{name}")) for name in ("trainer", "notebook"))
