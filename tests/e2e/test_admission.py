@@ -364,7 +364,8 @@ def test_aliases_of_a_configmap_that_the_chart_cannot_read_can_be_listed():
 def test_default_policies_refuse_no_name_that_may_be_real():
     no_pods = {"nodeSelector": {"example.com/none": "true"}, "controller": {"enabled": False}}
     with installed(no_pods, "--no-hooks"):
-        eventually(lambda: "the same GPUs" in refusal({"gpu-a100": 1}))
+        # For a moment the API server may still apply the policy of the test before, and then none.
+        eventually(lambda: not refusal({"gpu-shared": 1}) and "the same GPUs" in refusal({"gpu-a100": 1}))
         for limits in (A100, {"gpu-shared": 1}, {"gpu-memory": 4, "gpu": 1}, {"gpu-a100.shared": 1}):
             assert refusal(limits) == ""
         assert refusal({"gpu": 1}, nodeName="node-1", containers=[container("own", {}, env=EVERY_GPU)]) == ""
