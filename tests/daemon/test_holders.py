@@ -19,6 +19,12 @@ def node(tmp_path):
     return node.start({})
 
 
+def restart_without_checkpoint(kubelet):
+    kubelet.stop()
+    kubelet.lose_checkpoint()
+    kubelet.start()
+
+
 def force_delete(node, *pids):
     """The pod leaves the kubelet, and these processes stay on its GPU."""
     uuid = node.admit("a/job")
@@ -74,9 +80,7 @@ def test_hand_over_waits_while_the_driver_cannot_list_processes(node):
 @pytest.mark.parametrize(("config", "name"), [(RENAMED, "new"), ({}, "gpu")])
 def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_restarts, config, name):
     uuid = node.admit("a/job")
-    node.kubelet.stop()
-    node.kubelet.lose_checkpoint()
-    node.kubelet.start()
+    restart_without_checkpoint(node.kubelet)
     node.start(config) if nvdp_restarts else node.edit(config)
     # The kubelet would turn the running pod away unless it found its device, but no other pod may get that.
     assert uuid in node.kubelet.healthy["nvidia.com/gpu"]
@@ -92,9 +96,7 @@ def test_pod_that_the_kubelet_forgot_keeps_its_gpu_under_any_name(node, nvdp_res
 @pytest.mark.parametrize("ending", ["the pod ends", "an hour passes"])
 def test_init_container_that_the_kubelet_forgot_keeps_its_gpu(node, nvdp_restarts, ending):
     node.run(10).admit("a/job", init_only=True)
-    node.kubelet.stop()
-    node.kubelet.lose_checkpoint()
-    node.kubelet.start()
+    restart_without_checkpoint(node.kubelet)
     node.start(RENAMED) if nvdp_restarts else node.edit(RENAMED)
     node.kubelet.has_pods = True
     assert node.run().skip(120).skip(120).offered() == WAITING
@@ -111,9 +113,7 @@ def test_forgotten_init_container_is_told_from_its_neighbour_by_the_api_servers_
     node.run(10).kubelet.other_pods.add("a/neighbour")
     node.admit("a/job", init_only=True)
     node.kubelet.live_pods = None  # a watch that is down is no sign that the pod has gone
-    node.kubelet.stop()
-    node.kubelet.lose_checkpoint()
-    node.kubelet.start()
+    restart_without_checkpoint(node.kubelet)
     node.start(RENAMED) if nvdp_restarts else node.edit(RENAMED)
     node.kubelet.has_pods = True
     assert node.run().skip(120).skip(120).offered() == WAITING
@@ -155,9 +155,7 @@ def test_retired_name_stays_for_a_pod_that_a_slow_api_server_has_not_given_back(
 def test_operators_hand_over_spares_a_listed_pod_whose_init_container_has_the_gpu(node, is_forgotten):
     node.run(10).admit("a/job", init_only=True)
     if is_forgotten:
-        node.kubelet.stop()
-        node.kubelet.lose_checkpoint()
-        node.kubelet.start()
+        restart_without_checkpoint(node.kubelet)
         node.kubelet.has_pods = True
     dropped, running = (
         node.edit(RENAMED).skip(120).operator().plans.override({gpu.uuid for gpu in node.driver.node.gpus})

@@ -34,6 +34,16 @@ def holder_of_the_gpu(node, plugin, *flags, **spec):
     return Pod("old", {"gpu": 1}, **spec).running()
 
 
+def lose_checkpoint(plugin, meanwhile=lambda: None):
+    """Restarts the kubelet without it, and calls `meanwhile` while the kubelet is down."""
+    kill_kubelet()
+    eventually(lambda: "waiting for the kubelet" in plugin.log())
+    meanwhile()
+    CHECKPOINT.unlink()
+    restart_kubelet()
+    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+
+
 def waits_for(holder, limits, end=Pod.delete):
     newcomer = Pod("new", limits)
     steadily(newcomer.phase, "Pending", 4)
@@ -110,11 +120,7 @@ def test_kubelet_that_comes_back_without_its_checkpoint_gets_no_gpu_that_is_stil
     node.gpus[0].busy = 1
     plugin.configure(RENAMED)
     eventually(allocatable, {})
-    kill_kubelet()
-    eventually(lambda: "waiting for the kubelet" in plugin.log())
-    CHECKPOINT.unlink()
-    restart_kubelet()
-    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    lose_checkpoint(plugin)
     steadily(lambda: "ada" in allocatable(), False, 5)
     holder.delete()
     node.gpus[0].busy = 0
@@ -125,11 +131,7 @@ def test_running_pod_outlives_the_kubelets_checkpoint(node, plugin):
     holder = holder_of_the_gpu(node, plugin, *WATCHING_PODS)
     plugin.configure(RENAMED)
     eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
-    kill_kubelet()
-    eventually(lambda: "waiting for the kubelet" in plugin.log())
-    CHECKPOINT.unlink()
-    restart_kubelet()
-    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    lose_checkpoint(plugin)
     steadily(holder.phase, "Running", 6)
 
 
@@ -138,12 +140,7 @@ def test_old_form_of_a_deleted_pod_that_the_kubelet_has_forgotten_draws_no_new_p
     plugin.configure(RENAMED)
     eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
     eventually(allocatable, {})
-    kill_kubelet()
-    eventually(lambda: "waiting for the kubelet" in plugin.log())
-    kubectl("delete", *holder.ref, "--force", "--grace-period=0")
-    CHECKPOINT.unlink()
-    restart_kubelet()
-    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    lose_checkpoint(plugin, meanwhile=lambda: kubectl("delete", *holder.ref, "--force", "--grace-period=0"))
     eventually(healthy_in_kubelet, {})
     steadily(Pod("new", {"gpu": 1}).phase, "Pending", 5)
 
@@ -158,11 +155,7 @@ def test_gpu_of_a_forgotten_init_container_returns_while_its_neighbour_runs_on(n
     eventually(lambda: "running" in holder.status().get("initContainerStatuses", [{}])[0].get("state", {}))
     plugin.configure(RENAMED)
     eventually(lambda: plugin.status()["devices"][0]["code"], "HeldByPod")
-    kill_kubelet()
-    eventually(lambda: "waiting for the kubelet" in plugin.log())
-    CHECKPOINT.unlink()
-    restart_kubelet()
-    eventually(lambda: "the kubelet has lost its record" in plugin.log())
+    lose_checkpoint(plugin)
     steadily(lambda: "ada" in allocatable(), False, 5)
     holder.delete()
     eventually(allocatable, {"ada": 1})
